@@ -1,0 +1,30 @@
+"""Explicit helpers for people who write their own PyTorch training loop."""
+
+from rawloop.batches import seed_step, step_batches, step_rows
+from rawloop.checkpoint import load_checkpoint, save_checkpoint
+from rawloop.distributed import any_rank, ddp_setup, shard, sync_gradients
+from rawloop.errors import UsageError
+from rawloop.loss import vocab_loss
+from rawloop.optim import clip_gradients, decay_param_groups, set_lr, warmup_schedule
+from rawloop.precision import autocast_dtype
+from rawloop.signals import watch_signals
+
+__all__ = [
+    "UsageError",
+    "any_rank",
+    "autocast_dtype",
+    "clip_gradients",
+    "ddp_setup",
+    "decay_param_groups",
+    "load_checkpoint",
+    "save_checkpoint",
+    "seed_step",
+    "set_lr",
+    "shard",
+    "step_batches",
+    "step_rows",
+    "sync_gradients",
+    "vocab_loss",
+    "warmup_schedule",
+    "watch_signals",
+]

@@ -1,0 +1,140 @@
+"""Rows and random numbers as functions of the seed and the step, so that the only progress to save is one integer."""
+
+import math
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from rawloop.errors import UsageError
+
+T = TypeVar("T")
+Batch = dict[str, Any]
+Collate = Callable[[list[int]], Batch]
+
+# On a CPU one more forward and backward costs about as much as this many tokens: every weight is read again, and
+# every gradient added to. On an accelerator, fewer and larger calls always win.
+CPU_CALL_COST_IN_TOKENS = 128
+
+
+def seed_step(seed: int, step: int, rank: int = 0) -> None:
+    """Seed torch, NumPy and Python for one step on one rank, so that a resumed run draws the same dropout."""
+    mixed = int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
+    torch.manual_seed(mixed)
+    np.random.seed(mixed)
+    random.seed(mixed)
+
+
+@lru_cache(maxsize=2)
+def _epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy promises never to change RandomState's stream, so a run resumed after an upgrade sees the same rows.
+    return np.random.RandomState([seed, epoch]).permutation(size)
+
+
+def step_rows(step: int, *, size: int, batch_size: int, seed: int) -> list[int]:
+    """Return the row numbers of `step`, for all ranks together: a slice of an endless run of seeded shuffles."""
+    if size < 1 or batch_size < 1 or step < 0:
+        raise UsageError(f"Cannot take step {step} of {batch_size} rows from {size} rows.")
+    positions = range(step * batch_size, (step + 1) * batch_size)
+    return [int(_epoch_order(size, seed, position // size)[position % size]) for position in positions]
+
+
+def cut_step(
+    rows: list[int], lengths: np.ndarray, *, rank: int, world: int, max_rows: int, packed: bool, device: torch.device
+) -> list[list[int]]:
+    """Return this rank's micro-batches for a step. Every rank gets equally many; a short rank's may be empty."""
+    longest_first = sorted(rows, key=lambda row: -int(lengths[row]))
+    # Dealing like cards gives each rank much the same lengths, so cuts chosen for rank 0 suit them all.
+    mine, largest_share = longest_first[rank::world], longest_first[::world]
+    fewest = math.ceil(len(largest_share) / max_rows)
+    if packed:
+        return [mine[start::fewest] for start in range(fewest)]
+    if device.type == "cpu":
+        ends = _cheapest_cuts(lengths[largest_share].astype(np.int64), max_rows)
+    else:
+        ends = [len(largest_share) * (piece + 1) // fewest for piece in range(fewest)]
+    return [mine[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def _cheapest_cuts(descending: np.ndarray, max_rows: int) -> list[int]:
+    """Return the ends of the pieces that cost least, a piece costing one call plus its padded size."""
+    cost = np.zeros(len(descending) + 1, np.int64)
+    last_start = [0]
+    for end in range(1, len(cost)):
+        starts = np.arange(max(0, end - max_rows), end)
+        options = cost[starts] + CPU_CALL_COST_IN_TOKENS + descending[starts] * (end - starts)
+        cost[end] = options.min()
+        last_start.append(int(starts[options.argmin()]))
+    ends = [len(descending)]
+    while last_start[ends[0]] > 0:
+        ends.insert(0, last_start[ends[0]])
+    return ends
+
+
+def step_batches(
+    lengths: np.ndarray,
+    collate: Collate,
+    steps: Iterable[int],
+    *,
+    batch_size: int,
+    max_rows: int,
+    seed: int,
+    rank: int,
+    world: int,
+    device: torch.device,
+    packed: bool = False,
+    workers: int = 0,
+) -> Iterator[tuple[int, list[int], list[Batch]]]:
+    """Yield `(step, the step's row numbers on all ranks, this rank's micro-batches on the device)`.
+
+    `lengths` has one entry for each row of the data. `collate` turns at most `max_rows` row numbers into a dict of
+    tensors; given none, it must return a filler of zero weight. Say `packed` if it wastes nothing on rows of unequal
+    length. `workers` threads collate the coming steps.
+    """
+    lengths = np.asarray(lengths)
+
+    def prepare(step: int) -> tuple[int, list[int], list[Batch]]:
+        rows = step_rows(step, size=len(lengths), batch_size=batch_size, seed=seed)
+        pieces = cut_step(rows, lengths, rank=rank, world=world, max_rows=max_rows, packed=packed, device=device)
+        return step, rows, [collate(piece) for piece in pieces]
+
+    for step, rows, micro_batches in _ahead(prepare, steps, workers):
+        yield step, rows, [to_device(batch, device) for batch in micro_batches]
+
+
+def eval_rows(lengths: np.ndarray, *, max_rows: int, rank: int, world: int) -> list[list[int]]:
+    """Return this rank's evaluation batches: each row once over all ranks, and equally many batches on each.
+
+    The batches do not depend on the number of ranks, so neither do the predictions. A short rank's last is empty.
+    """
+    order = np.argsort(-np.asarray(lengths), kind="stable").tolist()
+    starts = range(0, len(order), max_rows * world)
+    return [order[start + rank * max_rows : start + (rank + 1) * max_rows] for start in starts]
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """Move a batch's tensors; to a GPU, without waiting for the copy."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+    return {name: move(value) if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
+
+
+def _ahead(prepare: Callable[[int], T], steps: Iterable[int], workers: int) -> Iterator[T]:
+    # Threads, because loader processes die of the very signal that asks the run to finish its step and save.
+    if workers == 0:
+        yield from map(prepare, steps)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[Future[T]] = deque()
+        for step in steps:
+            pending.append(pool.submit(prepare, step))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)

@@ -1,0 +1,252 @@
+"""Save and restore a model, its optimizer and whatever else has a `state_dict`, on any number of ranks."""
+
+import copy
+import json
+import math
+import os
+from collections import deque
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from rawloop.distributed import on_rank_zero, rank_and_world
+from rawloop.errors import UsageError
+from rawloop.folders import find_checkpoint, publish, read_manifest, rotate
+from rawloop.tensorfile import from_json, gathered, in_file_order, read_shapes, read_tensor, to_json, write_tensors
+
+WEIGHTS, STATE_TENSORS, STATE_TREE = "model.safetensors", "state.safetensors", "state.json"
+# These choose a kernel, not a result, so they follow the machine that resumes.
+KERNEL_OPTIONS = ("fused", "foreach", "capturable")
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def save_checkpoint(
+    output_dir: str | os.PathLike[str],
+    step: int,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    state: Mapping[str, Stateful] | None = None,
+    tokenizer: Any = None,
+    settings: Mapping[str, Any] | None = None,
+    keep: int | None = None,
+    score: float | None = None,
+) -> Path:
+    """Write `output_dir/checkpoint-<step>`, whole or not at all, and return its path. Every rank must call it.
+
+    `state` names other things to restore, such as a scaler or a scheduler; rank 0's copy is the one saved. `settings`
+    is JSON data for `load_checkpoint` to compare. With `keep`, older checkpoints are deleted afterwards, except the
+    one with the highest `score`.
+    """
+    if not isinstance(step, int) or step < 0 or (keep is not None and keep < 1):
+        raise UsageError(f"step must be a whole number and keep at least 1 or None, but got {step!r} and {keep!r}.")
+    folder = Path(output_dir) / f"checkpoint-{step}"
+    score = None if score is None or math.isnan(score) else float(score)
+    manifest = {"step": step, "score": score, "settings": _as_json(settings)}
+    write_folder(folder, manifest, model, optimizer, state=state, tokenizer=tokenizer)
+    if keep is not None:
+        on_rank_zero(partial(rotate, folder.parent, step, keep))
+    return folder
+
+
+def write_folder(
+    folder: Path,
+    manifest: dict[str, Any],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    state: Mapping[str, Stateful] | None = None,
+    tokenizer: Any = None,
+) -> None:
+    """Write a checkpoint, or with no optimizer and state an export, to exactly `folder`. Every rank must call it."""
+    model = _unwrap(model)
+    files = {WEIGHTS: in_file_order(_weights_to_store(model))}
+    tensors: dict[str, Tensor] = {}
+    tree: dict[str, Any] = {}
+    if state:
+        tree["state"] = {name: to_json(item.state_dict(), name, tensors) for name, item in state.items()}
+    if optimizer is not None:
+        tree["optimizer"] = _optimizer_to_json(model, optimizer, tensors)
+    if tree:
+        files[STATE_TENSORS] = in_file_order(tensors)
+    values = gathered(tensor for layout in files.values() for tensor in layout.values())
+
+    def write(staging: Path) -> None:
+        for name, layout in files.items():
+            write_tensors(staging / name, layout, values)
+        if tree:
+            (staging / STATE_TREE).write_text(json.dumps(tree), encoding="utf-8")
+        _write_config(model, staging)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staging)
+
+    def publish_and_drain() -> None:
+        try:
+            publish(folder, write, manifest)
+        finally:
+            deque(values, maxlen=0)  # after a failed write, the other ranks are still waiting in the gathers
+
+    if rank_and_world()[0] != 0:
+        deque(values, maxlen=0)
+    on_rank_zero(publish_and_drain)
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    state: Mapping[str, Stateful] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> int:
+    """Restore in place and return the step saved, or 0 if there is no checkpoint yet. Every rank must call it.
+
+    `path` is one checkpoint, or a folder of them, whose newest whole one is used. A checkpoint that does not fit the
+    model, the optimizer or `settings` is refused before anything changes.
+    """
+    folder = on_rank_zero(partial(find_checkpoint, Path(path)))
+    if folder is None:
+        return 0
+    manifest = read_manifest(folder)
+    if manifest is None:
+        raise UsageError(f"Rank {rank_and_world()[0]} cannot read {folder}. All nodes must share that storage.")
+    if settings is not None:
+        refuse_changes(folder, manifest.get("settings") or {}, settings)
+
+    model = _unwrap(model)
+    weights = _match_weights(folder, model)
+    tree = json.loads((folder / STATE_TREE).read_text(encoding="utf-8")) if STATE_TREE in manifest["files"] else {}
+    absent = [name for name in state or {} if name not in tree.get("state", {})]
+    if optimizer is not None and "optimizer" not in tree:
+        absent.append("optimizer")
+    if absent:
+        raise UsageError(f"{folder} was saved without {' and '.join(absent)}, so it cannot be resumed exactly.")
+
+    if optimizer is not None:
+        _load_optimizer(folder, tree["optimizer"], model, optimizer)
+    with torch.no_grad():
+        for name, tensor in weights.items():
+            tensor.copy_(read_tensor(folder / WEIGHTS, name, like=tensor))
+    for name, item in (state or {}).items():
+        item.load_state_dict(from_json(tree["state"][name], partial(read_tensor, folder / STATE_TENSORS)))
+    return manifest["step"]
+
+
+def refuse_changes(folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Raise an error that names each setting whose value is not the saved one. A newly added one is let through."""
+    changes = [
+        f"  {name}: was {saved[name]!r}, now {value!r}"
+        for name, value in _as_json(settings).items()
+        if name in saved and saved[name] != value
+    ]
+    if changes:
+        advice = "Change them back to continue that run, or use another output_dir for a new one."
+        raise UsageError("\n".join([f"{folder} was trained with other settings:", *changes, advice]))
+
+
+def _as_json(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    return json.loads(json.dumps(dict(settings or {}), default=str))
+
+
+def _unwrap(model: nn.Module) -> nn.Module:
+    while isinstance(model, DistributedDataParallel) or "_orig_mod" in model._modules:
+        model = model.module if isinstance(model, DistributedDataParallel) else model.get_submodule("_orig_mod")
+    return model
+
+
+def _plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+def _named_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {_plain_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
+
+
+def _weights_to_store(model: nn.Module) -> dict[str, Tensor]:
+    """Leave out only the names that `from_pretrained` ties again; any other module's state dict stays complete."""
+    weights = _named_weights(model)
+    ties = getattr(model, "all_tied_weights_keys", None) or {}
+    return {name: tensor for name, tensor in weights.items() if weights.get(ties.get(name, "")) is not tensor}
+
+
+def _match_weights(folder: Path, model: nn.Module) -> dict[str, Tensor]:
+    """Return each of the model's tensors once, under a name that the checkpoint has."""
+    shapes, weights = read_shapes(folder / WEIGHTS), _named_weights(model)
+    stored_as = {id(tensor): name for name, tensor in weights.items() if name in shapes}
+    faults = [f"{name} is not in the model" for name in shapes if name not in weights]
+    for name, tensor in weights.items():
+        if id(tensor) not in stored_as:
+            faults.append(f"{name} is not in the checkpoint")
+        elif name in shapes and shapes[name] != tuple(tensor.shape):
+            faults.append(f"{name} was {shapes[name]} and is now {tuple(tensor.shape)}")
+    if faults:
+        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+        raise UsageError(f"{folder} does not fit this model: {'; '.join(faults[:5])}{more}.")
+    return {name: weights[name] for name in stored_as.values()}
+
+
+def _write_config(model: Any, folder: Path) -> None:
+    if not hasattr(getattr(model, "config", None), "save_pretrained"):
+        return
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.dtype = next(model.parameters()).dtype
+    config.save_pretrained(folder)
+    if getattr(model, "generation_config", None) is not None:
+        # Its save_pretrained refuses settings that are merely unused, which must not cost anyone a checkpoint.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _group_names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+    names = {id(parameter): _plain_name(name) for name, parameter in model.named_parameters()}
+    if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
+        raise UsageError("The optimizer holds parameters that are not the model's. Build it after sharding the model.")
+    return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def _optimizer_to_json(model: nn.Module, optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> Any:
+    """State is stored by parameter name, so that it survives another order, wrapper or number of ranks."""
+    saved, group_names = optimizer.state_dict(), _group_names(model, optimizer)
+    groups, state = [], {}
+    for number, (group, names) in enumerate(zip(saved["param_groups"], group_names, strict=True)):
+        options = {key: value for key, value in group.items() if key not in ("params", "param_names", *KERNEL_OPTIONS)}
+        groups.append({"params": names, "options": to_json(options, f"optimizer/group{number}", tensors)})
+        for index, name in zip(group["params"], names, strict=True):
+            if index in saved["state"]:
+                state[name] = to_json(saved["state"][index], f"optimizer/{name}", tensors)
+    return {"class": type(optimizer).__name__, "groups": groups, "state": state}
+
+
+def _load_optimizer(folder: Path, saved: dict[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    group_names = _group_names(model, optimizer)
+    if saved["class"] != type(optimizer).__name__:
+        raise UsageError(f"{folder} holds the state of {saved['class']}, not of {type(optimizer).__name__}.")
+    if [set(group["params"]) for group in saved["groups"]] != [set(names) for names in group_names]:
+        raise UsageError(f"{folder} was saved with other parameter groups, or with other parameters frozen.")
+
+    fetch = partial(read_tensor, folder / STATE_TENSORS)
+    groups, state, parameters = [], {}, []
+    for group, saved_group, names in zip(optimizer.param_groups, saved["groups"], group_names, strict=True):
+        first = len(parameters)
+        parameters += group["params"]
+        groups.append({**group, **from_json(saved_group["options"], fetch), "params": [*range(first, len(parameters))]})
+        for index, name in enumerate(names, first):
+            if name in saved["state"]:
+                state[index] = from_json(saved["state"][name], partial(fetch, like=parameters[index]))
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+    # torch's loader casts state to the weight's type, which would round fp32 moments kept for 16-bit weights.
+    for index, entries in state.items():
+        loaded = optimizer.state[parameters[index]]
+        for key, value in entries.items():
+            if key != "step" and isinstance(value, Tensor) and key in loaded and loaded[key].dtype != value.dtype:
+                loaded[key] = value.to(loaded[key].device)

@@ -1,0 +1,1 @@
+"""Files to records, and records to memory-mapped rows of tokens."""

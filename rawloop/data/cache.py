@@ -1,0 +1,157 @@
+"""Rows in memory-mapped files, built once and shared by all ranks and runs."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from rawloop.errors import UsageError
+
+Columns = Mapping[str, Sequence[Any]]  # each entry is a text or a list of integers
+VERSION = 1  # raise it when a reader changes what it yields
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """One column: texts or integer arrays, stored end to end."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+    picked: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1 if self.picked is None else len(self.picked)
+
+    def __getitem__(self, row: int) -> Any:
+        row = range(len(self))[row] if self.picked is None else self.picked[row]
+        item = self.values[self.offsets[row] : self.offsets[row + 1]]
+        return item.tobytes().decode() if item.dtype == np.uint8 else item
+
+    def lengths(self) -> np.ndarray:
+        lengths = np.diff(self.offsets).astype(np.int32)
+        return lengths if self.picked is None else lengths[self.picked]
+
+    def select(self, rows: np.ndarray) -> "Ragged":
+        return replace(self, picked=rows if self.picked is None else self.picked[rows])
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Columns of equal length, a hash of their content, and counts of what was dropped or cut on the way."""
+
+    columns: dict[str, Ragged]
+    digest: str
+    counts: dict[str, int]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, name: str) -> Ragged:
+        return self.columns[name]
+
+    def take(self, rows: Iterable[int]) -> dict[str, list[Any]]:
+        rows = list(rows)
+        return {name: [column[row] for row in rows] for name, column in self.columns.items()}
+
+    def select(self, rows: np.ndarray) -> "Rows":
+        columns = {name: column.select(rows) for name, column in self.columns.items()}
+        return Rows(columns, short_hash([self.digest, hashlib.sha256(rows.data).hexdigest()]), self.counts)
+
+
+def short_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def cache_dir() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rawloop"
+    return Path(os.environ.get("RAWLOOP_CACHE") or default).expanduser()
+
+
+def cached_rows(key: Any, produce: Callable[[Counter[str]], Iterable[Columns]]) -> Rows:
+    """Return the rows stored under `key`; if there are none, store the batches that `produce` yields first.
+
+    Whoever comes first builds and the others wait on a file lock, so no collective can time out on a large corpus.
+    """
+    folder = cache_dir() / short_hash([VERSION, key])
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not _is_whole(folder):
+                _build(folder, produce)
+            return _open(folder)
+    except OSError as error:
+        advice = "Set RAWLOOP_CACHE to a writable folder with enough room."
+        raise UsageError(f"Cannot use the data cache in {folder.parent}: {error.strerror}. {advice}") from None
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / "index.json").read_text())["sizes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _build(folder: Path, produce: Callable[[Counter[str]], Iterable[Columns]]) -> None:
+    """The index is written last, so a folder left by a kill is never taken for a whole one."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    counts: Counter[str] = Counter()
+    digest = hashlib.sha256()
+    dtypes: dict[str, str] = {}
+    ends: Counter[str] = Counter()
+    with ExitStack() as stack:
+        files: dict[str, IO[bytes]] = {}
+        for batch in produce(counts):
+            for name, items in batch.items():
+                if not items:
+                    continue
+                values, lengths = _flatten(items)
+                if name not in dtypes:
+                    dtypes[name] = values.dtype.name
+                    for part in ("values", "offsets"):
+                        files[f"{name}.{part}"] = stack.enter_context((folder / f"{name}.{part}").open("wb"))
+                    files[f"{name}.offsets"].write(bytes(8))
+                for part, array in (("values", values), ("offsets", ends[name] + np.cumsum(lengths))):
+                    files[f"{name}.{part}"].write(array.data)
+                    digest.update(array.data)
+                ends[name] += len(values)
+        sizes = {name: file.tell() for name, file in files.items()}
+        for file in files.values():
+            file.flush()
+            os.fsync(file.fileno())
+    index = {"dtypes": dtypes, "sizes": sizes, "counts": counts, "digest": digest.hexdigest()[:24]}
+    (folder / "index.json").write_text(json.dumps(index))
+
+
+def _flatten(items: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(items[0], str):
+        items = [item.encode() for item in items]
+        values = np.frombuffer(b"".join(items), np.uint8)
+    else:
+        values = np.fromiter(chain.from_iterable(items), np.int32)
+    return values, np.fromiter(map(len, items), np.int64)
+
+
+def _open(folder: Path) -> Rows:
+    index = json.loads((folder / "index.json").read_text())
+
+    def mapped(name: str, dtype: str) -> np.ndarray:
+        return np.asarray(np.memmap(folder / name, dtype, "r")) if index["sizes"][name] else np.empty(0, dtype)
+
+    columns = {
+        name: Ragged(mapped(f"{name}.values", dtype), mapped(f"{name}.offsets", "int64"))
+        for name, dtype in index["dtypes"].items()
+    }
+    return Rows(columns, index["digest"], index["counts"])

@@ -1,0 +1,224 @@
+"""Any supported source as a stream of `(where it stands, the chosen values)`."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any
+
+from rawloop.data.columns import Column
+from rawloop.data.files import DATA_SUFFIXES, find_files, read_lines, read_text, suffix_of
+from rawloop.data.tables import read_table
+from rawloop.errors import UsageError, import_extra
+
+Record = tuple[str, list[Any]]
+MAX_NESTING = 100
+MAX_DOCUMENT_CHARS = 2**30
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, folder, glob or hub dataset, with the flag that named it and how to read it."""
+
+    path: str
+    flag: str = "data_path"
+    encoding: str | None = None
+    header: bool | None = None
+    dataset_config: str | None = None
+    split: str | None = None
+
+    @property
+    def is_dataset(self) -> bool:
+        """Whether the `datasets` package reads it: a hub name, or a local dataset folder given a config or split."""
+        path = Path(self.path).expanduser()
+        if path.exists():
+            return path.is_dir() and (self.dataset_config is not None or self.split is not None)
+        # A mistyped path must not become a request to the hub.
+        hub_name = re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", self.path, re.ASCII)
+        in_local_folder = "/" in self.path and path.parent.is_dir()
+        return bool(hub_name) and suffix_of(path) not in DATA_SUFFIXES and not in_local_folder
+
+
+def content_digest(source: Source) -> str:
+    """Return a hash that changes when the source's content does."""
+    if source.is_dataset:
+        return _load_dataset(source)._fingerprint
+    digest = hashlib.sha256()
+    for path in find_files(source.path, source.flag):
+        try:
+            digest.update(f"{suffix_of(path)} {path.stat().st_size}".encode())
+            with path.open("rb") as file:
+                while block := file.read(2**20):
+                    digest.update(block)
+        except OSError as error:
+            raise UsageError(f"--{source.flag}: cannot read {path}: {error.strerror}.") from None
+    return digest.hexdigest()
+
+
+def read_records(source: Source, columns: Sequence[Column]) -> Iterator[Record]:
+    """Yield the chosen columns of every record. A table's cells stay text; other formats keep their types."""
+    if source.is_dataset:
+        yield from _pick_fields(_numbered(source.path, _load_dataset(source)), columns, source.path)
+        return
+    if source.dataset_config is not None or source.split is not None:
+        raise UsageError(f"--{source.flag}: {source.path} is a plain file, so it has no dataset config or split.")
+    for path in find_files(source.path, source.flag):
+        if suffix_of(path) == ".parquet":
+            yield from _pick_fields(_numbered(path, _parquet_rows(path)), columns, path)
+        elif _holds_json(path, source.encoding):
+            yield from _pick_fields(_json_values(path, source.encoding), columns, path)
+        else:
+            for line, cells in read_table(path, columns, source.encoding, source.header):
+                yield f"{path}, line {line}", cells
+
+
+def read_aligned(first: Source, second: Source) -> Iterator[Record]:
+    """Yield line N of one source with line N of the other. Blank lines count, except at the very end."""
+    firsts, seconds = find_files(first.path, first.flag), find_files(second.path, second.flag)
+    if len(firsts) != len(seconds):
+        raise UsageError(f"--{first.flag} names {len(firsts)} file(s) and --{second.flag} names {len(seconds)}.")
+    for left, right in zip(firsts, seconds, strict=True):
+        lengths = [0, 0]
+        uneven = False
+        for number, pair in enumerate(zip_longest(*(read_lines(path, first.encoding) for path in (left, right))), 1):
+            lengths = [length if line is None else number for length, line in zip(lengths, pair, strict=True)]
+            if None not in pair:
+                yield f"{left}, line {number}", list(pair)
+            elif (pair[0] or pair[1] or "").strip():
+                uneven = True
+        if 0 in lengths:
+            raise UsageError(f"{right if lengths[0] else left} is empty.")
+        if uneven:
+            raise UsageError(f"{left} has {lengths[0]:,} lines but {right} has {lengths[1]:,}; they must be aligned.")
+
+
+def _numbered(origin: Path | str, values: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"{origin}, record {number}", value) for number, value in enumerate(values, 1))
+
+
+def _first_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    return (line for line in read_lines(path, encoding) if line.strip())
+
+
+def _holds_json(path: Path, encoding: str | None) -> bool:
+    if suffix_of(path) in (".json", ".jsonl", ".ndjson"):
+        return True
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[\s*$', next(_first_lines(path, encoding), "")))
+
+
+def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    """People mix up .json and .jsonl, so the content decides: a first line that is a whole record means lines."""
+    if _is_one_record_a_line(path, encoding):
+        for number, line in enumerate(read_lines(path, encoding), 1):
+            if line.strip():
+                yield f"{path}, line {number}", _parse(line, path, number)
+        return
+    text = read_text(path, encoding, MAX_DOCUMENT_CHARS)
+    document = _parse(text, path, 1) if text.strip() else []
+    if isinstance(document, dict):  # either {"data": [records]} or a single record
+        lists = [item for item in document.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        if len(lists) > 1:
+            raise UsageError(
+                f"{path} holds several lists of records ({', '.join(document)}). Put each in its own file."
+            )
+        document = lists[0] if lists else [document]
+    yield from _numbered(path, document if isinstance(document, list) else [document])
+
+
+def _is_one_record_a_line(path: Path, encoding: str | None) -> bool:
+    try:
+        lines = _first_lines(path, encoding)
+        first = json.loads(next(lines, ""))
+    except (ValueError, RecursionError):  # whatever is wrong, reading the whole document will say where
+        return False
+    one_record = suffix_of(path) != ".json" and isinstance(first, dict)
+    return one_record or next(lines, None) is not None
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        where = f"{path}, line {first_line + error.lineno - 1}"
+        raise UsageError(f"{where}: not valid JSON ({error.msg}, column {error.colno}).") from None
+    except RecursionError:
+        raise UsageError(f"{path}, line {first_line}: nested deeper than the limit of {MAX_NESTING}.") from None
+    except ValueError as error:
+        raise UsageError(f"{path}, line {first_line}: {error}.") from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        level = [value]
+        for _ in range(MAX_NESTING):
+            inner = (item.values() if isinstance(item, dict) else item for item in level)
+            level = [item for item in chain.from_iterable(inner) if isinstance(item, dict | list)]
+        if level:
+            raise UsageError(f"{path}, line {first_line}: nested deeper than the limit of {MAX_NESTING}.")
+    return value
+
+
+def _field_paths(record: Any, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """Yield the keys that lead to each field, plain values first so that numbers count those."""
+    items = list(record.items() if isinstance(record, dict) else enumerate(record))
+    for key, value in items:
+        yield from _field_paths(value, (*prefix, key)) if isinstance(value, dict) else [(*prefix, key)]
+    if prefix:
+        yield prefix
+
+
+def _pick_fields(values: Iterable[tuple[str, Any]], columns: Sequence[Column], origin: Path | str) -> Iterator[Record]:
+    """The first record settles which field each column is; nested ones go by dotted name."""
+    chosen: list[tuple[Any, ...]] = []
+    for where, record in values:
+        if not isinstance(record, dict | list):
+            raise UsageError(f"{where}: expected an object with fields, but found {str(record)[:40]!r}.")
+        if not chosen:
+            paths = list(_field_paths(record))
+            names = [".".join(map(str, keys)) for keys in paths]
+            plain_list = isinstance(record, list) and len(record) == len(columns)
+            for position, column in enumerate(columns):
+                found = position if plain_list and column.given is None else column.find(names, where)
+                if found is None:
+                    raise column.missing(names, where)
+                chosen.append(paths[found])
+        yield where, [_follow(record, keys, where) for keys in chosen]
+    if not chosen:
+        raise UsageError(f"{origin} is empty.")
+
+
+def _follow(record: Any, keys: tuple[Any, ...], where: str) -> Any:
+    for key in keys:
+        if record is None:
+            return None
+        if not isinstance(record, list if isinstance(key, int) else dict):
+            break
+        try:
+            record = record[key]
+        except LookupError:
+            break
+    else:
+        return record
+    raise UsageError(f"{where}: no field {'.'.join(map(str, keys))!r}, which the first record has.")
+
+
+def _parquet_rows(path: Path) -> Iterator[Any]:
+    import_extra("datasets", f"Reading {path}")
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024):
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UsageError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def _load_dataset(source: Source) -> Any:
+    datasets = import_extra("datasets", f"--{source.flag}: there is no file {source.path}. Reading it as a hub dataset")
+    datasets.disable_progress_bars()
+    try:
+        path = str(Path(source.path).expanduser())
+        return datasets.load_dataset(path, source.dataset_config, split=source.split or "train")
+    except Exception as error:  # the package raises a dozen kinds, all about the name, config, split or network
+        raise UsageError(f"--{source.flag}: {source.path} is neither a file nor a loadable dataset: {error}") from None

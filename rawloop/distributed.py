@@ -1,0 +1,148 @@
+"""The process group, and the few collectives that a loop needs. All of it also works in a world of one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from rawloop.errors import UsageError
+
+T = TypeVar("T")
+
+
+def ddp_setup(*, timeout: float = 1800) -> tuple[int, int, torch.device]:
+    """Join the process group and return `(rank, world size, device)`. Every rank must call it.
+
+    Without torchrun the world is this one process. A collective fails after waiting `timeout` seconds.
+    """
+    rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if dist.is_initialized():
+        rank, world = rank_and_world()
+    device = _pick_device(int(os.environ.get("LOCAL_RANK", 0)), world)
+    if not dist.is_initialized():
+        wait = timedelta(seconds=timeout)
+        store: dist.Store = dist.HashStore()
+        if world > 1:
+            launcher_store, _, _ = next(dist.rendezvous("env://", rank, world, timeout=wait))
+            # The launcher's store outlives a restart. Without a fresh prefix, ranks dial their dead predecessors.
+            store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", launcher_store)
+        backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=wait, device_id=device_id)
+    return rank, world, device
+
+
+def _pick_device(local_rank: int, world: int) -> torch.device:
+    if torch.cuda.is_available():
+        if local_rank >= torch.cuda.device_count():
+            raise UsageError(f"This machine has {torch.cuda.device_count()} GPU(s): lower torchrun's --nproc-per-node.")
+        torch.cuda.set_device(local_rank)
+        return torch.device("cuda", local_rank)
+    return torch.device("mps" if world == 1 and torch.backends.mps.is_available() else "cpu")
+
+
+def rank_and_world() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def any_rank(*flags: Tensor | bool) -> list[bool]:
+    """Return, for each flag, whether any rank raised it: one collective and one host read. Every rank must call it."""
+    return [count > 0 for count in sum_over_ranks(*flags)]
+
+
+def sum_over_ranks(*values: Tensor | float) -> list[float]:
+    """Return each scalar summed over the ranks, with one collective and one host read. Every rank must call it."""
+    on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
+    device = torch.device("cuda" if on_gpu else "cpu")
+    # torch.full fills on the device; torch.tensor would wait for a copy from the host.
+    totals = torch.stack(
+        [
+            value.detach().to(device).double().reshape(())
+            if isinstance(value, Tensor)
+            else torch.full((), value, dtype=torch.float64, device=device)
+            for value in values
+        ]
+    )
+    if rank_and_world()[1] > 1:
+        dist.all_reduce(totals)
+    return totals.tolist()
+
+
+def gather_in_order(results: dict[int, T]) -> list[T]:
+    """Merge every rank's `{row number: result}` into one list, in row order. Every rank must call it."""
+    parts = [results] * rank_and_world()[1]
+    if len(parts) > 1:
+        dist.all_gather_object(parts, results)
+    merged = {row: result for part in parts for row, result in part.items()}
+    return [merged[row] for row in sorted(merged)]
+
+
+def on_rank_zero(work: Callable[[], T]) -> T:
+    """Run `work` on rank 0, and give every rank its result or its `UsageError`. Every rank must call it."""
+    rank, world = rank_and_world()
+    if world == 1:
+        return work()
+    outcome: list[Any] = [None]
+    if rank == 0:
+        try:
+            outcome = [work()]
+        except UsageError as error:
+            outcome = [error]
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UsageError):
+        raise outcome[0]
+    return outcome[0]
+
+
+@contextmanager
+def sync_gradients(net: nn.Module, enabled: bool) -> Iterator[None]:
+    """Reduce gradients over the ranks only if `enabled`. Put both the forward and the backward inside."""
+    if hasattr(net, "set_requires_gradient_sync"):
+        sharded: Any = net
+        sharded.set_requires_gradient_sync(enabled)
+        try:
+            yield
+        finally:
+            sharded.set_requires_gradient_sync(True)
+    elif isinstance(net, DistributedDataParallel) and not enabled:
+        with net.no_sync():
+            yield
+    else:
+        yield
+
+
+def repeated_blocks(net: nn.Module) -> list[nn.Module]:
+    """Return the members of the outermost `nn.ModuleList`s: in a transformer, its layers."""
+    blocks: list[nn.Module] = []
+    for child in net.children():
+        if isinstance(net, nn.ModuleList) and not isinstance(child, nn.ModuleList):
+            blocks.append(child)
+        else:
+            blocks += repeated_blocks(child)
+    return blocks
+
+
+def shard(net: nn.Module, device: torch.device) -> nn.Module:
+    """Shard `net` in place with FSDP2, one group for each block and one for the rest. Every rank must call it.
+
+    Each block moves to `device` as it is sharded. Build the optimizer afterwards: the parameters are replaced.
+    """
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    if device.type == "mps":
+        raise UsageError("fsdp does not run on Apple MPS. Leave it out.")
+    mesh = init_device_mesh(device.type, (rank_and_world()[1],))
+    for module in [*repeated_blocks(net), net]:
+        fully_shard(module, mesh=mesh)
+    return net
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor; importing that class just to ask would add a second to every start."""
+    return hasattr(tensor, "device_mesh")

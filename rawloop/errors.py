@@ -1,0 +1,43 @@
+"""How rawloop speaks to the user: mistakes, missing extras and notes."""
+
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UsageError(ValueError):
+    """Something the user can mend. The message names the flag, or the file, line and field."""
+
+
+def is_rank_zero() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    """Print once for the whole job, without tearing a progress bar."""
+    if is_rank_zero():
+        from tqdm import tqdm
+
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """Return " Did you mean ...?" for the closest choice, or nothing when none is close."""
+    lowered = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), lowered, n=1, cutoff=0.7)
+    close = close or [choice for choice in lowered if word and choice.startswith(word.lower())]
+    return f" Did you mean {prefix}{lowered[close[0]]}?" if close else ""
+
+
+def import_extra(package: str, needed_for: str) -> ModuleType:
+    """Import an optional package, or say how to install it."""
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        raise UsageError(f"{needed_for} needs {package}. Install it with: pip install {package}") from None

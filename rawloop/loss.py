@@ -1,0 +1,100 @@
+"""Cross-entropy over a vocabulary, a slice of rows at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rawloop.errors import UsageError
+
+IGNORE = -100
+# Logits held at once. Each slice reads the whole vocabulary matrix again, so smaller is not free.
+CPU_LOGITS, ACCELERATOR_LOGITS = 2**25, 2**27
+
+
+def vocab_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    chunk_rows: int | None = None,
+) -> Tensor:
+    """Return the summed cross-entropy of `hidden @ weight.T + bias` against `targets`, never holding all the logits.
+
+    Targets of -100 count for nothing, but still cost time: select the rows that matter first. Follows autocast. The
+    gradients are worked out during the forward, so the result can be backpropagated only once.
+    """
+    if hidden.shape[:-1] != targets.shape:
+        raise UsageError(f"hidden {tuple(hidden.shape)} needs one target a row, but got {tuple(targets.shape)}.")
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    chunk_rows = chunk_rows or max(1, (CPU_LOGITS if device == "cpu" else ACCELERATOR_LOGITS) // len(weight))
+    options = (label_smoothing, chunk_rows, dtype, torch.is_grad_enabled())
+    with torch.autocast(device, enabled=False):
+        return _VocabLoss.apply(hidden.reshape(-1, hidden.shape[-1]), weight, bias, targets.reshape(-1), options)
+
+
+class _VocabLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: Any) -> Tensor:
+        smoothing, chunk_rows, dtype, training = options
+        wants_hidden, wants_weight, wants_bias = (training and wanted for wanted in ctx.needs_input_grad[:3])
+        wide = torch.promote_types(dtype, torch.float32)
+        matrix, vocabulary = weight.to(dtype), len(weight)
+        pieces = max(1, -(-len(hidden) // chunk_rows))
+        buffer = hidden.new_empty((-(-len(hidden) // pieces), vocabulary), dtype=wide)
+        total = hidden.new_zeros((), dtype=wide)
+        hidden_grads: list[Tensor] = []
+        weight_grad: Tensor | None = None
+        bias_grad = hidden.new_zeros(vocabulary, dtype=wide) if wants_bias else None
+
+        for rows, wanted in zip(hidden.to(dtype).tensor_split(pieces), targets.tensor_split(pieces), strict=True):
+            counted = (wanted != IGNORE).unsqueeze(1)
+            wanted = wanted.unsqueeze(1) * counted
+            logits = buffer[: len(rows)]
+            if dtype == wide:
+                torch.mm(rows, matrix.T, out=logits)
+            else:
+                logits.copy_(rows @ matrix.T)
+            if bias is not None:
+                logits += bias
+
+            # Everything from here on reuses the one buffer: logits, then their exponentials, then their gradient.
+            logits -= logits.amax(1, keepdim=True)
+            aimed = logits.gather(1, wanted)
+            if smoothing:
+                aimed = (1 - smoothing) * aimed + smoothing * logits.mean(1, keepdim=True)
+            normaliser = logits.exp_().sum(1, keepdim=True)
+            total += ((normaliser.log() - aimed) * counted).sum()
+            if not (wants_hidden or wants_weight or wants_bias):
+                continue
+
+            grad = logits.mul_(counted / normaliser)
+            if smoothing:
+                grad -= counted.to(wide) * (smoothing / vocabulary)
+            grad.scatter_add_(1, wanted, counted.to(wide) * (smoothing - 1))
+            if bias_grad is not None:
+                bias_grad += grad.sum(0)
+            grad = grad.to(dtype)
+            if wants_hidden:
+                hidden_grads.append(grad @ matrix)
+            if wants_weight and weight_grad is None:
+                weight_grad = (grad.T @ rows).to(wide)
+            elif weight_grad is not None and dtype == wide:
+                weight_grad.addmm_(grad.T, rows)
+            elif weight_grad is not None:
+                weight_grad += grad.T @ rows
+
+        ctx.grads = [torch.cat(hidden_grads).to(wide) if wants_hidden else None, weight_grad, bias_grad]
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.grads is None:
+            raise RuntimeError("vocab_loss can be backpropagated only once; call it again for a second backward.")
+        # Letting go of them lets autograd keep these very tensors as `.grad` instead of copying them.
+        grads, ctx.grads = ctx.grads, None
+        return (*(None if grad is None else grad.mul_(scale) for grad in grads), None, None)

@@ -1,0 +1,105 @@
+"""Parameter groups, the learning-rate schedule and gradient clipping."""
+
+import math
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from rawloop.distributed import is_sharded
+from rawloop.errors import UsageError, suggest
+
+SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup")
+
+
+def decay_param_groups(
+    model: nn.Module, weight_decay: float, *, lr_scales: Mapping[str, float] | None = None
+) -> list[dict[str, Any]]:
+    """Return optimizer groups in which matrices decay and vectors (biases, norms of any make) do not.
+
+    A tied tensor appears once and a frozen one not at all. `lr_scales` maps name patterns such as `"encoder.*"` to
+    factors on the rate, which `set_lr` applies; the first matching pattern wins.
+    """
+    scales = lr_scales or {}
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+
+    unmatched = set(scales)
+    groups: dict[tuple[bool, float], list[nn.Parameter]] = {}
+    for parameter, aliases in names.items():
+        patterns = [pattern for pattern in scales if any(fnmatchcase(name, pattern) for name in aliases)]
+        unmatched -= set(patterns)
+        if parameter.requires_grad:
+            groups.setdefault((parameter.ndim < 2, scales[patterns[0]] if patterns else 1.0), []).append(parameter)
+    if unmatched:
+        raise UsageError(f"lr_scales: no parameter name matches {', '.join(sorted(unmatched))}.")
+    return [
+        {"params": groups[exempt, scale], "weight_decay": 0.0 if exempt else weight_decay, "lr_scale": scale}
+        for exempt, scale in sorted(groups)
+    ]
+
+
+def warmup_schedule(step: int, *, peak: float, warmup: int, total: int, kind: str = "linear") -> float:
+    """Return the rate for `step`, counted from 0: a straight rise over `warmup` steps, then `kind` until `total`."""
+    if kind not in SCHEDULES:
+        raise UsageError(f"Unknown schedule {kind!r}; choose from {', '.join(SCHEDULES)}.{suggest(kind, SCHEDULES)}")
+    if step < 0 or warmup < 0 or 0 < warmup < 1:
+        raise UsageError(f"step and warmup are counts of steps, but got step={step} and warmup={warmup}.")
+    if kind == "constant":
+        return peak
+    if step < warmup:
+        return peak * step / warmup
+    if kind == "constant_with_warmup":
+        return peak
+    progress = 1.0 if step >= total else (step - warmup) / (total - warmup)
+    return peak * (1 - progress if kind == "linear" else (1 + math.cos(math.pi * progress)) / 2)
+
+
+def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    """Set every group's rate to `lr` times its `lr_scale`."""
+    for group in optimizer.param_groups:
+        rate = lr * group.get("lr_scale", 1.0)
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
+
+
+@torch.no_grad()
+def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
+    """Scale the gradients to a total norm of at most `max_norm` (0: only measure), and return the norm they had.
+
+    The result is a plain tensor on the device. If the parameters are sharded, every rank must call it.
+    """
+    grads: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if not grads:
+        return torch.zeros(())
+    whole = [grad for grad in grads if not is_sharded(grad)]
+    pieces = [grad.to_local() for grad in grads if is_sharded(grad)]
+    squares = _sum_of_squares(whole) if whole else torch.zeros((), device=pieces[0].device)
+    if pieces:
+        shared = _sum_of_squares(pieces)
+        mesh = next(grad.device_mesh for grad in grads if is_sharded(grad))
+        dist.all_reduce(shared, group=mesh.get_group(mesh.ndim - 1))
+        squares = squares + shared
+    norm = squares.sqrt()
+    if max_norm > 0:
+        torch._foreach_mul_(whole + pieces, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    return norm
+
+
+def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    if tensors[0].device.type != "cpu":
+        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).square().sum()
+    # The CPU kernel keeps one running fp32 sum, which is 0.2% short on a vocabulary matrix. Row by row it is exact
+    # to rounding, and so the same however the matrix is sharded.
+    rows = [torch.linalg.vector_norm(tensor, dim=-1, dtype=_wide(tensor)).flatten() for tensor in tensors]
+    return torch.cat(rows).square().sum()
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

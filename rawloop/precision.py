@@ -1,0 +1,45 @@
+"""Which precision to compute in, and what to do about steps that overflow."""
+
+import torch
+
+from rawloop.errors import UsageError, say
+
+MAX_SKIPS_IN_A_ROW = 10
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bf16 itself. Emulated, it is some sixty times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def autocast_dtype(mixed_precision: str, device: torch.device) -> torch.dtype:
+    """Return the type to autocast to for "auto", "no", "bf16" or "fp16"; `torch.float32` means no autocast."""
+    dtypes = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+    if mixed_precision == "auto":
+        return torch.bfloat16 if has_bf16(device) else torch.float32
+    if mixed_precision not in dtypes:
+        raise UsageError(f"mixed_precision is {mixed_precision!r}; choose from auto, no, bf16, fp16.")
+    if mixed_precision == "bf16" and not has_bf16(device):
+        if device.type != "cpu":
+            raise UsageError(f"This {device.type} device has no bf16. Use --mixed_precision fp16 or no.")
+        say("This CPU emulates bf16, which is very slow. --mixed_precision no is faster here.")
+    return dtypes[mixed_precision]
+
+
+def count_skip(in_a_row: int, step: int, scaler: torch.amp.GradScaler) -> int:
+    """Report that `step` had a non-finite gradient, and return the new count of such steps in a row.
+
+    Too many end the run. An fp16 scaler that can still back off is only finding its scale, so that does not count.
+    """
+    if scaler.is_enabled() and scaler.get_scale() > 1:
+        say(f"step {step}: fp16 overflow at loss scale {scaler.get_scale():g}, update skipped")
+        return in_a_row
+    say(f"step {step}: non-finite gradient, update skipped")
+    if in_a_row + 1 >= MAX_SKIPS_IN_A_ROW:
+        raise UsageError(
+            f"The gradient was not finite for {MAX_SKIPS_IN_A_ROW} steps in a row, up to step {step}. "
+            "Try a lower --learning_rate, or --mixed_precision no."
+        )
+    return in_a_row + 1

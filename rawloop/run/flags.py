@@ -1,0 +1,177 @@
+"""The flags that training recipes share, in groups, and the combinations that make no sense."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rawloop.data.records import Source
+from rawloop.errors import UsageError, import_extra
+from rawloop.run.settings import flag
+
+Strategy = Literal["steps", "epoch", "no"]
+
+
+def refuse_unused(args: Any, reason: str, *names: str) -> None:
+    """Raise an error if any of the named settings was changed from its default although `reason` holds."""
+    for field in dataclasses.fields(args):
+        if field.name in names and getattr(args, field.name) != field.default:
+            raise UsageError(f"--{field.name} has no effect {reason}. Leave it out.")
+
+
+@dataclass
+class Flags:
+    """Each group checks its own flags in `__post_init__`, and passes the call on."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+@dataclass
+class ModelFlags(Flags):
+    model_name_or_path: str | None = flag(None, "A hub name or a folder.", fixed=True)
+    revision: str | None = flag(None, "The model's branch, tag or commit on the hub.", fixed=True)
+    mixed_precision: Literal["auto", "no", "bf16", "fp16"] = flag(
+        "auto", "auto is bf16 where the hardware has it, else fp32. Weights stay fp32.", fixed=True
+    )
+    gradient_checkpointing: bool = flag(False, "Recompute activations in the backward pass, to save memory.")
+    fsdp: bool = flag(False, "Shard weights, gradients and optimizer state over the ranks.")
+    torch_compile: bool = flag(False, "Compile each transformer block.")
+    disable_dropout: bool = flag(False, "Train without dropout.", fixed=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model_name_or_path is None:
+            refuse_unused(self, "without --model_name_or_path", "revision")
+
+
+@dataclass
+class DataFlags(Flags):
+    data_path: str | None = flag(None, "A file, folder, glob or hub dataset to train on.")
+    eval_data_path: str | None = flag(None, "The same, to evaluate on.")
+    eval_fraction: float | None = flag(
+        None, "Share held out when there is no evaluation file; 0 for none. By default 5%, at most 1,000 rows.",
+        fixed=True, low=0, high=1,
+    )  # fmt: skip
+    encoding: str | None = flag(None, "For files that are neither UTF-8 nor UTF-16: gb18030, cp949, ...")
+    header: bool | None = flag(None, "Whether a table starts with column names. By default this is worked out.")
+    dataset_config_name: str | None = flag(None, "The configuration of a hub dataset.")
+    train_split: str | None = flag(None, "The split of a hub dataset to train on. By default train.")
+    eval_split: str | None = flag(None, "The split of a hub dataset to evaluate on.")
+    max_length: int | None = flag(None, "Longer rows are cut to this many tokens, and counted.", fixed=True, low=4)
+    dataloader_num_workers: int = flag(0, "Threads that prepare the coming steps.", low=0)
+    preview: bool = flag(False, "Print a few rows as the model will see them, then exit.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("data_path", "eval_data_path"):
+            if getattr(self, name) == "":
+                raise UsageError(f"--{name} is empty.")
+        if self.eval_fraction and (self.eval_data_path or self.eval_split):
+            refuse_unused(self, "beside --eval_data_path or --eval_split", "eval_fraction")
+        if self.data_path is None:
+            refuse_unused(self, "without --data_path", "train_split")
+        if self.data_path is None and self.eval_data_path is None:
+            refuse_unused(self, "without --data_path", "encoding", "header", "dataset_config_name", "eval_split")
+
+
+def data_sources(args: DataFlags) -> tuple[Source | None, Source | None]:
+    """Return where the training rows and the evaluation rows come from."""
+    train = valid = None
+    if args.data_path:
+        train = Source(args.data_path, "data_path", args.encoding, args.header, args.dataset_config_name)
+        train = dataclasses.replace(train, split=args.train_split)
+    if args.eval_data_path:
+        valid = Source(args.eval_data_path, "eval_data_path", args.encoding, args.header, split=args.eval_split)
+        if valid.is_dataset:
+            split = args.eval_split or "validation"
+            valid = dataclasses.replace(valid, dataset_config=args.dataset_config_name, split=split)
+    elif train and args.eval_split:
+        valid = dataclasses.replace(train, split=args.eval_split)
+    return train, valid
+
+
+@dataclass
+class OptimizerFlags(Flags):
+    optim: Literal["adamw", "adamw_8bit", "sgd"] = flag("adamw", "adamw_8bit needs bitsandbytes.", fixed=True)
+    weight_decay: float = flag(0.0, "Applied to matrices, not to biases or norms.", fixed=True, low=0)
+    adam_beta1: float = flag(0.9, "Decay of Adam's mean.", fixed=True, low=0, high=0.999999)
+    adam_beta2: float = flag(0.999, "Decay of Adam's variance.", fixed=True, low=0, high=0.999999)
+    adam_epsilon: float = flag(1e-8, "Added to Adam's denominator.", fixed=True, low=0)
+    max_grad_norm: float = flag(1.0, "Clip the gradient to this norm; 0 for none.", fixed=True, low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.optim == "sgd":
+            refuse_unused(self, "with --optim sgd", "adam_beta1", "adam_beta2", "adam_epsilon")
+        if self.optim == "adamw_8bit":
+            if getattr(self, "fsdp", False):
+                raise UsageError("--optim adamw_8bit cannot update sharded weights. Use it without --fsdp, or adamw.")
+            import_extra("bitsandbytes", "--optim adamw_8bit")
+
+
+@dataclass
+class RunFlags(Flags):
+    per_device_train_batch_size: int = flag(8, "The most rows in one forward.", low=1)
+    gradient_accumulation_steps: int = flag(1, "A step has this x the per-device size x the ranks rows.", low=1)
+    global_batch_size: int | None = flag(None, "Rows in a step, whatever the number of ranks.", low=1)
+    per_device_eval_batch_size: int = flag(32, "Rows in one evaluation batch.", low=1)
+
+    max_steps: int | None = flag(None, "Length of the run in steps.", low=1)
+    num_train_epochs: float | None = flag(None, "Length of the run in passes over the data. By default 3.", low=1e-9)
+    stop_after_step: int | None = flag(None, "Save and stop here, leaving the schedule as it is.", low=1)
+    seed: int = flag(42, "Fixes the initial weights, the order of rows and dropout.", fixed=True, low=0, high=2**32 - 1)
+
+    learning_rate: float = flag(5e-5, "The peak rate.", fixed=True, low=0)
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = flag(
+        "linear", "What the rate does after the warmup.", fixed=True
+    )
+    warmup_steps: int | None = flag(None, "Steps over which the rate rises from 0.", fixed=True, low=0)
+    warmup_ratio: float | None = flag(None, "The same, as a share of the run.", fixed=True, low=0, high=1)
+
+    output_dir: str | None = flag(None, "By default runs/<recipe>-<hash of the settings>.")
+    run_name: str | None = flag(None, "The run's name in wandb, and part of the default output_dir.")
+    logging_steps: int = flag(50, "Steps between lines of metrics.", low=1)
+    eval_strategy: Strategy = flag("steps", "When to evaluate, besides at the end.")
+    eval_steps: int = flag(500, "Steps between evaluations.", low=1)
+    save_strategy: Strategy = flag("steps", "When to save a checkpoint. A stopped run always saves.")
+    save_steps: int = flag(500, "Steps between checkpoints.", low=1)
+    save_total_limit: int | None = flag(None, "Keep only this many checkpoints, and the best.", low=1)
+    metric_for_best_model: str | None = flag(None, "Export the checkpoint that is best by this metric.", fixed=True)
+    greater_is_better: bool | None = flag(None, "By default false for a loss, else true.", fixed=True)
+    resume_from_checkpoint: str = flag("latest", "latest, a checkpoint's path, or false to demand an empty folder.")
+    do_train: bool = flag(True, "false: only evaluate.")
+    do_eval: bool = flag(True, "false: never evaluate.")
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = flag((), "Where to log, besides metrics.jsonl.")
+    project: str = flag("rawloop", "The wandb project.")
+    ddp_timeout: float = flag(1800.0, "Seconds that a rank waits for the others.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for first, second in (("max_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio")):
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise UsageError(f"--{first} and --{second} contradict each other. Give one of them.")
+        if self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_ratio):
+            raise UsageError("--lr_scheduler_type constant has no warmup. Use constant_with_warmup.")
+        if not self.do_train and not self.do_eval:
+            raise UsageError("--do_train false and --do_eval false leave nothing to do.")
+        if self.output_dir == "":
+            raise UsageError("--output_dir is empty.")
+        if self.eval_strategy != "steps":
+            refuse_unused(self, f"with --eval_strategy {self.eval_strategy}", "eval_steps")
+        if self.save_strategy != "steps":
+            refuse_unused(self, f"with --save_strategy {self.save_strategy}", "save_steps")
+        if self.metric_for_best_model is None:
+            refuse_unused(self, "without --metric_for_best_model", "greater_is_better")
+        else:
+            self.metric_for_best_model = "eval_" + self.metric_for_best_model.removeprefix("eval_")
+        if not self.do_eval or "no" in (self.eval_strategy, self.save_strategy):
+            refuse_unused(self, "unless the run both evaluates and saves", "metric_for_best_model")
+        if "wandb" not in self.report_to:
+            refuse_unused(self, "without --report_to wandb", "project")
+        for tracker in self.report_to:
+            import_extra(tracker, f"--report_to {tracker}")
+
+
+@dataclass
+class TrainingFlags(RunFlags, OptimizerFlags, DataFlags, ModelFlags):
+    """All four groups: what a recipe with an ordinary optimizer and files of rows honours."""

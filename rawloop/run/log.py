@@ -1,0 +1,152 @@
+"""One log for metrics.jsonl, the terminal, TensorBoard and wandb. Only rank 0 writes."""
+
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from rawloop.data.cache import short_hash
+from rawloop.distributed import sum_over_ranks
+from rawloop.errors import UsageError, is_rank_zero, say
+from rawloop.folders import write_atomically
+from rawloop.run.flags import RunFlags
+from rawloop.run.plan import Plan
+
+
+class Log:
+    """Sums the loss on the device between lines. A checkpoint holds those sums, so a resumed run logs the same."""
+
+    def __init__(self, args: RunFlags, plan: Plan) -> None:
+        self.path = plan.output_dir / "metrics.jsonl"
+        self.total, self.batch_size = plan.total, plan.batch_size
+        self.sums: dict[str, Any] = {"loss": 0.0, "targets": 0, "rows": 0, "micro_batches": 0}
+        self.clock, self.clock_step = time.perf_counter(), plan.start
+        self.evaluated: set[int] = set()
+        self.tensorboard = self.wandb = self.bar = None
+        if not is_rank_zero():
+            return
+        self.evaluated = _rewind(self.path, plan.start)
+        if "tensorboard" in args.report_to:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.tensorboard = SummaryWriter(plan.output_dir / "tensorboard", purge_step=plan.start + 1)
+        if "wandb" in args.report_to:
+            self.wandb = _start_wandb(args, plan)
+        if plan.start < plan.total and sys.stderr.isatty():
+            self.bar = tqdm(total=plan.total, initial=plan.start, unit="step", dynamic_ncols=True)
+
+    def add(self, loss: Tensor, *, targets: int, rows: int) -> None:
+        """Count one micro-batch: its summed loss, and its own targets and rows. No host read."""
+        for name, value in {"loss": loss.detach(), "targets": targets, "rows": rows, "micro_batches": 1}.items():
+            self.sums[name] = self.sums[name] + value
+
+    def advance(self) -> None:
+        if self.bar is not None:
+            self.bar.update()
+
+    def training(self, step: int, **values: Tensor | float) -> None:
+        """Write the mean loss since the last such line, the throughput and `values`. Every rank must call it."""
+        sums, now = self.state_dict(), time.perf_counter()
+        steps, seconds = step - self.clock_step, now - self.clock
+        self.sums, self.clock, self.clock_step = dict.fromkeys(sums, 0), now, step
+        line = {
+            "loss": sums["loss"] / sums["targets"] if sums["targets"] else float("nan"),
+            **{name: value if isinstance(value, bool) else float(value) for name, value in values.items()},
+            **{name: round(sums[name]) for name in ("targets", "rows", "micro_batches")},
+            "rows_per_second": steps * self.batch_size / seconds,
+            "seconds_per_step": seconds / steps,
+        }
+        self._write(step, line)
+        shown = {name: line[name] for name in ("loss", "learning_rate", "grad_norm") if name in line}
+        if self.bar is not None:
+            self.bar.set_postfix_str(format_metrics(shown))
+        else:
+            say(f"step {step}/{self.total}  {format_metrics(shown)}  {line['rows_per_second']:.1f} rows/s")
+
+    def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Write a step's evaluation, unless the file already has one."""
+        if step not in self.evaluated:
+            self.evaluated.add(step)
+            self._write(step, metrics)
+            say(f"step {step}/{self.total}  {format_metrics(metrics)}")
+
+    def state_dict(self) -> dict[str, float]:
+        """Return the sums over all ranks. Every rank must call it."""
+        return dict(zip(self.sums, sum_over_ranks(*self.sums.values()), strict=True))
+
+    def load_state_dict(self, sums: dict[str, float]) -> None:
+        self.clock = time.perf_counter()
+        if is_rank_zero():
+            self.sums |= sums
+
+    def close(self) -> None:
+        for output in (self.bar, self.tensorboard):
+            if output is not None:
+                output.close()
+        if self.wandb is not None:
+            self.wandb.finish()
+
+    def _write(self, step: int, values: Mapping[str, float]) -> None:
+        if not is_rank_zero():
+            return
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"step": step, **values}) + "\n")
+        except OSError as error:
+            raise UsageError(f"Could not write {self.path}: {error.strerror}.") from None
+        if self.tensorboard is not None:
+            for name, value in values.items():
+                self.tensorboard.add_scalar(name, value, step)
+            self.tensorboard.flush()
+        if self.wandb is not None:
+            self.wandb.log({"step": step, **values})
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+
+
+def _rewind(path: Path, start: int) -> set[int]:
+    """Drop the lines of steps that will be run again, and any line torn by a kill. Return the steps evaluated."""
+    kept, evaluated = [], set()
+    for text in path.read_bytes().splitlines() if start and path.exists() else []:
+        try:
+            line = json.loads(text)
+            if line["step"] > start:
+                continue
+        except (ValueError, KeyError, TypeError):
+            continue
+        kept.append(json.dumps(line) + "\n")
+        if any(name.startswith("eval_") for name in line):
+            evaluated.add(line["step"])
+    write_atomically(path, "".join(kept))
+    return evaluated
+
+
+def _start_wandb(args: RunFlags, plan: Plan) -> Any:
+    import wandb
+
+    # The id lives in the folder, so a resumed run continues its curves and a deleted folder starts new ones.
+    id_file = plan.output_dir / ".wandb-id"
+    if plan.start == 0 or not id_file.exists():
+        write_atomically(id_file, short_hash([str(plan.output_dir), time.time_ns()])[:12])
+    try:
+        run = wandb.init(
+            project=args.project,
+            name=args.run_name or plan.output_dir.name,
+            id=id_file.read_text(encoding="utf-8"),
+            resume="allow",
+            dir=plan.output_dir,
+            config=dataclasses.asdict(args),
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+    except wandb.Error as error:
+        raise UsageError(f"--report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+    run.define_metric("*", step_metric="step")  # wandb's own counter cannot go back after a resume
+    return run

@@ -1,0 +1,90 @@
+"""How a run ends: its export, its predictions and results, and its exit status."""
+
+import json
+import os
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from rawloop.checkpoint import load_checkpoint, write_folder
+from rawloop.distributed import on_rank_zero
+from rawloop.errors import UsageError, say
+from rawloop.folders import best_checkpoint, write_atomically
+from rawloop.run.log import format_metrics
+from rawloop.run.plan import EXPORT, RESULTS, Plan
+
+STOPPED = 75  # EX_TEMPFAIL: the same command can be run again
+SECONDS_TO_LET_RANK_ZERO_SPEAK = 10
+
+
+def restore_best(plan: Plan, model: nn.Module) -> bool:
+    """Load the best checkpoint's weights, and return whether they differ from the last. Every rank must call it."""
+    best = on_rank_zero(lambda: best_checkpoint(plan.output_dir, plan.total))
+    if best is None or best.name == f"checkpoint-{plan.total}":
+        return False
+    say(f"Taking the best weights, from {best}")
+    load_checkpoint(best, model)
+    return True
+
+
+def export_model(plan: Plan, model: nn.Module, tokenizer: Any = None) -> None:
+    """Write the weights, without optimizer state, to `output_dir/model`. Every rank must call it."""
+    write_folder(plan.output_dir / EXPORT, {"step": plan.total, "settings": plan.settings}, model, tokenizer=tokenizer)
+
+
+def finish_run(plan: Plan, metrics: Mapping[str, float], predictions: Sequence[Mapping[str, Any]]) -> None:
+    """Write the predictions, then the results, which mark the run as finished. Every rank must call it."""
+
+    def write() -> None:
+        if predictions:
+            lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in predictions)
+            # Some readers take these three for line ends.
+            escapes = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
+            write_atomically(plan.output_dir / "predictions.jsonl", lines.translate(escapes))
+        write_atomically(plan.output_dir / RESULTS, json.dumps({"step": plan.total, **metrics}) + "\n")
+
+    on_rank_zero(write)
+    if metrics:
+        say(f"Final: {format_metrics(metrics)}")
+    if plan.total:
+        say(f"The model is in {plan.output_dir / EXPORT}")
+
+
+def stop_run(plan: Plan, done: int, *, signalled: bool) -> SystemExit:
+    """Say where the run stopped, and return the exit to raise: an error status only if a signal asked for it."""
+    say(f"Stopped after step {done} of {plan.total}, saved in {plan.output_dir}. Run it again to continue.")
+    return SystemExit(STOPPED if signalled else 0)
+
+
+@contextmanager
+def clean_exit() -> Iterator[None]:
+    """Around a recipe's `main`: print a user's mistake once, without a traceback, and leave the process group."""
+    warnings.filterwarnings("ignore", message="find_unused_parameters=True was specified")
+    try:
+        yield
+    except UsageError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # Usually every rank meets the same mistake, and the launcher ends this one once the first has spoken.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(SECONDS_TO_LET_RANK_ZERO_SPEAK)
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        say("Interrupted. The last checkpoint stands.")
+        raise SystemExit(130) from None
+    except SystemExit:
+        _leave_group()
+        raise
+    _leave_group()
+
+
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,242 @@
+"""Settle a run's numbers before the model loads: its folder, where it resumes, its batch, length and cadence."""
+
+import dataclasses
+import fcntl
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rawloop.checkpoint import refuse_changes
+from rawloop.data.cache import short_hash
+from rawloop.distributed import on_rank_zero, rank_and_world
+from rawloop.errors import UsageError, say, suggest
+from rawloop.folders import find_checkpoint, list_checkpoints, read_manifest, write_atomically
+from rawloop.run.flags import RunFlags
+
+DEFAULT_EPOCHS = 3
+LOCK, RUN_FILE, RESULTS, EXPORT = ".lock", "run.yaml", "results.json", "model"
+OUTPUTS = (RUN_FILE, RESULTS, EXPORT, "metrics.jsonl", "predictions.jsonl")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Plain numbers, the same on every rank."""
+
+    output_dir: Path
+    checkpoint: Path | None  # to load before the first step
+    start: int  # steps already done
+    total: int
+    warmup: int
+    batch_size: int
+    eval_every: Fraction | None  # in steps; an epoch need not be a whole number of them
+    save_every: Fraction | None
+    settings: dict[str, Any]  # goes into each checkpoint, to be compared on resuming
+
+
+def due(done: int, every: Fraction | int | None, total: int | None = None) -> bool:
+    """Whether something that happens `every` so many steps, and at step `total`, is due after `done` steps."""
+    return every is not None and (done == total or done // every > (done - 1) // every)
+
+
+def best_score(args: RunFlags, metrics: Mapping[str, float]) -> float | None:
+    """Return the number by which checkpoints are ranked, higher being better, or None if they are not ranked."""
+    if args.metric_for_best_model not in metrics:
+        return None
+    greater = args.greater_is_better
+    if greater is None:
+        greater = not args.metric_for_best_model.endswith(("loss", "perplexity"))
+    return metrics[args.metric_for_best_model] * (1 if greater else -1)
+
+
+def plan_run(args: RunFlags, recipe: str, *, train: Any, valid: Any, metrics: Collection[str]) -> Plan:
+    """Claim the run's folder and return its plan; exit if the run is already finished. Every rank must call it.
+
+    `train` and `valid` have a length, a `digest` of their content and `counts`, or are None. `metrics` names what
+    evaluation reports.
+    """
+    if valid is None and (args.metric_for_best_model or not args.do_train):
+        wish = "--metric_for_best_model" if args.do_train else "--do_train false"
+        raise UsageError(f"{wish} needs evaluation data: give --eval_data_path or --eval_fraction.")
+    if args.metric_for_best_model and args.metric_for_best_model not in metrics:
+        hint = suggest(args.metric_for_best_model, metrics)
+        raise UsageError(f"--metric_for_best_model: this run reports only {', '.join(metrics)}.{hint}")
+    plan = on_rank_zero(lambda: _plan(args, recipe, train, valid))
+    if plan is None:
+        raise SystemExit(0)
+    return plan
+
+
+def _plan(args: RunFlags, recipe: str, train: Any, valid: Any) -> Plan | None:
+    settings = {f.name: getattr(args, f.name) for f in dataclasses.fields(args) if f.metadata.get("fixed")}
+    # Data is compared by content, so it may move, but not change.
+    settings |= {"data_path": _describe_content(train), "eval_data_path": _describe_content(valid)}
+    folder = Path(args.output_dir).expanduser() if args.output_dir else _default_folder(args, recipe, settings)
+    if not args.do_train:
+        return _plan_evaluation(args, folder, settings, valid)
+
+    _claim(folder)
+    checkpoint = _choose_checkpoint(args, folder)
+    previous = checkpoint or (folder / EXPORT if read_manifest(folder / EXPORT) else None)
+    manifest = (read_manifest(previous) if previous else None) or {"step": 0, "settings": {}}
+    saved = manifest["settings"]
+    batch_size = _batch_size(args, saved.get("global_batch_size"))
+    settings["global_batch_size"] = batch_size
+    if previous:
+        refuse_changes(previous, saved, settings)
+
+    epoch = Fraction(len(train), batch_size)
+    total = args.max_steps or math.ceil(Fraction(str(args.num_train_epochs or DEFAULT_EPOCHS)) * epoch)
+    warmup = saved.get("warmup", args.warmup_steps or math.ceil(Fraction(str(args.warmup_ratio or 0)) * total))
+    earlier_total = saved.get("total_steps", total)
+    if total < earlier_total:
+        raise UsageError(
+            f"{previous} belongs to a run of {earlier_total} steps, and --max_steps or --num_train_epochs now asks "
+            f"for {total}. Use --stop_after_step to stop early, or another --output_dir for a shorter run."
+        )
+    if _finished_at(folder) == total:
+        say(f"This run is finished: {total} steps, and the model is in {folder / EXPORT}")
+        return None
+    if total > earlier_total and checkpoint is None:
+        raise UsageError(f"{folder} has a finished model but no checkpoint to continue from. Use another --output_dir.")
+    start = manifest["step"] if checkpoint else 0
+    if args.stop_after_step is not None and args.stop_after_step <= start < total:
+        say(f"{checkpoint} is already at step {start}. Raise or leave out --stop_after_step to go on.")
+        return None
+
+    _write_run_file(dataclasses.replace(args, global_batch_size=batch_size, gradient_accumulation_steps=1), folder)
+    _summarise("train", train)
+    _summarise("evaluation", valid)
+    say(f"{total:,} steps of {batch_size} rows ({float(total / epoch):.3g} epochs, {warmup} warmup steps) in {folder}")
+    if checkpoint:
+        say(f"Resuming from {checkpoint}, after step {start}")
+    if total > earlier_total:
+        say(f"The run grows from {earlier_total} to {total} steps: its warmup is kept and its decay recomputed.")
+    evaluating = valid is not None and args.do_eval
+    eval_every = {"steps": Fraction(args.eval_steps), "epoch": epoch}.get(args.eval_strategy) if evaluating else None
+    save_every = {"steps": Fraction(args.save_steps), "epoch": epoch}.get(args.save_strategy)
+    settings |= {"total_steps": total, "warmup": warmup}
+    return Plan(folder, checkpoint, start, total, warmup, batch_size, eval_every, save_every, settings)
+
+
+def _plan_evaluation(args: RunFlags, folder: Path, settings: dict[str, Any], valid: Any) -> Plan:
+    """Evaluate a training run's weights if `folder` holds one, writing beside its results and never over them."""
+    weights = None
+    if args.resume_from_checkpoint.lower() not in ("latest", "true", "false"):
+        weights = _named_checkpoint(args, folder)
+    elif read_manifest(folder / EXPORT) or list_checkpoints(folder):
+        weights = find_checkpoint(folder / EXPORT) or find_checkpoint(folder)
+    if weights is None and getattr(args, "model_name_or_path", "") is None:
+        raise UsageError("--do_train false needs weights: give --model_name_or_path, or a trained run's --output_dir.")
+    if read_manifest(folder / EXPORT) or list_checkpoints(folder):
+        folder /= f"eval-{short_hash([dataclasses.asdict(args), valid.digest, weights])[:8]}"
+    _claim(folder)
+    _write_run_file(args, folder)
+    _summarise("evaluation", valid)
+    say(f"Evaluating {weights or getattr(args, 'model_name_or_path', 'the model')}, results in {folder}")
+    return Plan(folder, weights, 0, 0, 0, 1, None, None, settings)
+
+
+def _describe_content(rows: Any) -> str | None:
+    return None if rows is None else f"{len(rows)} rows, whose text and tokens hash to {rows.digest[:12]}"
+
+
+def _summarise(name: str, rows: Any) -> None:
+    if rows is not None:
+        notes = "".join(f", {count:,} {what}" for what, count in rows.counts.items() if count)
+        say(f"{name}: {len(rows):,} rows{notes}")
+
+
+def _default_folder(args: RunFlags, recipe: str, settings: dict[str, Any]) -> Path:
+    # Defaults are left out of the hash, so that a flag added later does not move existing runs. So are the ranks.
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    chosen = {name: value for name, value in settings.items() if value != defaults.get(name)}
+    batch = args.global_batch_size or args.per_device_train_batch_size * args.gradient_accumulation_steps
+    name = re.sub(r"[^\w.-]+", "_", args.run_name or "")[:60]
+    return Path("runs") / "-".join(filter(None, [Path(recipe).stem, name, short_hash([chosen, batch])[:8]]))
+
+
+def _claim(folder: Path) -> None:
+    """Lock the folder until this process ends, however it ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        taken = [*(folder / name for name in OUTPUTS if (folder / name).exists()), *list_checkpoints(folder).values()]
+        if taken and not (folder / LOCK).exists() and not any(map(read_manifest, taken)):
+            raise UsageError(f"--output_dir holds {taken[0]}, which rawloop did not write. Use another folder.")
+        descriptor = os.open(folder / LOCK, os.O_WRONLY | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise UsageError(f"--output_dir: cannot write to {folder}: {error.strerror}.") from None
+    for _ in range(30):  # a run that was just killed may take a moment to let go
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.1)
+        except OSError as error:
+            return say(f"Cannot lock {folder} ({error.strerror}): make sure that no other run uses it.")
+    raise UsageError(f"--output_dir {folder} is in use by another run. Stop that one, or use another folder.")
+
+
+def _named_checkpoint(args: RunFlags, folder: Path) -> Path:
+    path = Path(args.resume_from_checkpoint).expanduser()
+    path = path if path.exists() else folder / path
+    found = find_checkpoint(path) if path.exists() else None
+    if found is None:
+        raise UsageError(f"--resume_from_checkpoint: no checkpoint at {args.resume_from_checkpoint}.")
+    return found
+
+
+def _choose_checkpoint(args: RunFlags, folder: Path) -> Path | None:
+    choice = args.resume_from_checkpoint.lower()
+    if choice == "false":
+        if any(path.name != LOCK for path in folder.iterdir()):
+            raise UsageError(f"--resume_from_checkpoint false needs an empty --output_dir, and {folder} is not.")
+        return None
+    own = find_checkpoint(folder)
+    if own == folder:
+        raise UsageError(f"--output_dir {folder} is itself a checkpoint or a model. Give the run's folder.")
+    if choice in ("latest", "true"):
+        return own
+    named = _named_checkpoint(args, folder)
+    if own is None or own.samefile(named):
+        return named
+    if named.parent.samefile(folder):
+        raise UsageError(f"Resuming from {named} would overwrite later work, up to {own}. Use another --output_dir.")
+    if (read_manifest(own) or {})["step"] <= (read_manifest(named) or {})["step"]:
+        raise UsageError(f"--output_dir already holds {own}, which does not continue {named}. Use another folder.")
+    return own  # the same command again, after this folder has got further than where it began
+
+
+def _batch_size(args: RunFlags, saved: int | None) -> int:
+    product = args.per_device_train_batch_size * args.gradient_accumulation_steps * rank_and_world()[1]
+    if args.global_batch_size is None:
+        if saved not in (None, product):
+            say(f"A resumed run keeps its batch of {saved} rows; these flags and ranks alone would give {product}.")
+        return saved or product
+    if args.gradient_accumulation_steps != 1 and product != args.global_batch_size:
+        raise UsageError(
+            f"--global_batch_size is {args.global_batch_size}, but --gradient_accumulation_steps makes it {product}. "
+            "Give one of them."
+        )
+    return args.global_batch_size
+
+
+def _finished_at(folder: Path) -> int | None:
+    try:
+        step = json.loads((folder / RESULTS).read_text(encoding="utf-8"))["step"]
+    except (OSError, ValueError, KeyError):
+        return None
+    # Sizes are not compared: editing an export's config does not make the run unfinished.
+    return step if read_manifest(folder / EXPORT) else None
+
+
+def _write_run_file(args: RunFlags, folder: Path) -> None:
+    values = dataclasses.asdict(args) | {"output_dir": args.output_dir or str(folder)}
+    write_atomically(folder / RUN_FILE, yaml.safe_dump(json.loads(json.dumps(values, default=str)), sort_keys=False))

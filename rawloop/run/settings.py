@@ -1,0 +1,225 @@
+"""Fill a dataclass from its defaults, then a YAML file, then flags, converting by declared type."""
+
+import dataclasses
+import math
+import sys
+import textwrap
+import types
+import typing
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import yaml
+
+from rawloop.data.files import read_text
+from rawloop.errors import UsageError, say, suggest
+
+T = TypeVar("T")
+Raw = str | list[str] | None
+Entry = tuple[str, Raw, str]  # a name as written, its text, and where it stands
+
+ALIASES = {
+    "dataset_name": "data_path",
+    "train_file": "data_path",
+    "validation_file": "eval_data_path",
+    "max_sequence_length": "max_length",
+    "data_max_length": "max_length",
+    "evaluation_strategy": "eval_strategy",
+    "bf16": "mixed_precision",
+    "fp16": "mixed_precision",
+    "warmup": "warmup_steps",
+    "tag": "run_name",
+    "local_rank": "ddp_timeout",  # accepted wherever there are ranks, and ignored: LOCAL_RANK says the same
+}
+# Two ways to say one thing. A flag for either replaces the file's value for the other.
+RIVALS = [
+    ("max_steps", "num_train_epochs"),
+    ("warmup_steps", "warmup_ratio"),
+    ("global_batch_size", "gradient_accumulation_steps"),
+    ("eval_data_path", "eval_fraction"),
+]
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+YAML_NULL = "tag:yaml.org,2002:null"
+
+
+def flag(default: Any, help: str, *, fixed: bool = False, low: float | None = None, high: float | None = None) -> Any:
+    """Declare a setting. A `fixed` one may not change when a run resumes; `low` and `high` are inclusive bounds."""
+    return dataclasses.field(default=default, metadata={"help": help, "fixed": fixed, "low": low, "high": high})
+
+
+def presets() -> dict[str, Path]:
+    """Return the YAML presets that come with rawloop, by name."""
+    return {path.stem: path for path in sorted(Path(str(files("rawloop.recipes"))).glob("configs/*.yaml"))}
+
+
+def parse_settings(settings_class: type[T], argv: Sequence[str] | None = None) -> T:
+    """Return the settings that the command line asks for; with `--help`, list them and exit."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if "--help" in argv or "-h" in argv:
+        say(_help(settings_class))
+        raise SystemExit(0)
+    kinds = typing.get_type_hints(settings_class)
+    flags = _read_flags(argv, kinds)
+    configs = [str(text) for name, text, _ in flags if name == "config"]
+    layers = [*map(_read_yaml, configs), [entry for entry in flags if entry[0] != "config"]]
+
+    values: dict[str, Any] = {}
+    for entries in layers:
+        layer = _convert_layer(entries, settings_class, kinds)
+        for pair in RIVALS:
+            if any(layer.get(name) is not None for name in pair):
+                values = {name: value for name, value in values.items() if name not in pair}
+        for action in ("eval", "save"):
+            if layer.get(f"{action}_strategy", "steps") != "steps":
+                values.pop(f"{action}_steps", None)
+        values |= layer
+    if tag := values.pop("tag", None):
+        values["run_name"] = "-".join(filter(None, [values.get("run_name"), tag]))
+    return settings_class(**values)
+
+
+def _read_flags(argv: list[str], kinds: dict[str, Any]) -> list[Entry]:
+    entries: list[Entry] = []
+    while argv:
+        word = argv.pop(0)
+        if not word.startswith("--"):
+            if argv or not word.lower().endswith((".yaml", ".yml")):
+                raise UsageError(f"Unexpected argument {word!r}. Settings are written --name value; see --help.")
+            word = f"--config={word}"
+        written, equals, text = word[2:].partition("=")
+        name = written.replace("-", "_")
+        kind = bool if name in ("bf16", "fp16") else _without_none(kinds.get(ALIASES.get(name, name), str))
+        texts = [text] if equals else []
+        while argv and not argv[0].startswith("--") and (not texts or typing.get_origin(kind) is tuple):
+            if (kind is bool or texts) and argv[0].lower().endswith((".yaml", ".yml")):
+                break
+            texts.append(argv.pop(0))
+        if not texts and kind is not bool and (name == "config" or ALIASES.get(name, name) in kinds):
+            raise UsageError(f"--{written} needs a value.")
+        entries.append((name, texts if len(texts) > 1 else (texts or ["true"])[0], f"--{written}"))
+    return entries
+
+
+def _read_yaml(config: str) -> list[Entry]:
+    """Scalars are taken as written, because YAML itself reads `1e-4` as text and the language `no` as false."""
+    path = Path(config).expanduser()
+    if not path.is_file():
+        if config not in presets():
+            raise UsageError(f"--config: no file or preset named {config}.{suggest(path.stem, presets())}")
+        path = presets()[config]
+    try:
+        root = yaml.compose(read_text(path, limit=2**20), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "problem", error)
+        raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML ({problem}).") from None
+    if root is None or root.tag == YAML_NULL:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise UsageError(f"{path}: expected lines of the form `name: value`, with a space after the colon.")
+
+    entries: dict[str, Entry] = {}
+    for key, node in root.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not isinstance(key, yaml.ScalarNode):
+            raise UsageError(f"{where}: expected `name: value`.")
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise UsageError(f"{where}: {key.value} takes a plain value, not a section. Quote text that holds `: `.")
+        name = key.value.strip().lower().replace("-", "_").replace(" ", "_")
+        if name in entries:
+            raise UsageError(f"{where}: {name} is set twice.")
+        text = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
+        entries[name] = (name, None if node.tag == YAML_NULL else text, f"{where}: {key.value}")
+    return list(entries.values())
+
+
+def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, Any]) -> dict[str, Any]:
+    fields = {field.name: field for field in dataclasses.fields(settings_class)}
+    layer: dict[str, Any] = {}
+    spelt: dict[str, tuple[str, str]] = {}
+    for written, text, where in entries:
+        name = written if written in fields else ALIASES.get(written, written)
+        if name not in fields:
+            hint = suggest(written, fields, "--" if where.startswith("--") else "")
+            raise UsageError(f"{where} is not a setting of this recipe.{hint or ' See --help.'}")
+        if written == "local_rank":
+            continue
+        if written == "tag":
+            layer["tag"] = _convert(text, str | None, where)
+            continue
+        if written in ("bf16", "fp16"):
+            if not _convert(text, bool, where):
+                layer.setdefault(name, "no")
+                continue
+            text = written
+        if written == "warmup" and 0 < _convert(text, float, where) < 1:
+            name = "warmup_ratio"
+        value = _convert(text, kinds[name], where)
+        low, high = fields[name].metadata.get("low"), fields[name].metadata.get("high")
+        if value is not None and ((low is not None and value < low) or (high is not None and value > high)):
+            allowed = f"at least {low}" if high is None else f"between {low} and {high}"
+            raise UsageError(f"{where} must be {allowed}, but is {text}.")
+        if name in spelt and spelt[name][0] != written and layer[name] != value:
+            raise UsageError(f"{spelt[name][1]} and {where} both set {name}, to different values.")
+        layer[name], spelt[name] = value, (written, where)
+    return layer
+
+
+def _without_none(kind: Any) -> Any:
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        return next(option for option in typing.get_args(kind) if option is not type(None))
+    return kind
+
+
+def _convert(text: Raw, declared: Any, where: str) -> Any:
+    kind = _without_none(declared)
+    if typing.get_origin(kind) is tuple:
+        items = text.split(",") if isinstance(text, str) else text or []
+        return tuple(_convert(item, typing.get_args(kind)[0], where) for item in items if item not in ("", "none"))
+    if kind is not declared and (text is None or (kind is not str and str(text).lower() in ("none", "null"))):
+        return None
+    if not isinstance(text, str):
+        raise UsageError(f"{where} needs one value.")
+    if kind in (str, Path):
+        return kind(text)
+    word = text.strip().lower()
+    if typing.get_origin(kind) is Literal:
+        choices = typing.get_args(kind)
+        word = "no" if word == "false" else word  # what YAML writers make of `no`
+        for choice in choices:
+            if str(choice).lower() == word:
+                return choice
+        raise UsageError(f"{where} is {text!r}; choose from {_describe(kind)}.{suggest(word, map(str, choices))}")
+    if kind is bool and word in BOOLEANS:
+        return BOOLEANS[word]
+    try:
+        number = float(word)
+    except ValueError:
+        number = math.nan
+    if kind is float and math.isfinite(number):
+        return number
+    if kind is int and number.is_integer():
+        return int(word) if word.isdecimal() else int(number)
+    raise UsageError(f"{where} must be {_describe(kind)}, but is {text!r}.")
+
+
+def _describe(kind: Any) -> str:
+    if typing.get_origin(kind) is Literal:
+        return ", ".join(map(str, typing.get_args(kind)))
+    if typing.get_origin(kind) is tuple:
+        return f"any of: {_describe(typing.get_args(kind)[0])}"
+    return {bool: "true or false", int: "a whole number", float: "a number"}.get(kind, "text")
+
+
+def _help(settings_class: Any) -> str:
+    kinds = typing.get_type_hints(settings_class)
+    lines = [sys.modules[settings_class.__module__].__doc__ or "", "  --config  (a YAML file, or a preset's name)"]
+    for field in dataclasses.fields(settings_class):
+        shown = str(field.default).lower() if isinstance(field.default, bool) else field.default
+        default = "" if shown in (None, "", ()) else f"; default {shown}"
+        lines.append(f"  --{field.name}  ({_describe(_without_none(kinds[field.name]))}{default})")
+        lines += textwrap.wrap(field.metadata.get("help", ""), 110, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Plain functions for one objective each: encoding, the summed loss and metrics. No loops."""
