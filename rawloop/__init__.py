@@ -2,7 +2,7 @@
 
 from rawloop.batches import seed_step, step_batches, step_rows
 from rawloop.checkpoint import load_checkpoint, save_checkpoint
-from rawloop.distributed import any_rank, ddp_setup, shard, sync_gradients
+from rawloop.distributed import any_rank, ddp_setup, replicate, shard, sync_gradients
 from rawloop.errors import UsageError
 from rawloop.loss import vocab_loss
 from rawloop.optim import clip_gradients, decay_param_groups, set_lr, warmup_schedule
@@ -17,6 +17,7 @@ __all__ = [
     "ddp_setup",
     "decay_param_groups",
     "load_checkpoint",
+    "replicate",
     "save_checkpoint",
     "seed_step",
     "set_lr",

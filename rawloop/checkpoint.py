@@ -234,7 +234,8 @@ def _load_optimizer(folder: Path, saved: dict[str, Any], model: nn.Module, optim
         raise UsageError(f"{folder} was saved with other parameter groups, or with other parameters frozen.")
 
     fetch = partial(read_tensor, folder / STATE_TENSORS)
-    groups, state, parameters = [], {}, []
+    groups, state = [], {}
+    parameters: list[Tensor] = []
     for group, saved_group, names in zip(optimizer.param_groups, saved["groups"], group_names, strict=True):
         first = len(parameters)
         parameters += group["params"]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -114,6 +115,26 @@ def sync_gradients(net: nn.Module, enabled: bool) -> Iterator[None]:
             yield
     else:
         yield
+
+
+def replicate(net: nn.Module, device: torch.device) -> nn.Module:
+    """Move `net` to `device` and, if there are other ranks, wrap it in DDP. Every rank must call it."""
+    net.to(device)
+    if rank_and_world()[1] == 1:
+        return net
+    # Looking for unused parameters allows skipped layers. It also stops DDP from regrouping its buckets after the
+    # first step, which on three or more ranks would make a resumed run add gradients in another order.
+    wrap = partial(DistributedDataParallel, find_unused_parameters=True, gradient_as_bucket_view=True)
+    # C++ advises against that once in each process, past Python's warning filters. Let it say so to nobody.
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            wrap(nn.LayerNorm(1, device=device))(torch.zeros(1, device=device))
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+    return wrap(net)
 
 
 def repeated_blocks(net: nn.Module) -> list[nn.Module]:

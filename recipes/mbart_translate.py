@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import register_fsdp_forward_method
-from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from rawloop import (
@@ -22,6 +21,7 @@ from rawloop import (
     ddp_setup,
     decay_param_groups,
     load_checkpoint,
+    replicate,
     save_checkpoint,
     seed_step,
     set_lr,
@@ -173,7 +173,8 @@ def evaluate(
     """Return the metrics, and the predictions in input order. Every rank must call it."""
     rank, world = rank_and_world()
     summed_loss.eval()
-    total, outputs = torch.zeros((), device=device), {}
+    total = torch.zeros((), device=device)
+    outputs: dict[int, str] = {}
     for rows in eval_rows(
         valid["input_ids"].lengths(), max_rows=args.per_device_eval_batch_size, rank=rank, world=world
     ):
@@ -208,13 +209,9 @@ def main(args: Args) -> None:
 
     summed_loss = load_model(args, tokenizer, max_length)
     model = summed_loss.model
-    net = shard(summed_loss, device) if args.fsdp else summed_loss.to(device)
+    net = shard(summed_loss, device) if args.fsdp else replicate(summed_loss, device)  # FSDP2 or DDP
     if args.fsdp:
         register_fsdp_forward_method(net, "generate")
-    elif world > 1:
-        # Looking for unused parameters also stops DDP from regrouping its buckets after the first step, which on
-        # three or more ranks would make a resumed run add in another order.
-        net = DistributedDataParallel(net, find_unused_parameters=True, gradient_as_bucket_view=True)
     optimizer = build_optimizer(decay_param_groups(model, args.weight_decay), args)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log = Log(args, plan)

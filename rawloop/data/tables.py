@@ -76,10 +76,10 @@ def _tabs_are_quoted(path: Path, encoding: str | None) -> bool:
         for _, cells in _split(path, remembered(), "\t", quoted=True):
             lines = [line for line in raw if line.strip()]
             raw.clear()
-            if len(cells) > 1 and len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines):
-                return False  # two stray quotes, with whole rows between them
             pieces = "\n".join(lines).split("\t")
-            escapes |= len(lines) > 1 or len(pieces) != len(cells)
+            # Lines that would each be a whole row may just as well lie between two stray quotes.
+            whole_rows = len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
+            escapes |= not whole_rows and (len(lines) > 1 or len(pieces) != len(cells))
             escapes |= any(piece.startswith('"') and '""' in piece[1:-1] for piece in pieces)
             every_row_quoted &= all(re.fullmatch(r'".*"|[-+.0-9eE]*', piece, re.DOTALL) for piece in pieces)
     except UsageError:

@@ -160,10 +160,11 @@ class RunFlags(Flags):
             refuse_unused(self, f"with --eval_strategy {self.eval_strategy}", "eval_steps")
         if self.save_strategy != "steps":
             refuse_unused(self, f"with --save_strategy {self.save_strategy}", "save_steps")
-        if self.metric_for_best_model is None:
+        if self.metric_for_best_model in (None, "none"):
+            self.metric_for_best_model = None
             refuse_unused(self, "without --metric_for_best_model", "greater_is_better")
         else:
-            self.metric_for_best_model = "eval_" + self.metric_for_best_model.removeprefix("eval_")
+            self.metric_for_best_model = "eval_" + str(self.metric_for_best_model).removeprefix("eval_")
         if not self.do_eval or "no" in (self.eval_strategy, self.save_strategy):
             refuse_unused(self, "unless the run both evaluates and saves", "metric_for_best_model")
         if "wandb" not in self.report_to:

@@ -63,7 +63,7 @@ class Log:
             "seconds_per_step": seconds / steps,
         }
         self._write(step, line)
-        shown = {name: line[name] for name in ("loss", "learning_rate", "grad_norm") if name in line}
+        shown: dict[str, float] = {name: line[name] for name in ("loss", "learning_rate", "grad_norm") if name in line}
         if self.bar is not None:
             self.bar.set_postfix_str(format_metrics(shown))
         else:

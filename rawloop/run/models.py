@@ -40,7 +40,7 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
             is_rate = "drop" in name or (name == "p" and isinstance(module, nn.modules.dropout._DropoutNd))
             if args.disable_dropout and is_rate and isinstance(value, float):
                 setattr(module, name, 0.0)
-        if args.fsdp and getattr(module, "layerdrop", 0):
+        if args.fsdp and vars(module).get("layerdrop"):
             raise UsageError("This model skips layers at random, which hangs --fsdp. Add --disable_dropout.")
     if args.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:

@@ -1,11 +1,12 @@
 """How a run ends: its export, its predictions and results, and its exit status."""
 
+import gc
 import json
 import os
 import signal
 import sys
 import time
-import warnings
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -66,7 +67,6 @@ def stop_run(plan: Plan, done: int, *, signalled: bool) -> SystemExit:
 @contextmanager
 def clean_exit() -> Iterator[None]:
     """Around a recipe's `main`: print a user's mistake once, without a traceback, and leave the process group."""
-    warnings.filterwarnings("ignore", message="find_unused_parameters=True was specified")
     try:
         yield
     except UsageError as error:
@@ -79,7 +79,8 @@ def clean_exit() -> Iterator[None]:
     except KeyboardInterrupt:
         say("Interrupted. The last checkpoint stands.")
         raise SystemExit(130) from None
-    except SystemExit:
+    except SystemExit as stop:
+        traceback.clear_frames(stop.__traceback__)
         _leave_group()
         raise
     _leave_group()
@@ -87,4 +88,7 @@ def clean_exit() -> Iterator[None]:
 
 def _leave_group() -> None:
     if dist.is_initialized():
+        # DDP must go first. If it holds the last reference to a gloo group, it joins the group's threads without
+        # releasing the GIL, and now and then one of them is waiting for just that.
+        gc.collect()
         dist.destroy_process_group()

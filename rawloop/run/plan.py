@@ -49,7 +49,7 @@ def due(done: int, every: Fraction | int | None, total: int | None = None) -> bo
 
 def best_score(args: RunFlags, metrics: Mapping[str, float]) -> float | None:
     """Return the number by which checkpoints are ranked, higher being better, or None if they are not ranked."""
-    if args.metric_for_best_model not in metrics:
+    if args.metric_for_best_model is None or args.metric_for_best_model not in metrics:
         return None
     greater = args.greater_is_better
     if greater is None:

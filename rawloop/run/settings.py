@@ -7,12 +7,12 @@ import textwrap
 import types
 import typing
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import yaml
 
+from rawloop import recipes
 from rawloop.data.files import read_text
 from rawloop.errors import UsageError, say, suggest
 
@@ -51,7 +51,7 @@ def flag(default: Any, help: str, *, fixed: bool = False, low: float | None = No
 
 def presets() -> dict[str, Path]:
     """Return the YAML presets that come with rawloop, by name."""
-    return {path.stem: path for path in sorted(Path(str(files("rawloop.recipes"))).glob("configs/*.yaml"))}
+    return {path.stem: path for path in sorted(Path(recipes.__path__[0]).glob("configs/*.yaml"))}
 
 
 def parse_settings(settings_class: type[T], argv: Sequence[str] | None = None) -> T:

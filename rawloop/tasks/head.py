@@ -17,29 +17,46 @@ def head_bias(model: Any) -> Tensor | None:
 
 @contextmanager
 def skip_head(model: Any) -> Iterator[list[Tensor]]:
-    """While inside, a forward computes no logits; what the head would have read is put in the list instead.
+    """While inside, a forward computes no logits. The list gets the head's input and weight, to multiply yourself.
 
-    Taking it at the head, not from the body's output, keeps any scaling that the model does in between.
+    Taking the input at the head, not from the body's output, keeps any scaling that the model does in between.
     """
-    head, seen = model.get_output_embeddings(), []
+    head, operands = model.get_output_embeddings(), []
+    weight = for_head = for_lookups = head.weight
+    # A lookup's dense gradient is a vocabulary-sized matrix to zero and then add. A tied head's gradient is dense
+    # anyway, so the few rows used can go straight into it. On a GPU, finding those rows would cost a host read.
+    lookups: list[Any] = []
+    if weight.device.type == "cpu" and weight.requires_grad and torch.is_grad_enabled():
+        lookups = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.weight is weight and not m.sparse]
+        for_head, for_lookups = _TwoUses.apply(weight)
 
     def record(hidden: Tensor) -> Tensor:
-        seen.append(hidden)
+        operands.extend([hidden, for_head])
         return hidden.new_empty((*hidden.shape[:-2], 0, head.out_features))
 
-    # A lookup's dense gradient is a vocabulary-sized matrix to zero and then add. When the weight is tied, the
-    # head's gradient is dense anyway, and the few rows used go straight into it. On a GPU it would cost a host read.
-    tied = [module for module in model.modules() if isinstance(module, nn.Embedding) and module.weight is head.weight]
-    lookups = [module for module in tied if not module.sparse and module.weight.device.type == "cpu"]
     head.forward = record
     for lookup in lookups:
-        lookup.sparse = True
+        lookup.sparse, lookup._parameters["weight"] = True, for_lookups
     try:
-        yield seen
+        yield operands
     finally:
         del head.forward
         for lookup in lookups:
-            lookup.sparse = False
+            lookup.sparse, lookup._parameters["weight"] = False, weight
+
+
+class _TwoUses(torch.autograd.Function):
+    """Adds a sparse gradient to a dense one in place. Autograd's own sum would copy the dense one first."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        return weight.view_as(weight), weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, dense: Tensor, sparse: Tensor | None) -> Tensor:
+        # Merging repeated rows first keeps the order of the sum fixed on several threads.
+        return dense if sparse is None else dense.add_(sparse.coalesce())
 
 
 @torch.no_grad()

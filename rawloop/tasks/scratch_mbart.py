@@ -31,7 +31,7 @@ def train_tokenizer(texts: Rows, vocab_size: int) -> Any:
         uses: Counter[int] = Counter()
         for start in range(0, len(sample), 2048):
             uses.update(chain.from_iterable(row.ids for row in bpe.encode_batch_fast(sample[start : start + 2048])))
-        pieces = {bpe.id_to_token(index): uses[index] for index in range(bpe.get_vocab_size())}
+        pieces = {piece: uses[index] for piece, index in sorted(bpe.get_vocab().items(), key=lambda item: item[1])}
         pieces = {piece: count for piece, count in pieces.items() if count or len(piece) == 1}
         yield {"piece": list(pieces), "uses": [[count + 1] for count in pieces.values()]}
 

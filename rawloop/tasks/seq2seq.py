@@ -47,11 +47,11 @@ class Seq2SeqLoss(nn.Module):
         if not self.chunked:
             logits = self._logits(batch).flatten(0, 1).index_select(0, batch["picked"]).float()
             return nn.functional.cross_entropy(logits, batch["labels"], reduction="sum", label_smoothing=smoothing)
-        with skip_head(self.model) as seen:
+        with skip_head(self.model) as operands:
             self._logits(batch)
-        hidden = seen[0].flatten(0, 1).index_select(0, batch["picked"])
-        weight, bias = self.model.get_output_embeddings().weight, head_bias(self.model)
-        return vocab_loss(hidden, weight, batch["labels"], bias=bias, label_smoothing=smoothing)
+        hidden, weight = operands
+        hidden = hidden.flatten(0, 1).index_select(0, batch["picked"])
+        return vocab_loss(hidden, weight, batch["labels"], bias=head_bias(self.model), label_smoothing=smoothing)
 
     def generate(self, sources: Sequence[Sequence[int]], **options: Any) -> Tensor:
         """Pad the sources and generate. Given none it runs a filler, because under FSDP every rank must take part."""

@@ -3,10 +3,10 @@ scratch_width: 256
 scratch_layers: 3
 scratch_vocab_size: 8000
 scratch_dropout: 0.1
-global_batch_size: 128
-per_device_train_batch_size: 128
-num_train_epochs: 12
-learning_rate: 1.5e-3
+global_batch_size: 64
+per_device_train_batch_size: 64
+num_train_epochs: 6
+learning_rate: 1.2e-3
 warmup_ratio: 0.1
 adam_beta2: 0.98
 weight_decay: 0.1

@@ -1,0 +1,175 @@
+"""`rawloop check`: does a recipe, edited or not, still keep the guarantees?"""
+
+import shutil
+import sys
+import tempfile
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from rawloop.command.trials import (
+    TrialFailed,
+    flags_of,
+    norm_difference,
+    run_command,
+    run_recipe,
+    training_lines,
+    weight_distance,
+)
+from rawloop.errors import UsageError
+
+Trial = Callable[..., Path]
+SAVE_EVERY, STOP, TOTAL = 2, 3, 6
+NORM_TOLERANCE, WEIGHT_TOLERANCE = 1e-3, 0.05
+NEEDED_FLAGS = ("output_dir", "max_steps", "stop_after_step", "logging_steps", "save_steps")
+CONTROLLED = {
+    "mixed_precision": "no",
+    "global_batch_size": 7,  # divides evenly among neither ranks nor micro-batches, which shows up wrong averages
+    "gradient_accumulation_steps": 1,
+    "max_steps": TOTAL,
+    "num_train_epochs": None,
+    "stop_after_step": "none",
+    "warmup_steps": 0,  # in a long warmup the first updates would be lost in rounding
+    "warmup_ratio": None,
+    "logging_steps": 1,
+    "save_strategy": "steps",
+    "save_steps": SAVE_EVERY,
+    "save_total_limit": 2,
+    "resume_from_checkpoint": "latest",
+    "do_train": True,
+    "do_eval": False,
+    "preview": False,
+    "metric_for_best_model": "none",
+    "greater_is_better": "none",
+    "report_to": "none",
+    "project": "rawloop",
+}
+WITHOUT_DROPOUT = {"disable_dropout": True, "stop_after_step": STOP}
+
+
+class CannotApply(Exception):
+    """The check makes no sense for this script or machine."""
+
+
+def check_micro_batches(trial: Trial) -> tuple[bool, str]:
+    whole = trial("whole", **WITHOUT_DROPOUT)
+    size = yaml.safe_load((whole / "run.yaml").read_text(encoding="utf-8")).get("per_device_train_batch_size", 1)
+    calls = _total(whole, "micro_batches")
+    for other_size in [2, 1] if size > 2 else [3 - size]:
+        cut = trial(f"cut-{other_size}", per_device_train_batch_size=other_size, **WITHOUT_DROPOUT)
+        if (other_calls := _total(cut, "micro_batches")) != calls:
+            passed, detail = _compare(whole, cut, STOP)
+            return passed, f"{detail} ({calls} micro-batches against {other_calls})"
+    return False, f"both runs made {calls} micro-batches: --per_device_train_batch_size is ignored"
+
+
+def check_ranks(trial: Trial) -> tuple[bool, str]:
+    if torch.cuda.device_count() == 1:
+        raise CannotApply("there is one GPU; set CUDA_VISIBLE_DEVICES= to run this check on the CPU")
+    one, two = trial("whole", **WITHOUT_DROPOUT), trial("ranks", ranks=2, **WITHOUT_DROPOUT)
+    passed, detail = _compare(one, two, STOP)
+    rows = _total(one, "rows"), _total(two, "rows")
+    shared = _total(two, "micro_batches") >= 2 * STOP
+    return passed and shared and rows[0] == rows[1], f"{detail} ({rows[0]} rows on one rank, {rows[1]} on two)"
+
+
+def check_resume(trial: Trial) -> tuple[bool, str]:
+    unbroken, broken = trial("unbroken"), trial("broken", stop_after_step=STOP)
+    before = training_lines(broken)
+    trial("broken", again=True)
+    # Starting over would end with the same weights, but its first lines would hold other timings.
+    if len(before) != STOP or training_lines(broken)[:STOP] != before:
+        return False, f"the run did not stop after step {STOP} and continue from there"
+    return _compare(unbroken, broken, TOTAL, exact=not torch.accelerator.is_available())
+
+
+def check_export(trial: Trial) -> tuple[bool, str]:
+    run = trial("unbroken")
+    if not (run / "model").is_dir():
+        return False, "the finished run has no model folder"
+    script = Path(__file__).with_name("reload_export.py")
+    output = run_command([sys.executable, str(script), str(run / "model"), str(run / f"checkpoint-{TOTAL}")])
+    difference = float(output.split()[-1])
+    return difference == 0, f"weights differ from the last checkpoint's by {difference:.2g}"
+
+
+CHECKS = {
+    "micro-batches": (
+        check_micro_batches,
+        "Each micro-batch's loss is a mean, or is divided by its own count. Sum it, and divide once by the targets of "
+        "the whole step. Rows that see each other or padding, and batch norm, also cause this.",
+    ),
+    "ranks": (
+        check_ranks,
+        "Every rank trains on the same rows; or the loss is not multiplied by the number of ranks, whose gradients "
+        "are averaged; or a weight is used outside the forward that DDP or FSDP wraps.",
+    ),
+    "resume": (
+        check_resume,
+        "Something that changes during training is not in the checkpoint (the optimizer, a scheduler, a counter), "
+        "or random numbers are drawn without seed_step.",
+    ),
+    "export": (
+        check_export,
+        "The wrapper was saved instead of the model in it, a layer was added that the model's class does not have, "
+        "or the tokenizer was left out.",
+    ),
+}
+
+
+def check_script(script: Path, user_flags: list[str], names: list[str]) -> bool:
+    """Run the named checks, print a line for each, and return whether none failed."""
+    known = flags_of(script)
+    if lacking := [f"--{name}" for name in NEEDED_FLAGS if name not in known]:
+        raise UsageError(f"{script.name} cannot be checked, because its --help does not list {', '.join(lacking)}.")
+    failures = 0
+    with tempfile.TemporaryDirectory(prefix="rawloop-check-") as scratch:
+        done: set[str] = set()
+
+        def trial(name: str, *, ranks: int = 1, again: bool = False, **settings: Any) -> Path:
+            if lacking := sorted(settings.keys() - known):
+                raise CannotApply(f"the script has no --{lacking[0]}")
+            if again or name not in done:
+                controlled = {flag: value for flag, value in CONTROLLED.items() if flag in known}
+                run_recipe(script, user_flags, controlled | settings | {"output_dir": Path(scratch, name)}, ranks)
+                done.add(name)
+            return Path(scratch, name)
+
+        for name in names:
+            check, usual_cause = CHECKS[name]
+            try:
+                passed, detail = check(trial)
+            except CannotApply as reason:
+                print(f"skip  {name}: {reason}", flush=True)
+                continue
+            except TrialFailed as failure:
+                if not done:
+                    raise UsageError(f"{script.name} does not run with these flags:\n{failure}") from None
+                passed, detail = False, "\n" + textwrap.indent(str(failure), " " * 8)
+            print(f"{'pass' if passed else 'FAIL'}  {name}: {detail}", flush=True)
+            if not passed:
+                failures += 1
+                print(textwrap.indent(textwrap.fill(f"Usual cause: {usual_cause}", 100), " " * 6), flush=True)
+            for finished in done - {"whole", "unbroken"}:  # a large model's checkpoints would soon fill the disk
+                shutil.rmtree(Path(scratch, finished), ignore_errors=True)
+    return failures == 0
+
+
+def _total(run: Path, name: str) -> int:
+    return sum(line.get(name, 0) for line in training_lines(run))
+
+
+def _compare(first: Path, second: Path, step: int, *, exact: bool = False) -> tuple[bool, str]:
+    """Adam hides a gradient that is wrong by a factor, so the norm is compared as well as the weights."""
+    norms = norm_difference(first, second)
+    last, earlier = first / f"checkpoint-{step}", first / f"checkpoint-{(step - 1) // SAVE_EVERY * SAVE_EVERY}"
+    moved = weight_distance(last, earlier)
+    if not moved > 0:
+        return False, "the weights did not change in training, so there is nothing to compare"
+    weights = weight_distance(last, second / last.name) / moved
+    passed = norms == weights == 0 if exact else norms <= NORM_TOLERANCE and weights <= WEIGHT_TOLERANCE
+    return passed, f"grad_norm differs by {norms:.2g} of its size, the weights by {weights:.2g} of their last move"

@@ -1,0 +1,38 @@
+"""Load an export as someone without rawloop would, and print its largest difference from a checkpoint.
+
+Run as a script, in a process of its own: python reload_export.py EXPORT CHECKPOINT
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+
+def load_weights(export: Path) -> dict[str, Tensor]:
+    if not (export / "config.json").exists():
+        return load_file(export / "model.safetensors")
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    name = json.loads((export / "config.json").read_text(encoding="utf-8"))["architectures"][0]
+    if not hasattr(transformers, name):
+        sys.exit(f"config.json names the class {name}, which transformers does not have")
+    model, report = getattr(transformers, name).from_pretrained(export, output_loading_info=True)
+    if faults := {kind: sorted(names)[:5] for kind, names in report.items() if names}:
+        sys.exit(f"from_pretrained reports {faults}")
+    if not any(export.glob("*token*")):
+        sys.exit("the export has no tokenizer")
+    transformers.AutoTokenizer.from_pretrained(export)
+    return model.state_dict()
+
+
+if __name__ == "__main__":
+    sys.modules["rawloop"] = None  # type: ignore[assignment]
+    loaded, saved = load_weights(Path(sys.argv[1])), load_file(Path(sys.argv[2]) / "model.safetensors")
+    if absent := sorted(saved.keys() - loaded.keys()):
+        sys.exit(f"the export lacks {absent[:5]}")
+    differences = (loaded[name].float() - tensor.float() for name, tensor in saved.items() if tensor.numel())
+    print(max(float(difference.nan_to_num().abs().max()) for difference in differences))

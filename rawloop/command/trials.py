@@ -1,0 +1,94 @@
+"""Run a recipe for a few steps under controlled settings, and measure how far two such runs ended apart."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from rawloop.checkpoint import WEIGHTS
+from rawloop.errors import UsageError
+from rawloop.run.settings import ALIASES
+from rawloop.tensorfile import read_shapes, read_tensor
+
+
+class TrialFailed(Exception):
+    """The script crashed, or did not leave what a recipe leaves."""
+
+
+def flags_of(script: Path) -> set[str]:
+    """Return the names of the flags that the script lists under --help."""
+    try:
+        return set(re.findall(r"--(\w+)", run_command([sys.executable, str(script), "--help"])))
+    except TrialFailed as failure:
+        raise UsageError(f"{script} --help failed:\n{failure}") from None
+
+
+def without(flags: list[str], names: set[str]) -> list[str]:
+    """Return the user's flags, less those that set one of `names` under any spelling."""
+    kept, dropping = [], False
+    for index, word in enumerate(flags):
+        if word.startswith("--"):
+            name = word[2:].partition("=")[0].replace("-", "_")
+            dropping = name in names or ALIASES.get(name) in names
+        if not dropping or (index == len(flags) - 1 and word.endswith((".yaml", ".yml")) and word[:2] != "--"):
+            kept.append(word)
+    return kept
+
+
+def run_recipe(script: Path, user_flags: list[str], settings: dict[str, Any], ranks: int = 1) -> None:
+    """Run the script with the user's flags, except where `settings` says otherwise. None only removes a flag."""
+    launcher = [sys.executable]
+    if ranks > 1:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+        launcher += [f"--master-port={port}"]
+    flags = [f"--{name}={value}" for name, value in settings.items() if value is not None]
+    run_command([*launcher, str(script), *flags, *without(user_flags, set(settings))])
+
+
+def run_command(command: list[str]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    if done.returncode:
+        # torchrun's own report of the failure follows the worker's, and says less.
+        lines = re.split(r"\n[WE]\d{4} [^\n]*(?:Sending process|failed \(exitcode)", done.stderr)[0].splitlines()
+        raise TrialFailed("\n".join(lines[-12:]) or f"exit status {done.returncode}")
+    return done.stdout
+
+
+def training_lines(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "metrics.jsonl"
+    lines = map(json.loads, path.read_text(encoding="utf-8").splitlines() if path.exists() else [])
+    if not (found := [line for line in lines if "grad_norm" in line]):
+        raise TrialFailed("the run wrote no grad_norm to metrics.jsonl")
+    return found
+
+
+def norm_difference(first: Path, second: Path) -> float:
+    """Return the largest relative difference in `grad_norm` at any step."""
+    ours, theirs = ({line["step"]: line["grad_norm"] for line in training_lines(run)} for run in (first, second))
+    if ours.keys() != theirs.keys():
+        raise TrialFailed(f"one run logged steps {list(ours)} and the other {list(theirs)}")
+    differences = [abs(ours[step] - theirs[step]) / (abs(ours[step]) or 1.0) for step in ours]
+    if any(difference != difference for difference in differences):
+        raise TrialFailed("a gradient was not finite")
+    return max(differences)
+
+
+def weight_distance(first: Path, second: Path) -> float:
+    """Return the sum of absolute differences between two checkpoints' weights.
+
+    Not the largest one: where the true gradient is zero, Adam turns rounding noise into a full-sized step.
+    """
+    for folder in (first, second):
+        if not (folder / WEIGHTS).exists():
+            raise TrialFailed(f"the run left no {folder.name}/{WEIGHTS}")
+    total = 0.0
+    for name in read_shapes(first / WEIGHTS):
+        ours, theirs = (read_tensor(folder / WEIGHTS, name).float() for folder in (first, second))
+        total += float((ours - theirs).masked_fill_(ours == theirs, 0).abs().sum())  # equal infinities are equal
+    return total

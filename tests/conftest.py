@@ -1,0 +1,55 @@
+import os
+
+# Before torch or transformers is imported: tests stay on this machine, on the CPU, one thread a process.
+os.environ |= {
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+}
+
+import pytest
+from tiny import mbart50_tokenizer, random_pairs, tiny_seq2seq, write_jsonl
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("caches")
+    for name in ("RAWLOOP_CACHE", "HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        os.environ[name] = str(folder / name.lower())
+
+
+@pytest.fixture(scope="session")
+def pairs_file(tmp_path_factory):
+    """23 pairs whose targets have from 1 to 40 words."""
+    return write_jsonl(tmp_path_factory.mktemp("data") / "pairs.jsonl", random_pairs(23))
+
+
+@pytest.fixture(scope="session")
+def mbart_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mbart")
+    tokenizer = mbart50_tokenizer()
+    tokenizer.save_pretrained(folder)
+    tiny_seq2seq("mbart", len(tokenizer), dropout=0.1).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def translate_flags(mbart_folder, pairs_file):
+    """A short run in which neither ranks nor micro-batches divide the batch, and the second epoch starts at step 4."""
+    return {
+        "model_name_or_path": mbart_folder,
+        "data_path": pairs_file,
+        "eval_fraction": 0,
+        "mixed_precision": "no",
+        "global_batch_size": 7,
+        "per_device_train_batch_size": 3,
+        "max_steps": 8,
+        "learning_rate": 1e-2,
+        "warmup_steps": 2,
+        "logging_steps": 1,
+    }

@@ -1,0 +1,166 @@
+"""Start real processes: through torchrun, or forked from a server that has already paid for the imports."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).resolve().parent.parent
+TRANSLATE = ROOT / "recipes" / "mbart_translate.py"
+TIMEOUT = float(os.environ.get("RAWLOOP_TEST_TIMEOUT", 400))  # only to end a hang
+
+FORK = multiprocessing.get_context("forkserver")
+FORK.set_forkserver_preload(["pytest", "rawloop.recipes.mbart_translate", "torch._dynamo"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def as_argv(flags):
+    return [f"--{name}={value}" for name, value in flags.items() if value is not None]
+
+
+def torchrun_command(script, flags, ranks=1, options=(), port=None):
+    where = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *where, *options]
+    return [*launcher, str(script), *as_argv(flags)]
+
+
+@contextmanager
+def started(command, **options):
+    """Yield a running process, whose output `finish` returns, and make sure that it does not outlive the test."""
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen([str(word) for word in command], stdout=output, stderr=output, **options)
+        process.output = output
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for worker in children(process):
+                    with suppress(ProcessLookupError):
+                        os.kill(worker, signal.SIGKILL)
+                process.kill()
+                process.wait()
+
+
+def children(process):
+    listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True).stdout
+    return sorted(int(pid) for pid, parent in map(str.split, listing.splitlines()) if int(parent) == process.pid)
+
+
+def finish(process, succeeds=True):
+    process.wait(TIMEOUT)
+    process.output.seek(0)
+    output = process.output.read()
+    assert succeeds is None or (process.returncode == 0) == succeeds, output
+    return output
+
+
+def run(command, succeeds=True, **options):
+    with started(command, **options) as process:
+        return finish(process, succeeds)
+
+
+def torchrun(script, flags, ranks=1, options=(), succeeds=True):
+    return run(torchrun_command(script, flags, ranks, options), succeeds)
+
+
+def _child(function, args, env, cwd, log):
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    function(*args)
+
+
+def on_ranks(ranks, function, *args, succeeds=True, cwd=None):
+    """Call `function(*args)` in `ranks` processes with torchrun's variables, and return what they printed."""
+    group = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    envs = [group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)] if ranks > 1 else [{}]
+    with tempfile.NamedTemporaryFile("w+") as log:
+        where = cwd or os.getcwd()
+        processes = [FORK.Process(target=_child, args=(function, args, os.environ | e, where, log.name)) for e in envs]
+        for process in processes:
+            process.start()
+        try:
+            # Like a launcher: when one rank fails, the others are ended.
+            wait_until(lambda: any(p.exitcode for p in processes) or not any(p.is_alive() for p in processes))
+            failed = any(process.exitcode for process in processes)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        output = log.read()
+    assert failed != succeeds, output
+    return output
+
+
+def _run_script(script, argv):
+    sys.argv = [str(script), *argv]
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def train(script, flags, ranks=1, succeeds=True, cwd=None):
+    """Run a recipe in forked processes: as torchrun would, but seconds sooner."""
+    return on_ranks(ranks, _run_script, script, as_argv(flags), succeeds=succeeds, cwd=cwd)
+
+
+def refused(script, flags, ranks=1, cwd=None):
+    """Return the one message that a mistake gets."""
+    output = train(script, flags, ranks, succeeds=False, cwd=cwd)
+    assert "Traceback" not in output and output.count("error: ") == 1, output
+    return output[output.index("error: ") :]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def edited(script, folder, *replacements):
+    """Return a copy of a recipe with some text replaced, as a user might edit it."""
+    text = script.read_text(encoding="utf-8")
+    for old, new in replacements:
+        assert old in text, old
+        text = text.replace(old, new)
+    copy = folder / script.name
+    copy.write_text(text, encoding="utf-8")
+    return copy
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def logged(folder, name):
+    return [(line["step"], line[name]) for line in read_jsonl(folder / "metrics.jsonl") if name in line]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def assert_same_run(first, second):
+    """The same bits in the exports, and the same losses and norms logged once for each step."""
+    torch.testing.assert_close(weights(first / "model"), weights(second / "model"), rtol=0, atol=0)
+    for name in ("grad_norm", "learning_rate"):
+        assert logged(first, name) == logged(second, name)
+    torch.testing.assert_close(logged(first, "loss"), logged(second, "loss"), rtol=1e-6, atol=0)

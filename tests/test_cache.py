@@ -1,0 +1,94 @@
+import os
+import signal
+import time
+
+import pytest
+from launch import on_ranks
+from tiny import mbart50_tokenizer, t5_tokenizer
+
+from rawloop import UsageError
+from rawloop.data.cache import cached_rows
+from rawloop.data.columns import Column
+from rawloop.data.prepare import BATCH_ROWS, hold_out, literal_rows, text_rows, token_rows
+from rawloop.data.records import Source
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAWLOOP_CACHE", str(tmp_path / "cache"))
+
+
+def numbers(marker, die=False):
+    def produce(counts):
+        with marker.open("a") as file:
+            file.write("built\n")
+        yield {"ids": [[1, 2], []], "text": ["一", ""]}
+        time.sleep(0.3)
+        if die:
+            os.kill(os.getpid(), signal.SIGKILL)
+        counts["cut"] += 1
+        yield {"ids": [[3]], "text": ["three"]}
+
+    rows = cached_rows("key", produce)
+    assert [ids.tolist() for ids in rows["ids"]] == [[1, 2], [], [3]] and list(rows["text"]) == ["一", "", "three"]
+    assert rows.counts == {"cut": 1}
+
+
+def test_processes_that_start_together_build_once(tmp_path):
+    on_ranks(3, numbers, tmp_path / "marker")
+    assert (tmp_path / "marker").read_text() == "built\n"
+
+
+def test_a_build_that_was_killed_or_truncated_is_made_again(tmp_path):
+    on_ranks(1, numbers, tmp_path / "marker", True, succeeds=False)
+    numbers(tmp_path / "marker")
+    os.truncate(next(tmp_path.glob("cache/*/ids.values")), 4)
+    numbers(tmp_path / "marker")
+    assert (tmp_path / "marker").read_text() == "built\n" * 3
+
+
+def test_an_unusable_cache_folder_names_the_variable(tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    with pytest.raises(UsageError, match="Set RAWLOOP_CACHE"):
+        literal_rows([["a"]], ["text"])
+
+
+def test_a_file_edited_in_place_is_read_again(tmp_path):
+    path = tmp_path / "a.csv"
+    for word in ("one", "two"):
+        path.write_text(f"text\n{word}\n")
+        os.utime(path, (0, 0))
+        assert list(text_rows(Source(str(path)), {"text": Column("text_column", "text")})["text"]) == [word]
+
+
+def test_tokens_are_keyed_by_data_tokenizer_settings_and_code():
+    encoded = []
+
+    def encode(batch, counts, tokenizer, limit):
+        encoded.append(len(batch["text"]))
+        return {"ids": tokenizer(batch["text"], truncation=True, max_length=limit)["input_ids"]}
+
+    def reversed_encode(batch, counts, tokenizer, limit):
+        return {"ids": [ids[::-1] for ids in encode(batch, counts, tokenizer, limit)["ids"]]}
+
+    texts, tokenizer = literal_rows([["ba be bi"]] * BATCH_ROWS + [["bo"]], ["text"]), mbart50_tokenizer()
+    first = token_rows(texts, encode, tokenizer, limit=9)
+    assert first["ids"][BATCH_ROWS].tolist() == tokenizer("bo")["input_ids"]
+    assert token_rows(texts, encode, mbart50_tokenizer(), limit=9).digest == first.digest
+    assert encoded.count(BATCH_ROWS) == 1
+    others = [
+        token_rows(texts, encode, tokenizer, limit=4),
+        token_rows(texts, encode, t5_tokenizer(), limit=9),
+        token_rows(texts, reversed_encode, tokenizer, limit=9),
+        token_rows(literal_rows([["ka"]], ["text"]), encode, tokenizer, limit=9),
+    ]
+    assert len({tuple(rows["ids"][0]) for rows in [first, *others]}) == 5
+
+
+@pytest.mark.parametrize(
+    ("size", "fraction", "held"), [(50, 0.2, 10), (5, 0.01, 1), (19, None, 0), (30_000, None, 1000)]
+)
+def test_held_out_rows_are_the_rest_in_input_order(size, fraction, held):
+    train, valid = hold_out(literal_rows([[str(number)] for number in range(size)], ["text"]), fraction)
+    kept, out = ([int(text) for text in part["text"]] if part else [] for part in (train, valid))
+    assert len(out) == held and out == sorted(out) and sorted(kept + out) == list(range(size))

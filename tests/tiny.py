@@ -1,0 +1,61 @@
+"""Tiny random models, tokenizers and data."""
+
+import json
+import random
+
+import torch
+import transformers
+
+WORDS = [first + second for first in "bdfgk" for second in "aeiou"]
+PIECES = [("▁" + word, -2.0) for word in WORDS] + [("▁", -5.0)]
+
+
+def random_pairs(count, longest=40, seed=0):
+    draw = random.Random(seed)
+    lengths = [1, longest, *(draw.randint(1, longest) for _ in range(count - 2))]
+    return [
+        {"zh": " ".join(draw.choices(WORDS, k=draw.randint(2, longest))), "en": " ".join(draw.choices(WORDS, k=length))}
+        for length in lengths
+    ]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def mbart50_tokenizer():
+    return transformers.MBart50Tokenizer(vocab=[("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0), *PIECES])
+
+
+def mbart25_tokenizer():
+    from transformers.models.mbart.tokenization_mbart import FAIRSEQ_LANGUAGE_CODES
+
+    specials = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")]
+    codes = [(token, 0.0) for token in [*FAIRSEQ_LANGUAGE_CODES, "<mask>"]]
+    return transformers.MBartTokenizer(vocab=[*specials, *PIECES, *codes])
+
+
+def t5_tokenizer():
+    return transformers.T5Tokenizer(vocab=[("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *PIECES], extra_ids=0)
+
+
+def tiny_seq2seq(family, vocab_size=50, dropout=0.0, **options):
+    torch.manual_seed(0)
+    if family in ("t5", "mt5", "umt5"):
+        shape = {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2, "dropout_rate": dropout}
+        shape |= {"decoder_start_token_id": 0}
+    elif family == "t5gemma":
+        side = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": vocab_size}
+        side |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 8}
+        shape = {"encoder": side, "decoder": side | {"cross_attention_hidden_size": 32}}
+    else:
+        shape = {"layers": 2, "attention_heads": 2, "ffn_dim": 48, "layerdrop": 0.0}
+        shape = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in shape.items()}
+        shape |= {"d_model": 32, "max_position_embeddings": 96, "dropout": dropout, "attention_dropout": 0.0}
+        shape |= {"init_std": 0.1, "scale_embedding": True, "pad_token_id": 1, "decoder_start_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, vocab_size=vocab_size, **shape | options)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_()
+    return model
