@@ -1,11 +1,13 @@
 """The process group, and the few collectives that a loop needs. All of it also works in a world of one."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -31,11 +33,31 @@ def ddp_setup(*, timeout: float = 1800) -> tuple[int, int, torch.device]:
         store: dist.Store = dist.HashStore()
         if world > 1:
             launcher_store, _, _ = next(dist.rendezvous("env://", rank, world, timeout=wait))
-            # The launcher's store outlives a restart. Without a fresh prefix, ranks dial their dead predecessors.
-            store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", launcher_store)
+            store = _fresh_store(launcher_store, rank, world, timeout)
         backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=wait, device_id=device_id)
     return rank, world, device
+
+
+def _fresh_store(store: dist.Store, rank: int, world: int, timeout: float) -> dist.Store:
+    """Agree on a key prefix that no earlier attempt used.
+
+    The launcher's store outlives a restart, so ranks would dial their dead predecessors. The restart count will not
+    do as the prefix: a node that restarts because another one failed does not count it.
+    """
+    mine, deadline = uuid4().hex, time.monotonic() + timeout
+    if rank > 0:
+        store.set(f"rawloop/asking/{rank}", mine)
+        prefix = store.get(f"rawloop/answer/{mine}").decode()
+        store.set(f"{prefix}/joined/{rank}", "")
+        return dist.PrefixStore(prefix, store)
+    for other in range(1, world):
+        while not store.check([f"{mine}/joined/{other}"]):  # the question on file may be the predecessor's
+            store.set(f"rawloop/answer/{store.get(f'rawloop/asking/{other}').decode()}", mine)
+            if time.monotonic() > deadline:
+                raise UsageError(f"Rank {other} did not join within {timeout:g} seconds.")
+            time.sleep(0.005)
+    return dist.PrefixStore(mine, store)
 
 
 def _pick_device(local_rank: int, world: int) -> torch.device:

@@ -169,8 +169,9 @@ DIE_ONCE = """\
 """
 ARRIVE_LATE = """\
 import os, signal, time
-if os.environ["RANK"] == "0" and os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
-    time.sleep(2)
+if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
+    os.environ["TORCHELASTIC_RESTART_COUNT"] += os.environ["GROUP_RANK"]  # real nodes need not agree on it
+    time.sleep(2 if os.environ["RANK"] == "1" else 0)
 """
 
 

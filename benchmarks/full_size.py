@@ -1,0 +1,18 @@
+"""Peak memory of a random model of mBART-50's shape: three steps and a save, then a resume, a step and the export.
+
+python benchmarks/full_size.py newstest2019-ref.zho-CN.txt newstest2019-src.eng.txt
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import run_process
+from translation import prepare, recipe_command
+
+with tempfile.TemporaryDirectory() as name:
+    folder = Path(name)
+    prepare(folder, sys.argv[1], sys.argv[2], width=1024, layers=12, vocabulary=250_054)
+    for what, flags in (("three steps and a save", ["--stop_after_step", 3]), ("resume to the end", [])):
+        usage = run_process(recipe_command(folder, "--max_steps", 4, "--save_total_limit", 1, *flags))
+        print(f"{what}: peak {usage['peak_gb']:.1f} GB, {usage['wall_seconds']:.0f} s", flush=True)
