@@ -7,12 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import run_process
-from translation import prepare, recipe_command
+from harness import recipe_command, run_process
+from translation import files_in, prepare
 
 with tempfile.TemporaryDirectory() as name:
     folder = Path(name)
     prepare(folder, sys.argv[1], sys.argv[2], width=1024, layers=12, vocabulary=250_054)
-    for what, flags in (("three steps and a save", ["--stop_after_step", 3]), ("resume to the end", [])):
-        usage = run_process(recipe_command(folder, "--max_steps", 4, "--save_total_limit", 1, *flags))
+    for what, flags in (("three steps and a save", {"stop_after_step": 3}), ("resume to the end", {})):
+        flags |= files_in(folder) | {"max_steps": 4, "save_total_limit": 1}
+        usage = run_process(recipe_command("mbart_translate.py", folder, flags))
         print(f"{what}: peak {usage['peak_gb']:.1f} GB, {usage['wall_seconds']:.0f} s", flush=True)

@@ -1,19 +1,54 @@
 """Run contenders in turn, each in a process of its own, and print ratios with their spread."""
 
+import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
+from rawloop import step_rows
+
 RECIPES = Path(__file__).resolve().parent.parent / "recipes"
+
+
+def options(description, *positional, **numbers):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    for name in positional:
+        parser.add_argument(name)
+    for name, default in (numbers | {"rounds": 3, "threads": 1}).items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    return parser.parse_args()
+
+
+def recipe_command(recipe, folder, flags):
+    plain = {"eval_fraction": 0, "mixed_precision": "no", "logging_steps": 1, "output_dir": folder / "run"}
+    return [sys.executable, RECIPES / recipe, *(f"--{name}={value}" for name, value in (plain | flags).items())]
+
+
+def run_recipe(recipe, folder, flags, lengths, batch_size, steps, threads):
+    """Run the recipe itself, and return its figures for every step but the first. `lengths` has each row's tokens."""
+    shutil.rmtree(folder / "run", ignore_errors=True)
+    flags = flags | {"per_device_train_batch_size": batch_size, "max_steps": steps, "save_strategy": "no", "seed": 42}
+    usage = run_process(recipe_command(recipe, folder, flags), threads=threads)
+    lines = read_jsonl(folder / "run" / "metrics.jsonl")[1:]
+    rows = [step_rows(step, size=len(lengths), batch_size=batch_size, seed=42) for step in range(1, steps)]
+    tokens = [sum(lengths[row] for row in step) for step in rows]
+    return usage | {"seconds": [line["seconds_per_step"] for line in lines], "tokens": tokens, "rows": rows}
+
+
+def run_peer(script, folder, *arguments, threads):
+    usage = run_process([sys.executable, Path(__file__).with_name(script), folder, *arguments], threads=threads)
+    return usage | json.loads((folder / "peer.json").read_text())
 
 
 def run_process(command, *, threads=None, env=None):
     """Run a command to its end. Return its wall time, and its peak resident and peak private memory in GB."""
-    env = os.environ | {"HF_HUB_OFFLINE": "1"} | (env or {})
+    env = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | (env or {})
     if threads:
         env |= {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
     with tempfile.TemporaryFile("w+") as output:

@@ -3,25 +3,21 @@
 python benchmarks/translation.py newstest2019-ref.zho-CN.txt newstest2019-src.eng.txt
 """
 
-import argparse
 import json
-import shutil
-import sys
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
 import torch
-from harness import RECIPES, compare, read_jsonl, run_process, spread
+from harness import compare, options, run_peer, run_recipe, spread
 
-from rawloop import step_rows
 from rawloop.data.prepare import aligned_rows
 from rawloop.data.records import Source
 from rawloop.tasks.scratch_mbart import train_tokenizer
 from rawloop.tasks.translation import set_languages
 
-WIDTH, LAYERS, FEED_FORWARD, VOCABULARY, BATCH, SEED = 512, 6, 2048, 64_000, 32, 42
+WIDTH, LAYERS, FEED_FORWARD, VOCABULARY, BATCH = 512, 6, 2048, 64_000, 32
 
 
 def prepare(folder, source, target, *, width=WIDTH, layers=LAYERS, vocabulary=VOCABULARY):
@@ -42,10 +38,8 @@ def prepare(folder, source, target, *, width=WIDTH, layers=LAYERS, vocabulary=VO
     return [(len(row["input_ids"]), len(row["labels"])) for row in encoded]
 
 
-def recipe_command(folder, *flags):
-    data = ["--model_name_or_path", folder / "model", "--data_path", folder / "pairs.json", "--eval_fraction", 0]
-    run = ["--mixed_precision", "no", "--logging_steps", 1, "--seed", SEED, "--output_dir", folder / "run"]
-    return [sys.executable, RECIPES / "mbart_translate.py", *data, *run, *flags]
+def files_in(folder):
+    return {"model_name_or_path": folder / "model", "data_path": folder / "pairs.json"}
 
 
 def useful_flops(source, target):
@@ -68,35 +62,18 @@ def matmul_rate(threads):
 
 
 def run_rawloop(folder, lengths, steps, threads):
-    shutil.rmtree(folder / "run", ignore_errors=True)
-    flags = ["--per_device_train_batch_size", BATCH, "--max_steps", steps, "--save_strategy", "no"]
-    usage = run_process(recipe_command(folder, *flags), threads=threads)
-    seconds = [line["seconds_per_step"] for line in read_jsonl(folder / "run" / "metrics.jsonl")[1:]]
-    seen = [step_rows(step, size=len(lengths), batch_size=BATCH, seed=SEED) for step in range(1, steps)]
-    flops = sum(useful_flops(*lengths[row]) for rows in seen for row in rows)
-    tokens = [sum(sum(lengths[row]) for row in rows) for rows in seen]
-    return usage | {"seconds": seconds, "tokens": tokens, "share": flops / sum(seconds) / matmul_rate(threads)}
-
-
-def run_trainer(folder, variant, steps, threads):
-    peer = Path(__file__).with_name("translation_trainer.py")
-    usage = run_process([sys.executable, peer, folder, variant, steps], threads=threads)
-    return usage | json.loads((folder / "trainer.json").read_text())
+    result = run_recipe("mbart_translate.py", folder, files_in(folder), [*map(sum, lengths)], BATCH, steps, threads)
+    flops = sum(useful_flops(*lengths[row]) for rows in result["rows"] for row in rows)
+    return result | {"share": flops / sum(result["seconds"]) / matmul_rate(threads)}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source")
-    parser.add_argument("target")
     # Trainer sorts 15 steps' worth of NTREX at a time. Timing 15 steps after the first covers long and short alike.
-    parser.add_argument("--steps", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=1)
-    args = parser.parse_args()
+    args = options(__doc__, "source", "target", steps=16)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         lengths = prepare(folder, args.source, args.target)
-        trainer = partial(run_trainer, folder, steps=args.steps, threads=args.threads)
+        trainer = partial(run_peer, "translation_trainer.py", folder, args.steps, threads=args.threads)
         contenders = {
             "rawloop": partial(run_rawloop, folder, lengths, args.steps, args.threads),
             "Trainer, defaults": partial(trainer, "defaults"),

@@ -2,38 +2,25 @@
 
 import json
 import sys
-import time
-from itertools import pairwise
 from pathlib import Path
 
+from peers import train_and_time
 from transformers import (
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
     DataCollatorForSeq2Seq,
     Trainer,
-    TrainerCallback,
     TrainingArguments,
 )
 
 
-def main(folder, variant, steps):
+def main(folder, steps, variant):
     model, tokenizer = (
         AutoModelForSeq2SeqLM.from_pretrained(folder / "model"),
         AutoTokenizer.from_pretrained(folder / "model"),
     )
     pairs = json.loads((folder / "pairs.json").read_text(encoding="utf-8"))
     rows = [dict(tokenizer(pair["source"], text_target=pair["target"])) for pair in pairs]
-    ends, tokens = [], [0]
-
-    def count_tokens(module, args, batch):
-        tokens[-1] += int(batch["attention_mask"].sum() + (batch["labels"] != -100).sum())
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *args, **kwargs):
-            ends.append(time.perf_counter())
-            tokens.append(0)
-
-    model.register_forward_pre_hook(count_tokens, with_kwargs=True)
     batching = {"per_device_train_batch_size": 32}
     if variant == "tuned":
         batching = {
@@ -43,10 +30,9 @@ def main(folder, variant, steps):
         }
     args = TrainingArguments(folder / "trainer", max_steps=steps, save_strategy="no", report_to="none", **batching)
     collator = DataCollatorForSeq2Seq(tokenizer, model)
-    Trainer(model, args, data_collator=collator, train_dataset=rows, callbacks=[Clock()]).train()
-    seconds = [end - start for start, end in pairwise(ends)]
-    (folder / "trainer.json").write_text(json.dumps({"seconds": seconds, "tokens": tokens[1:-1]}))
+    trainer = Trainer(model, args, data_collator=collator, train_dataset=rows)
+    train_and_time(trainer, lambda b: b["attention_mask"].sum() + (b["labels"] != -100).sum(), folder / "peer.json")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -35,6 +35,7 @@ def save_checkpoint(
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     *,
+    beside: Mapping[str, nn.Module] | None = None,
     state: Mapping[str, Stateful] | None = None,
     tokenizer: Any = None,
     settings: Mapping[str, Any] | None = None,
@@ -43,6 +44,7 @@ def save_checkpoint(
 ) -> Path:
     """Write `output_dir/checkpoint-<step>`, whole or not at all, and return its path. Every rank must call it.
 
+    `beside` names modules trained with the model, such as an extra head; each gets its own `<name>.safetensors`.
     `state` names other things to restore, such as a scaler or a scheduler; rank 0's copy is the one saved. `settings`
     is JSON data for `load_checkpoint` to compare. With `keep`, older checkpoints are deleted afterwards, except the
     one with the highest `score`.
@@ -52,7 +54,7 @@ def save_checkpoint(
     folder = Path(output_dir) / f"checkpoint-{step}"
     score = None if score is None or math.isnan(score) else float(score)
     manifest = {"step": step, "score": score, "settings": _as_json(settings)}
-    write_folder(folder, manifest, model, optimizer, state=state, tokenizer=tokenizer)
+    write_folder(folder, manifest, model, optimizer, beside=beside, state=state, tokenizer=tokenizer)
     if keep is not None:
         on_rank_zero(partial(rotate, folder.parent, step, keep))
     return folder
@@ -64,18 +66,19 @@ def write_folder(
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     *,
+    beside: Mapping[str, nn.Module] | None = None,
     state: Mapping[str, Stateful] | None = None,
     tokenizer: Any = None,
 ) -> None:
     """Write a checkpoint, or with no optimizer and state an export, to exactly `folder`. Every rank must call it."""
-    model = _unwrap(model)
-    files = {WEIGHTS: in_file_order(_weights_to_store(model))}
+    modules = _modules_by_file(model, beside)
+    files = {name: in_file_order(_weights_to_store(module)) for name, module in modules.items()}
     tensors: dict[str, Tensor] = {}
     tree: dict[str, Any] = {}
     if state:
         tree["state"] = {name: to_json(item.state_dict(), name, tensors) for name, item in state.items()}
     if optimizer is not None:
-        tree["optimizer"] = _optimizer_to_json(model, optimizer, tensors)
+        tree["optimizer"] = _optimizer_to_json(modules, optimizer, tensors)
     if tree:
         files[STATE_TENSORS] = in_file_order(tensors)
     values = gathered(tensor for layout in files.values() for tensor in layout.values())
@@ -85,7 +88,7 @@ def write_folder(
             write_tensors(staging / name, layout, values)
         if tree:
             (staging / STATE_TREE).write_text(json.dumps(tree), encoding="utf-8")
-        _write_config(model, staging)
+        _write_config(modules[WEIGHTS], staging)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
 
@@ -105,6 +108,7 @@ def load_checkpoint(
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     *,
+    beside: Mapping[str, nn.Module] | None = None,
     state: Mapping[str, Stateful] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> int:
@@ -122,20 +126,22 @@ def load_checkpoint(
     if settings is not None:
         refuse_changes(folder, manifest.get("settings") or {}, settings)
 
-    model = _unwrap(model)
-    weights = _match_weights(folder, model)
+    modules = _modules_by_file(model, beside)
     tree = json.loads((folder / STATE_TREE).read_text(encoding="utf-8")) if STATE_TREE in manifest["files"] else {}
-    absent = [name for name in state or {} if name not in tree.get("state", {})]
+    absent = [name for name in modules if name not in manifest["files"]]
+    absent += [name for name in state or {} if name not in tree.get("state", {})]
     if optimizer is not None and "optimizer" not in tree:
         absent.append("optimizer")
     if absent:
         raise UsageError(f"{folder} was saved without {' and '.join(absent)}, so it cannot be resumed exactly.")
 
+    weights = {folder / name: _match_weights(folder / name, module) for name, module in modules.items()}
     if optimizer is not None:
-        _load_optimizer(folder, tree["optimizer"], model, optimizer)
+        _load_optimizer(folder, tree["optimizer"], modules, optimizer)
     with torch.no_grad():
-        for name, tensor in weights.items():
-            tensor.copy_(read_tensor(folder / WEIGHTS, name, like=tensor))
+        for file, tensors in weights.items():
+            for name, tensor in tensors.items():
+                tensor.copy_(read_tensor(file, name, like=tensor))
     for name, item in (state or {}).items():
         item.load_state_dict(from_json(tree["state"][name], partial(read_tensor, folder / STATE_TENSORS)))
     return manifest["step"]
@@ -155,6 +161,13 @@ def refuse_changes(folder: Path, saved: Mapping[str, Any], settings: Mapping[str
 
 def _as_json(settings: Mapping[str, Any] | None) -> dict[str, Any]:
     return json.loads(json.dumps(dict(settings or {}), default=str))
+
+
+def _modules_by_file(model: nn.Module, beside: Mapping[str, nn.Module] | None) -> dict[str, nn.Module]:
+    for name in beside or {}:
+        if not name.isidentifier() or name in ("model", "state"):
+            raise UsageError(f"beside: {name!r} cannot name a file of weights. Use a plain word.")
+    return {f"{name}.safetensors": _unwrap(module) for name, module in {"model": model, **(beside or {})}.items()}
 
 
 def _unwrap(model: nn.Module) -> nn.Module:
@@ -178,9 +191,9 @@ def _weights_to_store(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in weights.items() if weights.get(ties.get(name, "")) is not tensor}
 
 
-def _match_weights(folder: Path, model: nn.Module) -> dict[str, Tensor]:
+def _match_weights(file: Path, model: nn.Module) -> dict[str, Tensor]:
     """Return each of the model's tensors once, under a name that the checkpoint has."""
-    shapes, weights = read_shapes(folder / WEIGHTS), _named_weights(model)
+    shapes, weights = read_shapes(file), _named_weights(model)
     stored_as = {id(tensor): name for name, tensor in weights.items() if name in shapes}
     faults = [f"{name} is not in the model" for name in shapes if name not in weights]
     for name, tensor in weights.items():
@@ -190,7 +203,7 @@ def _match_weights(folder: Path, model: nn.Module) -> dict[str, Tensor]:
             faults.append(f"{name} was {shapes[name]} and is now {tuple(tensor.shape)}")
     if faults:
         more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise UsageError(f"{folder} does not fit this model: {'; '.join(faults[:5])}{more}.")
+        raise UsageError(f"{file} does not fit this model: {'; '.join(faults[:5])}{more}.")
     return {name: weights[name] for name in stored_as.values()}
 
 
@@ -206,16 +219,22 @@ def _write_config(model: Any, folder: Path) -> None:
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _group_names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
-    names = {id(parameter): _plain_name(name) for name, parameter in model.named_parameters()}
+def _group_names(modules: dict[str, nn.Module], optimizer: torch.optim.Optimizer) -> list[list[str]]:
+    names = {
+        id(parameter): _plain_name(name) if file == WEIGHTS else f"{file}:{_plain_name(name)}"
+        for file, module in modules.items()
+        for name, parameter in module.named_parameters()
+    }
     if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
         raise UsageError("The optimizer holds parameters that are not the model's. Build it after sharding the model.")
     return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
 
 
-def _optimizer_to_json(model: nn.Module, optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> Any:
+def _optimizer_to_json(
+    modules: dict[str, nn.Module], optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]
+) -> Any:
     """State is stored by parameter name, so that it survives another order, wrapper or number of ranks."""
-    saved, group_names = optimizer.state_dict(), _group_names(model, optimizer)
+    saved, group_names = optimizer.state_dict(), _group_names(modules, optimizer)
     groups, state = [], {}
     for number, (group, names) in enumerate(zip(saved["param_groups"], group_names, strict=True)):
         options = {key: value for key, value in group.items() if key not in ("params", "param_names", *KERNEL_OPTIONS)}
@@ -226,8 +245,10 @@ def _optimizer_to_json(model: nn.Module, optimizer: torch.optim.Optimizer, tenso
     return {"class": type(optimizer).__name__, "groups": groups, "state": state}
 
 
-def _load_optimizer(folder: Path, saved: dict[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    group_names = _group_names(model, optimizer)
+def _load_optimizer(
+    folder: Path, saved: dict[str, Any], modules: dict[str, nn.Module], optimizer: torch.optim.Optimizer
+) -> None:
+    group_names = _group_names(modules, optimizer)
     if saved["class"] != type(optimizer).__name__:
         raise UsageError(f"{folder} holds the state of {saved['class']}, not of {type(optimizer).__name__}.")
     if [set(group["params"]) for group in saved["groups"]] != [set(names) for names in group_names]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rawloop.errors import UsageError
@@ -30,10 +31,22 @@ def vocab_loss(
         raise UsageError(f"hidden {tuple(hidden.shape)} needs one target a row, but got {tuple(targets.shape)}.")
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    chunk_rows = chunk_rows or max(1, (CPU_LOGITS if device == "cpu" else ACCELERATOR_LOGITS) // len(weight))
+    chunk_rows = chunk_rows or rows_per_chunk(weight)
     options = (label_smoothing, chunk_rows, dtype, torch.is_grad_enabled())
     with torch.autocast(device, enabled=False):
         return _VocabLoss.apply(hidden.reshape(-1, hidden.shape[-1]), weight, bias, targets.reshape(-1), options)
+
+
+def rows_per_chunk(weight: Tensor) -> int:
+    return max(1, (CPU_LOGITS if weight.device.type == "cpu" else ACCELERATOR_LOGITS) // len(weight))
+
+
+@torch.no_grad()
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, *, bias: Tensor | None = None) -> Tensor:
+    """Return each row's own cross-entropy, for evaluation: no gradients, and again a slice at a time."""
+    size = rows_per_chunk(weight)
+    slices = zip(hidden.split(size), targets.split(size), strict=True)
+    return torch.cat([F.cross_entropy(F.linear(rows, weight, bias).float(), t, reduction="none") for rows, t in slices])
 
 
 class _VocabLoss(torch.autograd.Function):

@@ -33,7 +33,7 @@ from rawloop import (
 )
 from rawloop.batches import eval_rows, to_device
 from rawloop.data.cache import Columns, Rows
-from rawloop.data.prepare import aligned_rows, hold_out, literal_rows, spread, text_rows, token_rows
+from rawloop.data.prepare import aligned_rows, hold_out, spread, text_rows, token_rows
 from rawloop.data.records import Source
 from rawloop.distributed import gather_in_order, rank_and_world, sum_over_ranks
 from rawloop.errors import say
@@ -41,7 +41,7 @@ from rawloop.precision import count_skip
 from rawloop.recipes.samples import zh_en
 from rawloop.run.flags import TrainingFlags, data_sources, refuse_unused
 from rawloop.run.log import Log
-from rawloop.run.models import apply_model_flags, build_optimizer, from_pretrained
+from rawloop.run.models import apply_model_flags, build_optimizer, from_pretrained, length_limit
 from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
 from rawloop.run.plan import best_score, due, plan_run
 from rawloop.run.settings import flag, parse_settings
@@ -53,7 +53,6 @@ SIDES = ("source", "target")
 
 @dataclass
 class Args(TrainingFlags):
-    learning_rate: float = flag(None, "The peak rate. By default 5e-5, or 1e-3 from scratch.", fixed=True, low=0)
     src_lang: str = flag("zh_CN", "The source language, as the tokenizer spells it.", fixed=True)
     tgt_lang: str = flag("en_XX", "The target language.", fixed=True)
     source_prefix: str = flag("", "Put before each source, as T5 needs: 'translate English to German: '.", fixed=True)
@@ -64,20 +63,9 @@ class Args(TrainingFlags):
     label_smoothing_factor: float = flag(0.0, "Applied to the training loss only.", fixed=True, low=0, high=1)
     predict_with_generate: bool = flag(True, "false: evaluation reports only the loss, which is much quicker.")
     num_beams: int = flag(1, "Beams in evaluation, and in the export's generation settings.", low=1)
-    scratch_width: int = flag(128, "Without a model: the new one's width.", fixed=True, low=8)
-    scratch_layers: int = flag(2, "Its layers on each side.", fixed=True, low=1)
-    scratch_dropout: float = flag(0.1, "Its dropout.", fixed=True, low=0, high=0.9)
-    scratch_vocab_size: int = flag(8000, "The size that its tokenizer aims for.", fixed=True, low=16)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.learning_rate is None:
-            self.learning_rate = 1e-3 if self.model_name_or_path is None else 5e-5
-        if self.model_name_or_path is not None:
-            scratch = [name for name in vars(self) if name.startswith("scratch_")]
-            refuse_unused(self, "with --model_name_or_path", *scratch)
-            if self.data_path is None and (self.do_train or self.eval_data_path is None):
-                raise UsageError("--model_name_or_path needs --data_path: the sample is only for a model from scratch.")
         if self.data_path is None:
             refuse_unused(self, "without --data_path", "target_path")
             if self.do_train or self.eval_data_path is None:
@@ -116,12 +104,9 @@ def encode(pairs: Columns, counts: Counter[str], tokenizer: Any, *, prefix: str,
 
 def load_data(args: Args) -> tuple[Any, Any, Any, int]:
     """Return the training and evaluation rows (either may be None), the tokenizer, and the length limit."""
-    train_source, valid_source = data_sources(args)
+    train_source, valid_source = data_sources(args, sample=zh_en.pairs)
     train = read_pairs(args, train_source, "target_path") if train_source else None
     valid = read_pairs(args, valid_source, "eval_target_path") if valid_source else None
-    if train is None and args.model_name_or_path is None:
-        say("No --data_path: using the embedded zh-en sample, which a small grammar generates.")
-        train = literal_rows(zh_en.pairs(), SIDES)
     if train is not None and valid is None:
         train, valid = hold_out(train, args.eval_fraction)
 
@@ -134,9 +119,7 @@ def load_data(args: Args) -> tuple[Any, Any, Any, int]:
         config = from_pretrained(AutoConfig, args)
         if not config.is_encoder_decoder:
             raise UsageError(f"--model_name_or_path: a {config.model_type} model is not an encoder-decoder.")
-        max_length = min(max_length, getattr(config, "max_position_embeddings", None) or max_length)
-        if args.max_length not in (None, max_length):
-            raise UsageError(f"--max_length is {args.max_length}, but this model has only {max_length} positions.")
+        max_length = length_limit(args, config, max_length)
         tokenizer = from_pretrained(AutoTokenizer, args)
     translation.set_languages(tokenizer, args.src_lang, args.tgt_lang)
     tokenize = partial(token_rows, encode=encode, tokenizer=tokenizer, prefix=args.source_prefix, max_length=max_length)
@@ -148,8 +131,7 @@ def preview(data: Rows, tokenizer: Any) -> None:
     for input_ids, labels in zip(shown["input_ids"], shown["labels"], strict=True):
         say(f"\nreads  {len(input_ids):4} tokens: {' '.join(tokenizer.convert_ids_to_tokens(input_ids.tolist()))}")
         say(f"trains {len(labels):4} tokens: [{'] ['.join(tokenizer.convert_ids_to_tokens(labels.tolist()))}]")
-    counts = "".join(f", {count:,} {what}" for what, count in data.counts.items())
-    say(f"\n{len(data):,} rows, {data['labels'].lengths().sum():,} trained tokens{counts}")
+    say(f"\n{data.summary()}; {data['labels'].lengths().sum():,} trained tokens")
 
 
 def load_model(args: Args, tokenizer: Any, max_length: int) -> Seq2SeqLoss:

@@ -13,7 +13,7 @@ os.environ |= {
 }
 
 import pytest
-from tiny import mbart50_tokenizer, random_pairs, tiny_seq2seq, write_jsonl
+from tiny import mbart50_tokenizer, random_pairs, save_tiny, tiny_seq2seq, write_jsonl
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,3 +53,8 @@ def translate_flags(mbart_folder, pairs_file):
         "warmup_steps": 2,
         "logging_steps": 1,
     }
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("gpt2"), "gpt2")

@@ -18,10 +18,15 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).resolve().parent.parent
 TRANSLATE = ROOT / "recipes" / "mbart_translate.py"
+CAUSAL_LM, CLASSIFY, TAG_TOKENS, DIRECTOR, GENERATE = (
+    ROOT / "recipes" / f"{name}.py" for name in ("causal_lm", "classify", "tag_tokens", "director", "generate")
+)
 TIMEOUT = float(os.environ.get("RAWLOOP_TEST_TIMEOUT", 400))  # only to end a hang
 
 FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(["pytest", "rawloop.recipes.mbart_translate", "torch._dynamo"])
+FORK.set_forkserver_preload(
+    ["pytest", "torch._dynamo", *(f"rawloop.recipes.{name}" for name in ("mbart_translate", "director", "generate"))]
+)
 
 
 def free_port():
@@ -31,7 +36,12 @@ def free_port():
 
 
 def as_argv(flags):
-    return [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    words = [
+        [f"--{name}", *value] if isinstance(value, list) else [f"--{name}={value}"]
+        for name, value in flags.items()
+        if value is not None
+    ]
+    return [word for flag in words for word in flag]
 
 
 def torchrun_command(script, flags, ranks=1, options=(), port=None):

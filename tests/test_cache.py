@@ -4,12 +4,12 @@ import time
 
 import pytest
 from launch import on_ranks
-from tiny import mbart50_tokenizer, t5_tokenizer
+from tiny import literal_rows, mbart50_tokenizer, t5_tokenizer
 
 from rawloop import UsageError
 from rawloop.data.cache import cached_rows
 from rawloop.data.columns import Column
-from rawloop.data.prepare import BATCH_ROWS, hold_out, literal_rows, text_rows, token_rows
+from rawloop.data.prepare import BATCH_ROWS, hold_out, text_rows, token_rows
 from rawloop.data.records import Source
 
 

@@ -53,7 +53,10 @@ def test_cut_dropped_and_unknown_rows_are_counted_and_preview_writes_nothing(fla
     flags |= {"data_path": write_jsonl(tmp_path / "rows.jsonl", rows), "max_length": 6}
     counts = "2 dropped for an empty text, 1 cut to 6 tokens, 1 with characters unknown"
     preview = train(TRANSLATE, flags | {"preview": True})
-    assert "[en_XX] [▁be] [▁be] [▁be] [▁be] [</s>]" in preview and f"2 rows, 9 trained tokens, {counts}" in preview
+    assert (
+        "[en_XX] [▁be] [▁be] [▁be] [▁be] [</s>]" in preview
+        and f"2 rows, {counts} to the tokenizer; 9 trained" in preview
+    )
     assert not flags["output_dir"].exists()
     assert f"train: 2 rows, {counts}" in train(TRANSLATE, flags | {"max_steps": 1})
 

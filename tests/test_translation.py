@@ -7,9 +7,16 @@ import pytest
 import torch
 import transformers
 from launch import ROOT, TRANSLATE, logged, read_jsonl, run, torchrun, torchrun_command, train, weights
-from tiny import mbart25_tokenizer, mbart50_tokenizer, random_pairs, t5_tokenizer, tiny_seq2seq, write_jsonl
+from tiny import (
+    literal_rows,
+    mbart25_tokenizer,
+    mbart50_tokenizer,
+    random_pairs,
+    t5_tokenizer,
+    tiny_seq2seq,
+    write_jsonl,
+)
 
-from rawloop.data.prepare import literal_rows
 from rawloop.recipes.mbart_translate import Args
 from rawloop.recipes.samples import zh_en
 from rawloop.run.settings import parse_settings
@@ -174,5 +181,5 @@ def test_with_no_arguments_it_learns_the_sample(tmp_path):
     (path,) = tmp_path.glob("runs/mbart_translate-*/predictions.jsonl")
     rows = read_jsonl(path)
     assert "from scratch" in output and f"model:     {rows[0]['prediction']}" in output
-    assert len(set(zh_en.pairs())) == 2250 and len(rows) == 112  # no duplicates, so held out means unseen
+    assert len(set(map(tuple, zh_en.pairs()))) == 2250 and len(rows) == 112  # no duplicates, so held out means unseen
     assert sum(row["prediction"] == row["reference"] for row in rows) > 0.9 * len(rows)

@@ -6,6 +6,11 @@ import random
 import torch
 import transformers
 
+from rawloop.data.columns import Column
+from rawloop.data.prepare import text_rows
+from rawloop.data.records import Source
+from rawloop.tasks.scratch_text import train_tokenizer
+
 WORDS = [first + second for first in "bdfgk" for second in "aeiou"]
 PIECES = [("▁" + word, -2.0) for word in WORDS] + [("▁", -5.0)]
 
@@ -22,6 +27,10 @@ def random_pairs(count, longest=40, seed=0):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def literal_rows(records, names):
+    return text_rows(Source("rows", records=records), {name: Column(name, str(at)) for at, name in enumerate(names)})
 
 
 def mbart50_tokenizer():
@@ -59,3 +68,32 @@ def tiny_seq2seq(family, vocab_size=50, dropout=0.0, **options):
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_()
     return model
+
+
+def byte_tokenizer(decoder=True):
+    """Each of WORDS is one token, with or without a space before it; anything else falls back to bytes."""
+    return train_tokenizer([*WORDS, " " + " ".join(WORDS)], 400, decoder=decoder)
+
+
+def tiny_config(family, vocab_size=50, dropout=0.0, **options):
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.1}
+    shape |= {"vocab_size": vocab_size, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    if family == "distilbert":
+        shape |= {"hidden_dim": 48}
+    elif family not in ("gpt2", "bloom", "mamba"):
+        shape |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}
+    if family not in ("bloom", "mamba"):
+        shape["max_position_embeddings"] = 160
+    config = transformers.AutoConfig.for_model(family, **shape | options)
+    for name, value in config.to_dict().items():
+        if "drop" in name and isinstance(value, float):
+            setattr(config, name, dropout)
+    torch.manual_seed(0)
+    return config
+
+
+def save_tiny(folder, family, auto_class=transformers.AutoModelForCausalLM, dropout=0.1, **options):
+    tokenizer = byte_tokenizer(decoder=family in ("gpt2", "llama"))
+    tokenizer.save_pretrained(folder)
+    auto_class.from_config(tiny_config(family, len(tokenizer), dropout, **options)).save_pretrained(folder)
+    return folder

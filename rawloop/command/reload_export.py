@@ -34,5 +34,11 @@ if __name__ == "__main__":
     loaded, saved = load_weights(Path(sys.argv[1])), load_file(Path(sys.argv[2]) / "model.safetensors")
     if absent := sorted(saved.keys() - loaded.keys()):
         sys.exit(f"the export lacks {absent[:5]}")
+    for path in Path(sys.argv[2]).glob("*.safetensors"):  # modules saved beside the model
+        if path.stem not in ("model", "state"):
+            if not (Path(sys.argv[1]) / path.name).exists():
+                sys.exit(f"the export lacks {path.name}")
+            for tensors, file in ((loaded, Path(sys.argv[1]) / path.name), (saved, path)):
+                tensors.update({f"{path.name}:{name}": tensor for name, tensor in load_file(file).items()})
     differences = (loaded[name].float() - tensor.float() for name, tensor in saved.items() if tensor.numel())
     print(max(float(difference.nan_to_num().abs().max()) for difference in differences))

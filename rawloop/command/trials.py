@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rawloop.checkpoint import WEIGHTS
+from rawloop.checkpoint import STATE_TENSORS, WEIGHTS
 from rawloop.errors import UsageError
 from rawloop.run.settings import ALIASES
 from rawloop.tensorfile import read_shapes, read_tensor
@@ -88,7 +88,8 @@ def weight_distance(first: Path, second: Path) -> float:
         if not (folder / WEIGHTS).exists():
             raise TrialFailed(f"the run left no {folder.name}/{WEIGHTS}")
     total = 0.0
-    for name in read_shapes(first / WEIGHTS):
-        ours, theirs = (read_tensor(folder / WEIGHTS, name).float() for folder in (first, second))
-        total += float((ours - theirs).masked_fill_(ours == theirs, 0).abs().sum())  # equal infinities are equal
+    for file in {path.name for path in first.glob("*.safetensors")} - {STATE_TENSORS}:
+        for name in read_shapes(first / file):
+            ours, theirs = (read_tensor(folder / file, name).float() for folder in (first, second))
+            total += float((ours - theirs).masked_fill_(ours == theirs, 0).abs().sum())  # equal infinities are equal
     return total

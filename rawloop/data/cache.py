@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -37,6 +37,13 @@ class Ragged:
         item = self.values[self.offsets[row] : self.offsets[row + 1]]
         return item.tobytes().decode() if item.dtype == np.uint8 else item
 
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))
+
+    def scalars(self) -> np.ndarray:
+        """Return a column that has one integer in each row as a plain array."""
+        return self.values if self.picked is None else self.values[self.picked]
+
     def lengths(self) -> np.ndarray:
         lengths = np.diff(self.offsets).astype(np.int32)
         return lengths if self.picked is None else lengths[self.picked]
@@ -58,6 +65,9 @@ class Rows:
 
     def __getitem__(self, name: str) -> Ragged:
         return self.columns[name]
+
+    def summary(self) -> str:
+        return f"{len(self):,} rows" + "".join(f", {count:,} {what}" for what, count in self.counts.items() if count)
 
     def take(self, rows: Iterable[int]) -> dict[str, list[Any]]:
         rows = list(rows)

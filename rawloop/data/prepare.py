@@ -1,9 +1,11 @@
 """From a source to rows of text, a held-out split, and rows of tokens. Each stage is cached."""
 
 import inspect
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
@@ -17,27 +19,40 @@ from rawloop.data.columns import Column
 from rawloop.data.records import Record, Source, content_digest, read_aligned, read_records
 from rawloop.errors import UsageError
 
+Convert = Callable[[dict[str, Any], str], Mapping[str, Any] | str]
 BATCH_ROWS = 2048
 DEFAULT_EVAL_FRACTION, DEFAULT_EVAL_LIMIT = 0.05, 1000
 HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
+def converted_rows(source: Source, columns: Mapping[str, Column], convert: Convert, key: Any) -> Rows:
+    """Return the rows that `convert(record, where)` makes. It drops a record by returning the reason instead.
+
+    `key` must hold every setting that `convert` depends on.
+    """
+    key = [source_key(source), {name: asdict(column) for name, column in columns.items()}, _code_of(convert), key]
+    records = read_records(source, list(columns.values()))
+    return cached_rows(key, partial(_convert_all, records, list(columns), convert, source.path))
+
+
 def text_rows(source: Source, columns: Mapping[str, Column]) -> Rows:
     """Return the chosen columns as stripped text. Rows with an empty one are dropped and counted."""
-    key = [_source_key(source), {name: asdict(column) for name, column in columns.items()}]
-    return cached_rows(key, partial(_texts, read_records(source, list(columns.values())), list(columns), source.path))
+    return converted_rows(source, columns, _all_text, "text")
 
 
 def aligned_rows(first: Source, second: Source, names: Sequence[str]) -> Rows:
     """As `text_rows`, for two sources that have one text on each line."""
-    key = [_source_key(first), _source_key(second), names]
-    return cached_rows(key, partial(_texts, read_aligned(first, second), names, first.path))
+    key = [source_key(first), source_key(second), names]
+    return cached_rows(key, partial(_convert_all, read_aligned(first, second), names, _all_text, first.path))
 
 
-def literal_rows(records: Sequence[Sequence[str]], names: Sequence[str]) -> Rows:
-    """As `text_rows`, for records that are already in memory."""
-    numbered = ((f"record {number}", list(record)) for number, record in enumerate(records, 1))
-    return cached_rows([records, names], partial(_texts, numbered, names, "the sample"))
+def drop_rows(rows: Rows, unwanted: np.ndarray, reason: str) -> Rows:
+    """Leave out the rows marked in a mask, and count them."""
+    if unwanted.all():
+        raise UsageError(f"No row is left: all {len(rows):,} were {reason}. See --preview and --max_length.")
+    if not unwanted.any():
+        return rows
+    return replace(rows.select(np.flatnonzero(~unwanted)), counts=rows.counts | {reason: int(unwanted.sum())})
 
 
 def hold_out(rows: Rows, fraction: float | None) -> tuple[Rows, Rows | None]:
@@ -68,11 +83,7 @@ def token_rows(texts: Rows, encode: Callable[..., Columns], tokenizer: Any, **op
     edited recipe gets fresh tokens.
     """
     sample = encode(spread(texts, 64), Counter(), tokenizer, **options)
-    try:
-        code = inspect.getsource(encode)
-    except (OSError, TypeError):
-        code = ""
-    key = [texts.digest, _tokenizer_key(tokenizer), options, code, dict(sample)]
+    key = [texts.digest, _tokenizer_key(tokenizer), options, _code_of(encode), dict(sample)]
 
     def produce(counts: Counter[str]) -> Iterator[Columns]:
         with _progress("tokenising", total=len(texts)) as bar:
@@ -88,7 +99,14 @@ def token_rows(texts: Rows, encode: Callable[..., Columns], tokenizer: Any, **op
     return Rows(texts.columns | tokens.columns, digest, texts.counts | tokens.counts)
 
 
-def _source_key(source: Source) -> list[Any]:
+def _code_of(function: Callable[..., Any]) -> str:
+    try:
+        return inspect.getsource(function)
+    except (OSError, TypeError):
+        return ""
+
+
+def source_key(source: Source) -> list[Any]:
     return [content_digest(source), source.encoding, source.header, source.dataset_config, source.split]
 
 
@@ -104,28 +122,47 @@ def _progress(description: str, total: int | None = None) -> tqdm:
     return tqdm(desc=description, total=total, unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
 
 
-def _texts(records: Iterable[Record], names: Sequence[str], origin: str, counts: Counter[str]) -> Iterator[Columns]:
+def _convert_all(
+    records: Iterable[Record], names: Sequence[str], convert: Convert, origin: str, counts: Counter[str]
+) -> Iterator[Columns]:
     kept = 0
     records = iter(records)
     with _progress("reading") as bar:
         while batch := list(islice(records, BATCH_ROWS)):
-            rows = [[_as_text(*item, where) for item in zip(values, names, strict=True)] for where, values in batch]
-            rows = [row for row in rows if all(row)]
+            results = [convert(dict(zip(names, values, strict=True)), where) for where, values in batch]
+            counts.update(result for result in results if isinstance(result, str))
+            if rows := [result for result in results if not isinstance(result, str)]:
+                yield {name: [row[name] for row in rows] for name in rows[0]}
             kept += len(rows)
-            counts["dropped for an empty text"] += len(batch) - len(rows)
-            yield {name: [row[index] for row in rows] for index, name in enumerate(names)}
             bar.update(len(batch))
     if not kept:
-        raise UsageError(f"{origin} has no row with text for {' and '.join(names)}: it is empty, or only a header.")
+        reason = ", ".join(f"{count:,} {what}" for what, count in counts.items()) or "it has only a header"
+        raise UsageError(f"{origin} has no usable row: {reason}.")
 
 
-def _as_text(value: Any, name: str, where: str) -> str:
+def _all_text(record: dict[str, Any], where: str) -> dict[str, str] | str:
+    texts = {name: as_text(value, name, where) for name, value in record.items()}
+    return texts if all(texts.values()) else "dropped for an empty text"
+
+
+def as_text(value: Any, name: str, where: str, *, strip: bool = True) -> str:
+    """Return a field as text: a number as it prints, a null as nothing. Anything else is an error."""
     if isinstance(value, str):
         if HALF_A_CHARACTER.search(value):
             raise UsageError(f"{where}: the {name} holds half of a Unicode surrogate pair.")
-        return value.strip()
+        return value.strip() if strip else value
     if value is None or value != value:  # pandas writes NaN for an empty cell
         return ""
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
     raise UsageError(f"{where}: the {name} should be text, but is {str(value)[:60]}.")
+
+
+def as_list(value: Any, name: str, where: str) -> list[Any]:
+    """Return a field as a list. A table's cell must hold it as JSON."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value.strip() or "[]")
+    if not isinstance(value, list | None):
+        raise UsageError(f"{where}: the {name} should be a JSON list, but is {str(value)[:60]}.")
+    return value or []

@@ -11,11 +11,12 @@ from typing import Any
 
 from rawloop.data.columns import Column
 from rawloop.data.files import DATA_SUFFIXES, find_files, read_lines, read_text, suffix_of
-from rawloop.data.tables import read_table
+from rawloop.data.tables import first_row, read_table
 from rawloop.errors import UsageError, import_extra
 
 Record = tuple[str, list[Any]]
 MAX_NESTING = 100
+MAX_LIST_POSITION = 4  # a dotted name reaches this far into a list: answers.0.text
 MAX_DOCUMENT_CHARS = 2**30
 
 
@@ -29,11 +30,15 @@ class Source:
     header: bool | None = None
     dataset_config: str | None = None
     split: str | None = None
+    revision: str | None = None
+    records: Sequence[Any] | None = None  # an embedded sample, which stands in for the file
 
     @property
     def is_dataset(self) -> bool:
         """Whether the `datasets` package reads it: a hub name, or a local dataset folder given a config or split."""
         path = Path(self.path).expanduser()
+        if self.records is not None:
+            return False
         if path.exists():
             return path.is_dir() and (self.dataset_config is not None or self.split is not None)
         # A mistyped path must not become a request to the hub.
@@ -44,6 +49,8 @@ class Source:
 
 def content_digest(source: Source) -> str:
     """Return a hash that changes when the source's content does."""
+    if source.records is not None:
+        return hashlib.sha256(json.dumps(source.records).encode()).hexdigest()
     if source.is_dataset:
         return _load_dataset(source)._fingerprint
     digest = hashlib.sha256()
@@ -60,19 +67,36 @@ def content_digest(source: Source) -> str:
 
 def read_records(source: Source, columns: Sequence[Column]) -> Iterator[Record]:
     """Yield the chosen columns of every record. A table's cells stay text; other formats keep their types."""
-    if source.is_dataset:
-        yield from _pick_fields(_numbered(source.path, _load_dataset(source)), columns, source.path)
+    for origin, values in _parts(source):
+        if values is not None:
+            yield from _pick_fields(values, columns, origin)
+        else:
+            for line, cells in read_table(origin, columns, source.encoding, source.header):
+                yield f"{origin}, line {line}", cells
+
+
+def field_names(source: Source) -> list[str]:
+    """Return the fields of the first record, or what would be a table's header."""
+    origin, values = next(_parts(source))
+    if values is None:
+        return first_row(origin, source.encoding)
+    for where, record in values:
+        return [".".join(map(str, keys)) for keys in _field_paths(record, where)]
+    raise UsageError(f"{origin} is empty.")
+
+
+def _parts(source: Source) -> Iterator[tuple[Path, Iterator[tuple[str, Any]] | None]]:
+    """Yield each file with its structured records, or with None if it is a table."""
+    if source.records is not None or source.is_dataset:
+        yield Path(source.path), _numbered(source.path, source.records or _load_dataset(source))
         return
-    if source.dataset_config is not None or source.split is not None:
-        raise UsageError(f"--{source.flag}: {source.path} is a plain file, so it has no dataset config or split.")
+    if any(option is not None for option in (source.dataset_config, source.split, source.revision)):
+        raise UsageError(f"--{source.flag}: {source.path} is a plain file, with no dataset config, split or revision.")
     for path in find_files(source.path, source.flag):
         if suffix_of(path) == ".parquet":
-            yield from _pick_fields(_numbered(path, _parquet_rows(path)), columns, path)
-        elif _holds_json(path, source.encoding):
-            yield from _pick_fields(_json_values(path, source.encoding), columns, path)
+            yield path, _numbered(path, _parquet_rows(path))
         else:
-            for line, cells in read_table(path, columns, source.encoding, source.header):
-                yield f"{path}, line {line}", cells
+            yield path, _json_values(path, source.encoding) if _holds_json(path, source.encoding) else None
 
 
 def read_aligned(first: Source, second: Source) -> Iterator[Record]:
@@ -158,23 +182,28 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
     return value
 
 
-def _field_paths(record: Any, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
-    """Yield the keys that lead to each field, plain values first so that numbers count those."""
-    items = list(record.items() if isinstance(record, dict) else enumerate(record))
-    for key, value in items:
-        yield from _field_paths(value, (*prefix, key)) if isinstance(value, dict) else [(*prefix, key)]
-    if prefix:
-        yield prefix
+def _field_paths(record: Any, where: str) -> list[tuple[Any, ...]]:
+    """Return the keys that lead to each field. Column numbers count the plain values, so those come first."""
+    if not isinstance(record, dict | list):
+        raise UsageError(f"{where}: expected an object with fields, but found {str(record)[:40]!r}.")
+
+    def walk(value: Any, keys: tuple[Any, ...], in_list: bool) -> Iterator[tuple[bool, tuple[Any, ...]]]:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield in_list or isinstance(item, dict), (*keys, key)
+            if isinstance(item, dict):
+                yield from walk(item, (*keys, key), in_list)
+            elif isinstance(item, list):
+                yield from walk(item[:MAX_LIST_POSITION], (*keys, key), True)
+
+    return [keys for _, keys in sorted(walk(record, (), False), key=lambda found: found[0])]
 
 
 def _pick_fields(values: Iterable[tuple[str, Any]], columns: Sequence[Column], origin: Path | str) -> Iterator[Record]:
     """The first record settles which field each column is; nested ones go by dotted name."""
     chosen: list[tuple[Any, ...]] = []
     for where, record in values:
-        if not isinstance(record, dict | list):
-            raise UsageError(f"{where}: expected an object with fields, but found {str(record)[:40]!r}.")
-        if not chosen:
-            paths = list(_field_paths(record))
+        if not chosen or not isinstance(record, dict | list):
+            paths = _field_paths(record, where)
             names = [".".join(map(str, keys)) for keys in paths]
             plain_list = isinstance(record, list) and len(record) == len(columns)
             for position, column in enumerate(columns):
@@ -219,6 +248,8 @@ def _load_dataset(source: Source) -> Any:
     datasets.disable_progress_bars()
     try:
         path = str(Path(source.path).expanduser())
-        return datasets.load_dataset(path, source.dataset_config, split=source.split or "train")
+        return datasets.load_dataset(
+            path, source.dataset_config, split=source.split or "train", revision=source.revision
+        )
     except Exception as error:  # the package raises a dozen kinds, all about the name, config, split or network
         raise UsageError(f"--{source.flag}: {source.path} is neither a file nor a loadable dataset: {error}") from None

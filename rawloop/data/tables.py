@@ -40,6 +40,24 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str | None, head
             yield line, [cells[position] for position in positions]
 
 
+def first_row(path: Path, encoding: str | None) -> list[str]:
+    """Return the first row below any title, without knowing which columns are wanted."""
+    lines = list(islice(read_lines(path, encoding), HEAD_LINES))
+    delimiter = _sniff_delimiter(path, lines, [])
+    rows = [cells for _, cells in _leading_rows(path, lines, delimiter)]
+    wide = [cells for cells in rows if sum(bool(cell.strip()) for cell in cells) > 1]
+    return [cell.strip().strip('"') for cell in (wide if 2 * len(wide) >= len(rows) > 0 else rows or [[]])[0]]
+
+
+def _leading_rows(path: Path, lines: list[str], delimiter: str) -> list[Row]:
+    """Return the rows of a file's first lines, as far as they make sense with this delimiter."""
+    rows: list[Row] = []
+    with suppress(UsageError):
+        for row in _split(path, lines, delimiter, quoted=delimiter != "\t"):
+            rows.append(row)
+    return rows
+
+
 def _split(path: Path, lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[Row]:
     """Yield the rows that are not blank."""
     if not quoted:
@@ -91,10 +109,7 @@ def _sniff_delimiter(path: Path, lines: list[str], columns: Sequence[Column]) ->
     """Prefer the delimiter that reveals the named header, then the one that gives most rows the same width."""
 
     def merit(delimiter: str) -> tuple[bool, float, float]:
-        rows: list[Row] = []
-        with suppress(UsageError):
-            for row in _split(path, lines, delimiter, quoted=delimiter != "\t"):
-                rows.append(row)
+        rows = _leading_rows(path, lines, delimiter)
         widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
         regular = max(widths.values(), default=0) / max(len(rows), 1) * min(len(rows), 3)
         # Punctuation is followed by a space and a delimiter seldom is.

@@ -1,11 +1,12 @@
 """The flags that training recipes share, in groups, and the combinations that make no sense."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from rawloop.data.records import Source
-from rawloop.errors import UsageError, import_extra
+from rawloop.errors import UsageError, import_extra, say
 from rawloop.run.settings import flag
 
 Strategy = Literal["steps", "epoch", "no"]
@@ -55,6 +56,7 @@ class DataFlags(Flags):
     encoding: str | None = flag(None, "For files that are neither UTF-8 nor UTF-16: gb18030, cp949, ...")
     header: bool | None = flag(None, "Whether a table starts with column names. By default this is worked out.")
     dataset_config_name: str | None = flag(None, "The configuration of a hub dataset.")
+    dataset_revision: str | None = flag(None, "Its branch, tag or commit.")
     train_split: str | None = flag(None, "The split of a hub dataset to train on. By default train.")
     eval_split: str | None = flag(None, "The split of a hub dataset to evaluate on.")
     max_length: int | None = flag(None, "Longer rows are cut to this many tokens, and counted.", fixed=True, low=4)
@@ -71,20 +73,30 @@ class DataFlags(Flags):
         if self.data_path is None:
             refuse_unused(self, "without --data_path", "train_split")
         if self.data_path is None and self.eval_data_path is None:
-            refuse_unused(self, "without --data_path", "encoding", "header", "dataset_config_name", "eval_split")
+            refuse_unused(
+                self,
+                "without --data_path",
+                "encoding",
+                "header",
+                "dataset_config_name",
+                "dataset_revision",
+                "eval_split",
+            )
 
 
-def data_sources(args: DataFlags) -> tuple[Source | None, Source | None]:
-    """Return where the training rows and the evaluation rows come from."""
+def data_sources(args: "TrainingFlags", *, sample: Callable[[], list[Any]]) -> tuple[Source | None, Source | None]:
+    """Return where the training rows and the evaluation rows come from. Only a new model may train on `sample`."""
     train = valid = None
+    dataset: dict[str, Any] = {"dataset_config": args.dataset_config_name, "revision": args.dataset_revision}
     if args.data_path:
-        train = Source(args.data_path, "data_path", args.encoding, args.header, args.dataset_config_name)
-        train = dataclasses.replace(train, split=args.train_split)
+        train = Source(args.data_path, "data_path", args.encoding, args.header, split=args.train_split, **dataset)
+    elif args.model_name_or_path is None:
+        say("No --data_path: using the embedded sample, which a small grammar generates.")
+        train = Source("the sample", records=sample())
     if args.eval_data_path:
         valid = Source(args.eval_data_path, "eval_data_path", args.encoding, args.header, split=args.eval_split)
         if valid.is_dataset:
-            split = args.eval_split or "validation"
-            valid = dataclasses.replace(valid, dataset_config=args.dataset_config_name, split=split)
+            valid = dataclasses.replace(valid, split=args.eval_split or "validation", **dataset)
     elif train and args.eval_split:
         valid = dataclasses.replace(train, split=args.eval_split)
     return train, valid
@@ -174,5 +186,30 @@ class RunFlags(Flags):
 
 
 @dataclass
+class SampleFlags(Flags):
+    sample_prompts: tuple[str, ...] = flag((), "Prompts to continue at each evaluation.", commas=False)
+    num_samples: int = flag(3, "Continuations to log for each prompt; 0 for none.", low=0)
+    max_new_tokens: int = flag(64, "The most tokens in each.", low=1)
+
+
+@dataclass
 class TrainingFlags(RunFlags, OptimizerFlags, DataFlags, ModelFlags):
-    """All four groups: what a recipe with an ordinary optimizer and files of rows honours."""
+    """What a recipe honours that has an ordinary optimizer and files of rows, and can start from scratch."""
+
+    learning_rate: float = flag(None, "The peak rate. By default 5e-5, or 1e-3 from scratch.", fixed=True, low=0)
+    scratch_width: int = flag(128, "Without a model: the new one's width.", fixed=True, low=8)
+    scratch_layers: int = flag(2, "Its layers (on each side, if it has two).", fixed=True, low=1)
+    scratch_dropout: float = flag(0.1, "Its dropout.", fixed=True, low=0, high=0.9)
+    scratch_vocab_size: int = flag(8000, "The size that its tokenizer aims for.", fixed=True, low=16)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.learning_rate is None:
+            self.learning_rate = 1e-3 if self.model_name_or_path is None else 5e-5
+        if self.scratch_width % 2:
+            raise UsageError("--scratch_width must be even.")
+        if self.model_name_or_path is not None:
+            scratch = [name for name in vars(self) if name.startswith("scratch_")]
+            refuse_unused(self, "with --model_name_or_path", *scratch)
+            if self.data_path is None and (self.do_train or self.eval_data_path is None):
+                raise UsageError("--model_name_or_path needs --data_path: the sample is only for a model from scratch.")

@@ -4,7 +4,8 @@ import dataclasses
 import json
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,12 @@ class Log:
         self.sums: dict[str, Any] = {"loss": 0.0, "targets": 0, "rows": 0, "micro_batches": 0}
         self.clock, self.clock_step = time.perf_counter(), plan.start
         self.evaluated: set[int] = set()
+        self.sampled: set[int] = set()
         self.tensorboard = self.wandb = self.bar = None
         if not is_rank_zero():
             return
-        self.evaluated = _rewind(self.path, plan.start)
+        self.evaluated = {line["step"] for line in _rewind(self.path, plan.start) if "eval_loss" in line}
+        self.sampled = {line["step"] for line in _rewind(self.path.with_name("samples.jsonl"), plan.start)}
         if "tensorboard" in args.report_to:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -41,10 +44,16 @@ class Log:
         if plan.start < plan.total and sys.stderr.isatty():
             self.bar = tqdm(total=plan.total, initial=plan.start, unit="step", dynamic_ncols=True)
 
-    def add(self, loss: Tensor, *, targets: int, rows: int) -> None:
-        """Count one micro-batch: its summed loss, and its own targets and rows. No host read."""
-        for name, value in {"loss": loss.detach(), "targets": targets, "rows": rows, "micro_batches": 1}.items():
-            self.sums[name] = self.sums[name] + value
+    def add(self, loss: Tensor, *, targets: float, rows: int, **terms: Tensor) -> None:
+        """Count one micro-batch: its summed loss and any `terms` of it, its own targets and rows. No host read."""
+        for name, value in {
+            "loss": loss.detach(),
+            "targets": targets,
+            "rows": rows,
+            "micro_batches": 1,
+            **terms,
+        }.items():
+            self.sums[name] = self.sums.get(name, 0) + value
 
     def advance(self) -> None:
         if self.bar is not None:
@@ -55,10 +64,13 @@ class Log:
         sums, now = self.state_dict(), time.perf_counter()
         steps, seconds = step - self.clock_step, now - self.clock
         self.sums, self.clock, self.clock_step = dict.fromkeys(sums, 0), now, step
+        counts = {name: round(sums.pop(name)) for name in ("rows", "micro_batches")}
+        targets = sums.pop("targets")
         line = {
-            "loss": sums["loss"] / sums["targets"] if sums["targets"] else float("nan"),
+            **{name: total / targets if targets else float("nan") for name, total in sums.items()},
             **{name: value if isinstance(value, bool) else float(value) for name, value in values.items()},
-            **{name: round(sums[name]) for name in ("targets", "rows", "micro_batches")},
+            "targets": targets,
+            **counts,
             "rows_per_second": steps * self.batch_size / seconds,
             "seconds_per_step": seconds / steps,
         }
@@ -76,14 +88,29 @@ class Log:
             self._write(step, metrics)
             say(f"step {step}/{self.total}  {format_metrics(metrics)}")
 
+    def samples(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Write generations, each with a `prompt` and a `text`, to samples.jsonl, and show a few."""
+        if not rows or not is_rank_zero() or step in self.sampled:
+            return
+        self.sampled.add(step)
+        _append(self.path.with_name("samples.jsonl"), [{"step": step, **row} for row in rows])
+        shown = [f"{row['prompt'][-200:]!r} -> {row['text']!r}" for row in rows]
+        say("\n".join(f"  {line}" for line in shown[:: len(shown) // 6 + 1]))
+        if self.tensorboard is not None:
+            self.tensorboard.add_text(
+                "samples", "\n".join(f"    {line}" for line in shown), step
+            )  # indented: no markup
+        if self.wandb is not None:
+            table = sys.modules["wandb"].Table(list(rows[0]), [list(row.values()) for row in rows])
+            self.wandb.log({"step": step, "samples": table})
+
     def state_dict(self) -> dict[str, float]:
         """Return the sums over all ranks. Every rank must call it."""
         return dict(zip(self.sums, sum_over_ranks(*self.sums.values()), strict=True))
 
     def load_state_dict(self, sums: dict[str, float]) -> None:
         self.clock = time.perf_counter()
-        if is_rank_zero():
-            self.sums |= sums
+        self.sums = sums if is_rank_zero() else dict.fromkeys(sums, 0)
 
     def close(self) -> None:
         for output in (self.bar, self.tensorboard):
@@ -95,11 +122,7 @@ class Log:
     def _write(self, step: int, values: Mapping[str, float]) -> None:
         if not is_rank_zero():
             return
-        try:
-            with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"step": step, **values}) + "\n")
-        except OSError as error:
-            raise UsageError(f"Could not write {self.path}: {error.strerror}.") from None
+        _append(self.path, [{"step": step, **values}])
         if self.tensorboard is not None:
             for name, value in values.items():
                 self.tensorboard.add_scalar(name, value, step)
@@ -112,21 +135,31 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
 
 
-def _rewind(path: Path, start: int) -> set[int]:
-    """Drop the lines of steps that will be run again, and any line torn by a kill. Return the steps evaluated."""
-    kept, evaluated = [], set()
-    for text in path.read_bytes().splitlines() if start and path.exists() else []:
-        try:
-            line = json.loads(text)
-            if line["step"] > start:
-                continue
-        except (ValueError, KeyError, TypeError):
-            continue
-        kept.append(json.dumps(line) + "\n")
-        if any(name.startswith("eval_") for name in line):
-            evaluated.add(line["step"])
-    write_atomically(path, "".join(kept))
-    return evaluated
+def json_line(row: Mapping[str, Any]) -> str:
+    """Text stays readable, except for three characters that some readers take for line ends."""
+    escapes = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
+    return json.dumps(row, ensure_ascii=False).translate(escapes) + "\n"
+
+
+def _append(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(map(json_line, rows))
+    except OSError as error:
+        raise UsageError(f"Could not write {path}: {error.strerror}.") from None
+
+
+def _rewind(path: Path, start: int) -> list[dict[str, Any]]:
+    """Drop the lines of steps that will be run again, and any line torn by a kill. Return the others."""
+    if not path.exists():
+        return []
+    kept = []
+    for text in path.read_bytes().splitlines() if start else []:
+        with suppress(ValueError, KeyError, TypeError):
+            if (line := json.loads(text))["step"] <= start:
+                kept.append(line)
+    write_atomically(path, "".join(map(json_line, kept)))
+    return kept
 
 
 def _start_wandb(args: RunFlags, plan: Plan) -> Any:

@@ -8,27 +8,68 @@ import transformers
 from torch import nn
 
 from rawloop.distributed import repeated_blocks
-from rawloop.errors import UsageError, import_extra, is_rank_zero
-from rawloop.run.flags import ModelFlags, OptimizerFlags
+from rawloop.errors import UsageError, import_extra, is_rank_zero, say
+from rawloop.run.flags import DataFlags, ModelFlags, OptimizerFlags, TrainingFlags
 
 
-def from_pretrained(auto_class: Any, args: ModelFlags, **options: Any) -> Any:
-    """Call `auto_class.from_pretrained` for the model that the flags name."""
+def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
+    """Call `auto_class.from_pretrained` on a hub name or a folder, and blame `flag` if that fails."""
     transformers.logging.disable_progress_bar()
     if not is_rank_zero():
         transformers.logging.set_verbosity_error()
-    name = str(args.model_name_or_path)
     path = Path(name).expanduser()
-    if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1 or not name):
-        raise UsageError(f"--model_name_or_path: no such folder: {name}")
+    if not name or (not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1)):
+        raise UsageError(f"--{flag}: no such folder: {name}")
     if path.exists() and not (path / "config.json").exists():
         hint = f" Did you mean {path / 'model'}?" if (path / "model" / "config.json").exists() else ""
-        raise UsageError(f"--model_name_or_path: {name} is not a folder with a config.json.{hint}")
+        raise UsageError(f"--{flag}: {name} is not a folder with a config.json.{hint}")
     try:
-        return auto_class.from_pretrained(str(path) if path.exists() else name, revision=args.revision, **options)
+        return auto_class.from_pretrained(str(path) if path.exists() else name, **options)
     except Exception as error:  # the hub, safetensors and tokenizers each raise their own kinds
         reason = " ".join(str(error).splitlines()[:2])
-        raise UsageError(f"--model_name_or_path: cannot load {name}: {reason}") from None
+        raise UsageError(f"--{flag}: cannot load {name}: {reason}") from None
+
+
+def from_pretrained(auto_class: Any, args: ModelFlags, **options: Any) -> Any:
+    """Load the config, tokenizer or model that the flags name."""
+    return load_named(auto_class, str(args.model_name_or_path), "model_name_or_path", revision=args.revision, **options)
+
+
+def new_or_pretrained(auto_class: Any, args: TrainingFlags, config: Any, *, has_checkpoint: bool = False) -> Any:
+    """Return the named model in fp32, or a random one if the flags name none. Seed torch first."""
+    if args.model_name_or_path is None:
+        return auto_class.from_config(config)
+    # The library's own report is a long table, and a new head is the normal case here.
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    model, report = from_pretrained(auto_class, args, config=config, **options)
+    transformers.logging.set_verbosity(verbosity)
+    new = sorted({*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])})
+    if new and not has_checkpoint:
+        if not args.do_train:
+            raise UsageError(f"--model_name_or_path has no trained {new[0]}, so there is nothing to evaluate.")
+        say(f"{len(new)} tensor(s) start from random values: {', '.join(new[:6])}")
+    return model
+
+
+def scratch_heads(width: int) -> int:
+    return width // 64 if width % 64 == 0 else 1
+
+
+def positions_of(config: Any) -> int:
+    """Return the longest row that the model can read."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+    # The RoBERTa family counts positions from after its padding token.
+    return positions - 2 * (config.model_type in ("roberta", "xlm-roberta", "camembert"))
+
+
+def length_limit(args: DataFlags, config: Any, default: int) -> int:
+    """Return `max_length`, or else `default`, within the positions that the model has."""
+    positions = positions_of(config)
+    if args.max_length is not None and args.max_length > positions:
+        raise UsageError(f"--max_length is {args.max_length}, but this model has only {positions} positions.")
+    return args.max_length or min(default, positions)
 
 
 def apply_model_flags(model: Any, args: ModelFlags) -> None:

@@ -18,26 +18,29 @@ from rawloop.checkpoint import load_checkpoint, write_folder
 from rawloop.distributed import on_rank_zero
 from rawloop.errors import UsageError, say
 from rawloop.folders import best_checkpoint, write_atomically
-from rawloop.run.log import format_metrics
+from rawloop.run.log import format_metrics, json_line
 from rawloop.run.plan import EXPORT, RESULTS, Plan
 
 STOPPED = 75  # EX_TEMPFAIL: the same command can be run again
 SECONDS_TO_LET_RANK_ZERO_SPEAK = 10
 
 
-def restore_best(plan: Plan, model: nn.Module) -> bool:
+def restore_best(plan: Plan, model: nn.Module, *, beside: Mapping[str, nn.Module] | None = None) -> bool:
     """Load the best checkpoint's weights, and return whether they differ from the last. Every rank must call it."""
     best = on_rank_zero(lambda: best_checkpoint(plan.output_dir, plan.total))
     if best is None or best.name == f"checkpoint-{plan.total}":
         return False
     say(f"Taking the best weights, from {best}")
-    load_checkpoint(best, model)
+    load_checkpoint(best, model, beside=beside)
     return True
 
 
-def export_model(plan: Plan, model: nn.Module, tokenizer: Any = None) -> None:
+def export_model(
+    plan: Plan, model: nn.Module, tokenizer: Any = None, *, beside: Mapping[str, nn.Module] | None = None
+) -> None:
     """Write the weights, without optimizer state, to `output_dir/model`. Every rank must call it."""
-    write_folder(plan.output_dir / EXPORT, {"step": plan.total, "settings": plan.settings}, model, tokenizer=tokenizer)
+    manifest = {"step": plan.total, "settings": plan.settings}
+    write_folder(plan.output_dir / EXPORT, manifest, model, beside=beside, tokenizer=tokenizer)
 
 
 def finish_run(plan: Plan, metrics: Mapping[str, float], predictions: Sequence[Mapping[str, Any]]) -> None:
@@ -45,10 +48,7 @@ def finish_run(plan: Plan, metrics: Mapping[str, float], predictions: Sequence[M
 
     def write() -> None:
         if predictions:
-            lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in predictions)
-            # Some readers take these three for line ends.
-            escapes = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
-            write_atomically(plan.output_dir / "predictions.jsonl", lines.translate(escapes))
+            write_atomically(plan.output_dir / "predictions.jsonl", "".join(map(json_line, predictions)))
         write_atomically(plan.output_dir / RESULTS, json.dumps({"step": plan.total, **metrics}) + "\n")
 
     on_rank_zero(write)

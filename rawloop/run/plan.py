@@ -24,7 +24,7 @@ from rawloop.run.flags import RunFlags
 
 DEFAULT_EPOCHS = 3
 LOCK, RUN_FILE, RESULTS, EXPORT = ".lock", "run.yaml", "results.json", "model"
-OUTPUTS = (RUN_FILE, RESULTS, EXPORT, "metrics.jsonl", "predictions.jsonl")
+OUTPUTS = (RUN_FILE, RESULTS, EXPORT, "metrics.jsonl", "predictions.jsonl", "samples.jsonl")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def best_score(args: RunFlags, metrics: Mapping[str, float]) -> float | None:
 def plan_run(args: RunFlags, recipe: str, *, train: Any, valid: Any, metrics: Collection[str]) -> Plan:
     """Claim the run's folder and return its plan; exit if the run is already finished. Every rank must call it.
 
-    `train` and `valid` have a length, a `digest` of their content and `counts`, or are None. `metrics` names what
+    `train` and `valid` have a length, a `digest` of their content and a `summary()`, or are None. `metrics` names what
     evaluation reports.
     """
     if valid is None and (args.metric_for_best_model or not args.do_train):
@@ -151,8 +151,7 @@ def _describe_content(rows: Any) -> str | None:
 
 def _summarise(name: str, rows: Any) -> None:
     if rows is not None:
-        notes = "".join(f", {count:,} {what}" for what, count in rows.counts.items() if count)
-        say(f"{name}: {len(rows):,} rows{notes}")
+        say(f"{name}: {rows.summary()}")
 
 
 def _default_folder(args: RunFlags, recipe: str, settings: dict[str, Any]) -> Path:

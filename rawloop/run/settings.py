@@ -33,20 +33,32 @@ ALIASES = {
     "tag": "run_name",
     "local_rank": "ddp_timeout",  # accepted wherever there are ranks, and ignored: LOCAL_RANK says the same
 }
-# Two ways to say one thing. A flag for either replaces the file's value for the other.
+# Ways to say one thing. A flag for any of them replaces the file's value for the others.
 RIVALS = [
     ("max_steps", "num_train_epochs"),
     ("warmup_steps", "warmup_ratio"),
     ("global_batch_size", "gradient_accumulation_steps"),
-    ("eval_data_path", "eval_fraction"),
+    ("eval_data_path", "eval_fraction", "eval_split"),
 ]
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 YAML_NULL = "tag:yaml.org,2002:null"
 
 
-def flag(default: Any, help: str, *, fixed: bool = False, low: float | None = None, high: float | None = None) -> Any:
-    """Declare a setting. A `fixed` one may not change when a run resumes; `low` and `high` are inclusive bounds."""
-    return dataclasses.field(default=default, metadata={"help": help, "fixed": fixed, "low": low, "high": high})
+def flag(
+    default: Any,
+    help: str,
+    *,
+    fixed: bool = False,
+    low: float | None = None,
+    high: float | None = None,
+    commas: bool = True,
+) -> Any:
+    """Declare a setting. A `fixed` one may not change when a run resumes; `low` and `high` are inclusive bounds.
+
+    A list may be written with `commas` unless its items are free text.
+    """
+    metadata = {"help": help, "fixed": fixed, "low": low, "high": high, "commas": commas}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def presets() -> dict[str, Path]:
@@ -68,16 +80,30 @@ def parse_settings(settings_class: type[T], argv: Sequence[str] | None = None) -
     values: dict[str, Any] = {}
     for entries in layers:
         layer = _convert_layer(entries, settings_class, kinds)
-        for pair in RIVALS:
-            if any(layer.get(name) is not None for name in pair):
-                values = {name: value for name, value in values.items() if name not in pair}
-        for action in ("eval", "save"):
-            if layer.get(f"{action}_strategy", "steps") != "steps":
-                values.pop(f"{action}_steps", None)
-        values |= layer
+        outdated = _outdated_by(layer, values)
+        values = {name: value for name, value in values.items() if name not in outdated} | layer
     if tag := values.pop("tag", None):
         values["run_name"] = "-".join(filter(None, [values.get("run_name"), tag]))
     return settings_class(**values)
+
+
+def _outdated_by(layer: dict[str, Any], earlier: dict[str, Any]) -> set[str]:
+    """Return the earlier settings that would contradict this layer, so that a flag can overrule a preset."""
+    given = {name for name, value in layer.items() if value is not None}
+    outdated = {name for rivals in RIVALS if given & set(rivals) for name in rivals}
+    if "data_path" in given and earlier.get("data_path") not in (None, layer["data_path"]):
+        outdated |= {"dataset_config_name", "dataset_revision", "train_split", "eval_split"}
+    for action in ("eval", "save"):
+        if layer.get(f"{action}_strategy", "steps") != "steps":
+            outdated.add(f"{action}_steps")
+        elif f"{action}_steps" in given:
+            outdated.add(f"{action}_strategy")
+    for columns in ({"text_column", "text_pair_column"}, {"prompt_format", "completion_format"}):
+        if given & columns:
+            outdated.add("text_format")
+        elif "text_format" in given:
+            outdated |= columns
+    return outdated
 
 
 def _read_flags(argv: list[str], kinds: dict[str, Any]) -> list[Entry]:
@@ -157,6 +183,8 @@ def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, A
             text = written
         if written == "warmup" and 0 < _convert(text, float, where) < 1:
             name = "warmup_ratio"
+        if isinstance(text, str) and not fields[name].metadata.get("commas", True):
+            text = [text]
         value = _convert(text, kinds[name], where)
         low, high = fields[name].metadata.get("low"), fields[name].metadata.get("high")
         if value is not None and ((low is not None and value < low) or (high is not None and value > high)):
@@ -177,8 +205,8 @@ def _without_none(kind: Any) -> Any:
 def _convert(text: Raw, declared: Any, where: str) -> Any:
     kind = _without_none(declared)
     if typing.get_origin(kind) is tuple:
-        items = text.split(",") if isinstance(text, str) else text or []
-        return tuple(_convert(item, typing.get_args(kind)[0], where) for item in items if item not in ("", "none"))
+        items = [] if text in (None, "", "none") else text if isinstance(text, list) else str(text).split(",")
+        return tuple(_convert(item, typing.get_args(kind)[0], where) for item in items)
     if kind is not declared and (text is None or (kind is not str and str(text).lower() in ("none", "null"))):
         return None
     if not isinstance(text, str):

@@ -11,10 +11,10 @@ LANE_TOKENS = 128
 EMPTY = -1
 
 
-def fill_lanes(sizes: np.ndarray, limit: int) -> list[list[int]]:
+def fill_lanes(sizes: np.ndarray, limit: int, width: int = LANE_TOKENS) -> list[list[int]]:
     """Share out rows, whose `sizes` have one column for each side (source, target). No lane exceeds `limit`."""
     fullest_side = sizes.sum(0).argmax()
-    count = max(1, int(sizes[:, fullest_side].sum() // min(max(LANE_TOKENS, sizes.max()), limit)))
+    count = max(1, int(sizes[:, fullest_side].sum() // min(max(width, sizes.max()), limit)))
     while count < len(sizes):
         lane_of, loads = _balance(sizes, count)
         if loads.max() <= limit:

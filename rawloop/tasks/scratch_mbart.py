@@ -11,9 +11,9 @@ from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGener
 
 from rawloop.data.cache import Columns, Rows, cached_rows
 from rawloop.data.prepare import spread
+from rawloop.run.models import scratch_heads
 
 TOKENIZER_SAMPLE_ROWS = 100_000
-HEAD_WIDTH = 64
 
 
 def train_tokenizer(texts: Rows, vocab_size: int) -> Any:
@@ -43,7 +43,7 @@ def train_tokenizer(texts: Rows, vocab_size: int) -> Any:
 
 
 def compact_mbart(vocab_size: int, *, width: int, layers: int, dropout: float, max_length: int) -> Any:
-    heads = width // HEAD_WIDTH if width % HEAD_WIDTH == 0 else 1
+    heads = scratch_heads(width)
     config = MBartConfig(
         vocab_size=vocab_size,
         d_model=width,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rawloop.batches import Batch, to_device
 from rawloop.data.cache import Rows
 from rawloop.loss import vocab_loss
+from rawloop.run.models import positions_of
 from rawloop.tasks.head import has_plain_head, head_bias, skip_head
 from rawloop.tasks.lanes import EMPTY, fill_lanes, lane_mask, lay_out
 
@@ -33,7 +34,7 @@ class Seq2SeqLoss(nn.Module):
     def __init__(self, model: Any, *, pad_id: int, start_id: int, label_smoothing: float = 0.0) -> None:
         super().__init__()
         self.model, self.pad_id, self.start_id, self.label_smoothing = model, pad_id, start_id, label_smoothing
-        self.lane_limit = getattr(model.config, "max_position_embeddings", None) or 2**31
+        self.lane_limit = positions_of(model.config)
         self.packed = self.chunked = False
         self._probe()
 

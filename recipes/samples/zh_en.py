@@ -34,7 +34,7 @@ PLACES = [
 ]
 
 
-def pairs() -> list[tuple[str, str]]:
+def pairs() -> list[list[str]]:
     """Return 2,250 distinct pairs. Word order differs between the two sides, and English verbs must agree."""
     result = []
     for (who, subject), (does, verb), (where, place) in product(PEOPLE, ACTIONS, PLACES):
@@ -48,5 +48,5 @@ def pairs() -> list[tuple[str, str]]:
             (f"{who}不想{where}{does}。", f"{subject} {do} not want to {verb}{place}."),
             (f"{who}经常{where}{does}吗？", f"{do} {subject} often {verb}{place}?"),
         ]
-        result += [(chinese, english[0].upper() + english[1:]) for chinese, english in sentences]
+        result += [[chinese, english[0].upper() + english[1:]] for chinese, english in sentences]
     return result

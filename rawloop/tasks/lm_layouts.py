@@ -1,0 +1,186 @@
+"""The layouts of language-model data: from records to examples, each a JSON value that is ready to tokenise."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from rawloop.data.cache import Columns, Rows, cached_rows
+from rawloop.data.chat import as_messages
+from rawloop.data.columns import Column, loosely
+from rawloop.data.files import find_files, read_lines, suffix_of
+from rawloop.data.labels import as_label, class_number
+from rawloop.data.prepare import as_list, as_text, converted_rows, source_key
+from rawloop.data.records import Source, field_names
+from rawloop.data.templates import fill, parse_filter, template_fields
+from rawloop.errors import UsageError
+from rawloop.run.flags import Flags, refuse_unused
+from rawloop.run.settings import flag
+
+Layout = Literal["auto", "blocks", "text", "input_ids", "prompt_completion", "messages", "turns"]
+TEXT_NAMES = ("text", "content", "document")
+# Fields that give a layout away, and the formats that go with them. The first that fits wins.
+PAIR_FORMATS = {
+    ("prompt", "completion"): ("{prompt}", "{completion}"),
+    ("prompt", "response"): ("{prompt}", "{response}"),
+    ("instruction", "input", "output"): ("{instruction}\n{input}\n", "{output}"),
+    ("instruction", "output"): ("{instruction}\n", "{output}"),
+}
+PIECE_CHARS = 20_000
+
+
+@dataclass
+class LayoutFlags(Flags):
+    layout: Layout = flag("auto", "By default recognised from the fields and the format flags.", fixed=True)
+    text_format: str | None = flag(None, r"Each row's text, such as 'topic: {label}\n{text}'.", fixed=True)
+    prompt_format: str | None = flag(None, "The part of each row that is read but not trained.", fixed=True)
+    completion_format: str | None = flag(None, "The part that is trained.", fixed=True)
+    turn_markers: tuple[str, ...] = flag((), "Text is cut into turns before each of these.", fixed=True)
+    reply_marker: str | None = flag(None, "The turns that start with this are trained.", fixed=True)
+    row_filter: str | None = flag(None, "Keep only some rows, such as 'label >= 0.5'.", fixed=True)
+    label_names: tuple[str, ...] = flag((), "What a format's {label} says for 0, 1, ...", fixed=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for first, second in (("prompt_format", "completion_format"), ("turn_markers", "reply_marker")):
+            if bool(getattr(self, first)) != bool(getattr(self, second)):
+                raise UsageError(f"--{first} and --{second} go together. Give both.")
+        if self.layout == "turns" and not self.turn_markers:
+            raise UsageError("--layout turns needs --turn_markers and --reply_marker.")
+        if self.prompt_format:
+            refuse_unused(self, "beside --prompt_format", "text_format", "turn_markers")
+        if self.layout not in ("auto", "prompt_completion"):
+            refuse_unused(self, f"with --layout {self.layout}", "prompt_format")
+        if self.layout not in ("auto", "turns"):
+            refuse_unused(self, f"with --layout {self.layout}", "turn_markers")
+        if self.layout in ("input_ids", "messages", "prompt_completion"):
+            refuse_unused(self, f"with --layout {self.layout}", "text_format")
+        formats = "".join(filter(None, [self.text_format, self.prompt_format, self.completion_format]))
+        if "label" not in template_fields(formats):
+            refuse_unused(self, "unless a format holds {label}", "label_names")
+
+
+def read_examples(source: Source, args: LayoutFlags) -> tuple[str, Rows]:
+    """Return a source's layout, and its rows with one column, `example`."""
+    names = field_names(source)
+    known = {loosely(name) for name in names}
+    layout = _recognise(args, known)
+    if _is_plain_text(source, args, layout, known):
+        return "blocks", cached_rows(["plain text", source_key(source)], partial(_plain_pieces, source))
+
+    convert: Callable[[dict[str, Any], str], Any]
+    if layout == "input_ids":
+        fields, convert = ["input_ids", *(["labels"] if "labels" in known else [])], _token_ids
+    elif layout == "messages":
+        fields = ["conversations" if "conversations" in known and "messages" not in known else "messages"]
+        convert = partial(_conversation, fields[0])
+    else:
+        formats = _formats(args, layout, known, f"{source.path} has {', '.join(map(repr, names[:20]))}")
+        fields = [name for text in formats for name in template_fields(text)]
+        convert = partial(_formatted, args, layout, formats)
+
+    filter_field, passes = parse_filter(args.row_filter) if args.row_filter else (None, None)
+    named_by = "text_format" if args.text_format else "prompt_format" if args.prompt_format else "layout"
+    columns = {name: Column(named_by, name) for name in fields}
+    if filter_field:
+        columns.setdefault(filter_field, Column("row_filter", filter_field))
+
+    def example(record: dict[str, Any], where: str) -> dict[str, str] | str:
+        if passes and filter_field and not passes(record[filter_field], where):
+            return "left out by --row_filter"
+        value = convert(record, where)
+        return {"example": json.dumps(value, ensure_ascii=False)} if value else "dropped for an empty text"
+
+    key = [layout, {name: getattr(args, name) for name in LayoutFlags.__annotations__}]
+    return layout, converted_rows(source, columns, example, key)
+
+
+def _recognise(args: LayoutFlags, known: set[str]) -> str:
+    if args.layout != "auto":
+        return args.layout
+    by_flags = {"prompt_completion": args.prompt_format, "turns": args.turn_markers, "text": args.text_format}
+    by_fields = {
+        "input_ids": "input_ids" in known,
+        "messages": known & {"messages", "conversations"},
+        "prompt_completion": any(known.issuperset(fields) for fields in PAIR_FORMATS),
+    }
+    return next((layout for layout, fits in [*by_flags.items(), *by_fields.items()] if fits), "blocks")
+
+
+def _is_plain_text(source: Source, args: LayoutFlags, layout: str, known: set[str]) -> bool:
+    if layout != "blocks" or source.is_dataset or args.text_format or args.row_filter or known & set(TEXT_NAMES):
+        return False
+    return all(suffix_of(path) in (".txt", ".md", "") for path in find_files(source.path, source.flag))
+
+
+def _formats(args: LayoutFlags, layout: str, known: set[str], found: str) -> tuple[str, ...]:
+    if layout == "prompt_completion":
+        if args.prompt_format and args.completion_format:
+            return args.prompt_format, args.completion_format
+        options = [formats for fields, formats in PAIR_FORMATS.items() if known.issuperset(fields)]
+    else:
+        options = [(args.text_format,)] if args.text_format else [(f"{{{n}}}",) for n in TEXT_NAMES if n in known]
+    if not options:
+        raise UsageError(
+            f"Cannot tell what to train on: {found}. Expected text, input_ids, messages, or prompt and completion. "
+            "For other fields give --text_format, or --prompt_format and --completion_format."
+        )
+    return options[0]
+
+
+def _formatted(args: LayoutFlags, layout: str, formats: tuple[str, ...], record: dict[str, Any], where: str) -> Any:
+    """Return segments of `[text, is trained, is followed by EOS]`, which are tokenised one by one."""
+    # White space between a prompt and its completion is the user's to choose.
+    strip = layout != "prompt_completion"
+    texts = {
+        name: as_text(record[name], name, where, strip=strip) for text in formats for name in template_fields(text)
+    }
+    if args.label_names:
+        texts["label"] = args.label_names[class_number(as_label(record["label"], where), args.label_names, where)]
+    content = [name for name in template_fields(formats[-1]) if not (name == "label" and args.label_names)]
+    if content and not any(texts[name].strip() for name in content):
+        return None
+    *prompt, text = (fill(template, texts) for template in formats)
+    if layout != "turns":
+        return [*([part, False, False] for part in prompt), [text, True, True]]
+    markers = "|".join(map(re.escape, [*args.turn_markers, str(args.reply_marker)]))
+    turns = [turn.strip() for turn in re.split(f"(?={markers})", text.replace("\xa0", " ")) if turn.strip()]
+    return [[turn, *[turn.startswith(str(args.reply_marker))] * 2] for turn in turns]
+
+
+def _conversation(field: str, record: dict[str, Any], where: str) -> Any:
+    return as_messages(as_list(record[field], field, where), where)
+
+
+def _token_ids(record: dict[str, Any], where: str) -> Any:
+    tokens = as_list(record["input_ids"], "input_ids", where)
+    labels = as_list(record["labels"], "labels", where) if record.get("labels") is not None else tokens
+    if len(labels) != len(tokens):
+        raise UsageError(f"{where}: {len(tokens)} input_ids but {len(labels)} labels. Labels are not shifted.")
+    for name, values, allowed in (("input_ids", tokens, ()), ("labels", labels, (-100,))):
+        if wrong := [v for v in values if type(v) is not int or not (0 <= v < 2**31 or v in allowed)]:
+            raise UsageError(f"{where}: {name} holds {wrong[0]!r}, which is not a token number.")
+    return tokens and [tokens, labels]
+
+
+def _plain_pieces(source: Source, counts: Counter[str]) -> Iterator[Columns]:
+    """Each file is one document. It is cut for tokenising where a word ends a line, which changes no token."""
+
+    def piece(lines: list[str], last: bool) -> Columns:
+        return {"example": [json.dumps([["".join(lines), True, last]], ensure_ascii=False)]}
+
+    for path in find_files(source.path, source.flag):
+        lines: list[str] = []
+        size, seen_text = 0, False
+        for number, line in enumerate(read_lines(path, source.encoding)):
+            lines.append("\n" + line if number else line)
+            size, seen_text = size + len(line), seen_text or bool(line.strip())
+            if size >= PIECE_CHARS and line[-1:].strip():
+                yield piece(lines, last=False)
+                lines, size = [], 0
+        if not seen_text:
+            raise UsageError(f"{path} is empty.")
+        yield piece(lines, last=True)

@@ -1,0 +1,276 @@
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+from launch import CAUSAL_LM, read_jsonl, refused, train
+from tiny import WORDS, byte_tokenizer, random_pairs, tiny_config, write_jsonl
+
+from rawloop import UsageError
+from rawloop.data.chat import encode_chat, end_of_turn
+from rawloop.data.templates import fill
+from rawloop.recipes.causal_lm import Args
+from rawloop.recipes.samples import reviews
+from rawloop.tasks import lm_data, lm_layouts
+from rawloop.tasks.causal_lm import CausalLoss
+
+
+def marked(tokens, trained, tokenizer):
+    """Decode, with what is trained in square brackets."""
+    pieces = [
+        f"[{tokenizer.decode([t])}]" if on else tokenizer.decode([t]) for t, on in zip(tokens, trained, strict=True)
+    ]
+    return "".join(pieces).replace("][", "")
+
+
+@pytest.fixture
+def read(gpt2_folder, tmp_path):
+    def load(content, name="rows.jsonl", **flags):
+        path = tmp_path / name
+        path.write_text(content) if isinstance(content, str) else write_jsonl(path, content)
+        args = Args(model_name_or_path=str(gpt2_folder), data_path=str(path), eval_fraction=0, **flags)
+        rows, _, tokenizer, _ = lm_data.load_data(args)
+        masks = [[at > 0 and label != -100 for at, label in enumerate(labels)] for labels in rows["labels"]]
+        assert rows["targets"].scalars().tolist() == [sum(mask) for mask in masks]
+        load.counts = {what: count for what, count in rows.counts.items() if count}
+        return [marked(*row, tokenizer) for row in zip(rows["input_ids"], masks, strict=True)]
+
+    return load
+
+
+CHAT = [{"role": "user", "content": "ba"}, {"role": "assistant", "content": "be"}]
+TURNS = {"turn_markers": ("<usr>", "<sys>"), "reply_marker": "<bot>", "add_bos": False}
+
+
+@pytest.mark.parametrize(
+    ("record", "flags", "expected"),
+    [
+        ({"prompt": "ba:", "completion": " be", "text": "x"}, {}, "<s>ba:[ be</s>]"),
+        ({"instruction": "ba", "input": "", "output": "be"}, {}, "<s>ba\n[be</s>]"),
+        ({"instruction": "ba", "input": "bi", "output": "be"}, {}, "<s>ba\nbi\n[be</s>]"),
+        (
+            {"q": "{a}", "all": [{"a": 7}]},
+            {"prompt_format": r"{{{q}\n", "completion_format": "{all.0.a}"},
+            "<s>{{a}\n[7</s>]",
+        ),
+        ({"text": " ba "}, {"layout": "text", "add_eos": False}, "<s>[ba]"),
+        (
+            {"text": "ba", "label": 1},
+            {"text_format": "{label}: {text}", "label_names": ("no", "yes")},
+            "<s>[yes: ba</s>]",
+        ),
+        ({"messages": CHAT}, {}, "User:\nba\nAssistant:\n[be</s>]\n"),
+        (
+            {"conversations": [{"from": "human", "value": "ba"}, {"from": "gpt", "value": "be"}]},
+            {},
+            "User:\nba\nAssistant:\n[be</s>]\n",
+        ),
+        (
+            {"text": "<sys> a\n<usr>\xa0b <bot> c.\n<usr>d<bot>e!"},
+            TURNS,
+            "<sys> a<usr> b[<bot> c.</s>]<usr>d[<bot>e!</s>]",
+        ),
+        ({"input_ids": [1, 67, 68, 2]}, {}, "<s>[ab</s>]"),
+        ({"input_ids": [1, 67, 68, 2], "labels": [-100, -100, 68, -100]}, {}, "<s>a[b]</s>"),
+    ],
+)
+def test_each_layout_trains_just_what_it_should(record, flags, expected, read):
+    assert read([record], **flags) == [expected]
+
+
+def test_a_table_is_recognised_by_its_header_even_in_a_txt_file(read):
+    assert read("Prompt\tCompletion\nba\tbe\n", "a.txt") == ["<s>ba[be</s>]"]
+    assert read('input_ids\n"[1, 67, 68]"\n', "a.csv") == ["<s>[ab]"]
+
+
+@pytest.mark.parametrize("length", [8, 9, 100])
+def test_plain_text_becomes_blocks_of_the_very_tokens_of_the_whole_file(length, read, monkeypatch):
+    monkeypatch.setattr(lm_layouts, "PIECE_CHARS", 10)
+    text = "ba be,\n\nbi; bo \n  bu\tda\n\n\nde di\n" * 3 + "do"
+    tokenizer = byte_tokenizer()
+    tokens = tokenizer(text + "</s><s>", add_special_tokens=False)["input_ids"]
+    blocks = [tokens[start : start + length] for start in range(0, len(tokens) - 1, length)]
+    assert read(text, "a.txt", max_length=length) == [marked(b, [0, *[1] * (len(b) - 1)], tokenizer) for b in blocks]
+
+
+def test_rows_of_text_are_joined_into_blocks(read):
+    assert read([{"text": "ba be"}, {"text": "bi"}], max_length=4) == ["ba[ be</s><s>]", "bi[</s><s>]"]
+
+
+def test_cut_filtered_and_untrainable_rows_are_counted(read):
+    rows = [
+        {"prompt": "ba ba", "completion": " be be be be", "score": 1},
+        {"prompt": "ba ba ba ba ba ba", "completion": " be", "score": "0.5"},
+        {"prompt": "ba", "completion": "be", "score": 0.2},
+        {"prompt": "ba", "completion": " ", "score": 1},
+    ]
+    flags = {"max_length": 6, "row_filter": "score>=0.5"}
+    assert read(rows, **flags) == ["<s>ba ba[ be be be]"]
+    assert read.counts == {
+        "left out by --row_filter": 1,
+        "dropped for an empty text": 1,
+        "cut to 6 tokens": 2,
+        "dropped with nothing to train within 6 tokens": 1,
+    }
+    assert read(rows, **flags, truncate="prompt") == ["<s>ba[ be be be be]", "<s>ba ba ba[ be</s>]"]
+    with pytest.raises(UsageError, match="No row is left"):
+        read(rows[1:2], max_length=6)
+
+
+@pytest.mark.parametrize(
+    ("record", "flags", "message"),
+    [
+        ({"question": "a", "answer": "b"}, {}, "Cannot tell what to train on.*'question', 'answer'"),
+        ({"text": "a"}, {"text_format": "{text.__class__}"}, "no column 'text.__class__' for --text_format"),
+        ({"text": "a"}, {"row_filter": "__import__('os')"}, "expected a column"),
+        ({"text": "a"}, {"row_filter": "text > 1"}, "line 1: --row_filter cannot compare"),
+        (
+            {"text": "a", "label": 2},
+            {"text_format": "{label}{text}", "label_names": ("a", "b")},
+            "line 1: the label '2'",
+        ),
+        ({"input_ids": [1, 2], "labels": [2]}, {}, "line 1: 2 input_ids but 1 labels"),
+        ({"input_ids": [1, 2.5]}, {}, "2.5, which is not a token"),
+        ({"input_ids": [1, 9999]}, {}, "beyond the model's vocabulary"),
+        ({"messages": [{"role": "user"}]}, {}, "line 1: message 1 needs"),
+        ({"messages": CHAT[:1]}, {}, "No row is left"),
+        ({"messages": CHAT}, {"add_eos": False}, "--add_eos has no effect"),
+    ],
+)
+def test_bad_rows_are_named(record, flags, message, read):
+    with pytest.raises(UsageError, match=message):
+        read([record], **flags)
+
+
+def test_a_value_that_looks_like_a_field_stays_text():
+    assert fill(r"{a}\n{b}\n{a}", {"a": r"{b}\n", "b": ""}) == "{b}\\n\n{b}\\n"
+
+
+def template(turn, start=""):
+    return start + "{% for m in messages %}" + turn + "{% endfor %}"
+
+
+TEMPLATES = {
+    "role tags and a default system prompt": (
+        template("{{ '<start>' + m.role + '\n' + m.content + '<end>\n' }}", "<start>system\nassistant<end>"),
+        "<end>",
+    ),
+    "its own BOS, and trimming": (
+        template("<start>{{ m.role }}:{{ m.content | trim }}<end>", "{{ bos_token }}"),
+        "<end>",
+    ),
+    "a space before EOS": (
+        template("{{ bos_token + '(I) ' + m.content + ' (/I)' if m.role == 'user' else m.content + ' ' + eos_token }}"),
+        " </s>",
+    ),
+    "the last turn rendered differently": (
+        template("<start>{{ m.role }}:{{ '(thinks)' if loop.last else '' }}{{ m.content }}<end>"),
+        "<end>",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_only_replies_and_their_end_of_turn_are_trained(name):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<start>", "<end>"]})
+    tokenizer.chat_template, closing = TEMPLATES[name]
+    turns = ["assistant", "assistant", "好 ba", "好 ba", "again", "ke"]  # replies that also occur elsewhere
+    messages = [{"role": ["user", "assistant"][at % 2], "content": text} for at, text in enumerate(turns)]
+    tokens, trained = encode_chat(messages, tokenizer)
+    assert tokens == tokenizer.apply_chat_template(messages)["input_ids"]
+    targets = tokenizer.decode([token for token, on in zip(tokens, trained, strict=True) if on])
+    assert targets == "".join(reply + closing for reply in turns[1::2])
+    assert tokenizer.decode([end_of_turn(tokenizer)]) == closing.strip()
+
+
+def test_a_template_that_cannot_teach_stopping_is_refused():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = template("{{ m.role }}: {{ m.content }}. ")
+    with pytest.raises(UsageError, match="could not learn to stop"):
+        encode_chat(CHAT, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "packed", "chunked"),
+    [
+        ("llama", {}, True, True),
+        ("llama", {"tie_word_embeddings": True}, True, True),
+        ("gpt2", {}, True, True),
+        ("phi", {}, True, True),  # its head has a bias
+        ("mistral", {"sliding_window": 6}, True, True),
+        ("gemma2", {"sliding_window": 6}, True, False),  # it caps its logits
+        ("granite", {"logits_scaling": 4.0}, True, False),
+        ("bloom", {}, False, True),  # it takes no positions
+        ("mamba", {}, False, True),  # its state would carry over
+    ],
+)
+def test_each_family_gets_its_own_loss_and_gradients(family, options, packed, chunked):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **options))
+    if model.get_output_embeddings().bias is not None:
+        torch.nn.init.normal_(model.get_output_embeddings().bias)
+    stock, wrapper = copy.deepcopy(model), CausalLoss(model)
+    assert (wrapper.packed, wrapper.chunked) == (packed, chunked)
+    tokens = [torch.randint(50, (length,)) for length in (2, 30, 9, 41, 17, 60)]
+    labels = [row.masked_fill(torch.arange(len(row)) % 5 > 2, -100) for row in tokens]
+    data = {"input_ids": [row.numpy() for row in tokens], "labels": [row.numpy() for row in labels]}
+    batch = wrapper.collate(data, list(range(6)))
+    assert len(batch["input_ids"]) == (1 if packed else 6)
+
+    sums = [
+        stock(row[None], labels=y[None]).loss * (y[1:] != -100).sum() for row, y in zip(tokens, labels, strict=True)
+    ]
+    ours, theirs = wrapper(batch) / batch["targets"], sum(sums) / batch["targets"]
+    torch.testing.assert_close(ours, theirs)
+    (ours + theirs).backward()
+    grads = [{name: parameter.grad for name, parameter in m.named_parameters()} for m in (model, stock)]
+    torch.testing.assert_close(*grads, atol=2e-5, rtol=1e-4)
+    with torch.no_grad():
+        before = wrapper.eval()(batch)
+        torch.testing.assert_close(before, torch.stack(sums))
+        data["input_ids"][3] = data["input_ids"][3][::-1]
+        changed = wrapper(wrapper.collate(data, list(range(6)))) != before
+    assert changed.tolist() == [False, False, False, True, False, False]
+
+
+def test_a_model_that_sees_the_future_is_refused():
+    with pytest.raises(UsageError, match="not a causal model"):
+        CausalLoss(transformers.AutoModelForCausalLM.from_config(tiny_config("bert")))
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_model_that_has_memorised_four_rows_stops_by_itself(chat, gpt2_folder, tmp_path):
+    """Padding is EOS here; and in the chat, turns end with another token, which the export must stop at."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt2_folder, pad_token="</s>")
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role + ':' + m.content }}<s>{% endfor %}"
+    tokenizer.chat_template += "{{ 'assistant:' if add_generation_prompt else '' }}"
+    tokenizer.save_pretrained(tmp_path / "start")
+    transformers.AutoModelForCausalLM.from_pretrained(gpt2_folder).save_pretrained(tmp_path / "start")
+    pairs = [(word, pair["en"]) for word, pair in zip(WORDS, random_pairs(4, longest=6), strict=False)]
+    chats = [[{"role": "user", "content": ask}, {"role": "assistant", "content": reply}] for ask, reply in pairs]
+    rows = [{"messages": c} for c in chats] if chat else [{"prompt": ask, "completion": reply} for ask, reply in pairs]
+    data = write_jsonl(tmp_path / "four.jsonl", rows)
+    flags = {"model_name_or_path": tmp_path / "start", "data_path": data, "eval_data_path": data, "num_samples": 4}
+    train(CAUSAL_LM, flags | {"max_steps": 120, "learning_rate": 1e-2, "output_dir": tmp_path / "run"})
+    samples = read_jsonl(tmp_path / "run" / "samples.jsonl")
+    assert [(row["text"], row["stopped"]) for row in samples] == [(reply, True) for _, reply in pairs]
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")
+    inputs = tokenizer(samples[1]["prompt"], add_special_tokens=False, return_tensors="pt")
+    reply = model.generate(**inputs, max_new_tokens=30)[0, inputs["input_ids"].shape[1] :]
+    assert tokenizer.decode(reply) == pairs[1][1] + ("<s>" if chat else "</s>")
+
+
+def test_an_encoder_decoder_is_sent_to_its_own_recipe(translate_flags, tmp_path):
+    assert "see mbart_translate" in refused(CAUSAL_LM, translate_flags | {"text_format": "{en}"}, cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_with_no_arguments_it_writes_the_review_that_was_asked_for(tmp_path):
+    train(CAUSAL_LM, {}, cwd=tmp_path)
+    (folder,) = tmp_path.glob("runs/*")
+    assert json.loads((folder / "results.json").read_text())["eval_perplexity"] < 2
+    for sample in read_jsonl(folder / "samples.jsonl")[-3:]:
+        row = {"prompt": sample["prompt"].removeprefix("<s>"), "completion": sample["text"]}
+        assert sample["stopped"] and row in reviews.prompts_and_completions()

@@ -1,0 +1,165 @@
+import json
+
+import pytest
+import torch
+import transformers
+from launch import CAUSAL_LM, CLASSIFY, DIRECTOR, GENERATE, TAG_TOKENS, TRANSLATE, read_jsonl, refused, train
+from tiny import tiny_config, write_jsonl
+
+from rawloop.recipes.samples import reviews
+from rawloop.tasks.causal_lm import continue_prompts
+from rawloop.tasks.steering import dexperts_decoding, director_decoding
+
+PROMPTS = [[5, 6, 7, 8], [9]]
+
+
+def random_model(seed):
+    config = tiny_config("gpt2", initializer_range=0.5)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.generation_config.eos_token_id = None
+    return model
+
+
+def decode_slowly(scores_after, prompt):
+    """Greedy, one prompt at a time, with no cache and no padding."""
+    tokens = torch.tensor([prompt])
+    for _ in range(8):
+        tokens = torch.cat([tokens, scores_after(tokens).argmax()[None, None]], dim=1)
+    return tokens[0, len(prompt) :].tolist()
+
+
+@torch.no_grad()
+def test_dexperts_follows_its_formula_among_the_base_models_candidates():
+    models = [random_model(seed) for seed in range(3)]
+
+    def scores_after(tokens):
+        base, expert, anti = (model(tokens).logits[0, -1] for model in models)
+        return (base + 1.5 * (expert - anti)).masked_fill(base < base.topk(5).values[-1], -torch.inf)
+
+    with dexperts_decoding(*models, alpha=1.5, top_k=5, top_p=1.0) as processors:
+        steered = continue_prompts(models[0], PROMPTS, max_new_tokens=8, logits_processor=processors)
+    assert steered == [decode_slowly(scores_after, prompt) for prompt in PROMPTS]
+    assert steered != continue_prompts(models[0], PROMPTS, max_new_tokens=8)
+
+
+@pytest.mark.parametrize("toward", [0, 1])
+@torch.no_grad()
+def test_director_follows_its_formula(toward):
+    model, head = random_model(0), torch.nn.Linear(32, 50)
+
+    def scores_after(tokens):
+        output = model(tokens, output_hidden_states=True)
+        chance = head(output.hidden_states[-1][0, -1]).sigmoid()
+        return output.logits[0, -1].softmax(-1) * (chance if toward else 1 - chance) ** 5
+
+    with director_decoding(model, head, toward=toward, gamma=5) as processors:
+        steered = continue_prompts(model, PROMPTS, max_new_tokens=8, logits_processor=processors)
+    assert steered == [decode_slowly(scores_after, prompt) for prompt in PROMPTS]
+    assert steered != continue_prompts(model, PROMPTS, max_new_tokens=8)
+
+
+def generate(**flags):
+    return [json.loads(line) for line in train(GENERATE, flags).splitlines()]
+
+
+def fit(script, folder, rows=None, **flags):
+    quick = {"max_steps": 150, "per_device_train_batch_size": 16, "learning_rate": 5e-3, "do_eval": False}
+    if "model_name_or_path" not in flags:
+        quick |= {"scratch_width": 64, "scratch_layers": 1}
+    data = {"data_path": rows and write_jsonl(folder.with_suffix(".jsonl"), rows), "output_dir": folder}
+    train(script, quick | data | flags)
+    return folder / "model"
+
+
+def shares(texts):
+    """The share of texts that hold a negative opinion, and a positive one."""
+    return [
+        sum(any(word in text for word in words) for text in texts) / len(texts) for words in reviews.OPINIONS.values()
+    ]
+
+
+def sampled(model, **flags):
+    options = {"prompt": ["The soup was", "We found the"], "do_sample": True, "num_samples": 30, "max_new_tokens": 8}
+    return shares([row["text"] for row in generate(model_name_or_path=model, **options, **flags)])
+
+
+@pytest.mark.slow
+def test_a_control_code_steers(tmp_path):
+    model = fit(CAUSAL_LM, tmp_path / "ctrl", reviews.labelled_texts(), text_format=r"topic: {label}\n{text}")
+    assert sampled(model, control_code="negative")[0] > 0.9
+    assert sampled(model, control_code="positive")[1] > 0.9
+
+
+@pytest.mark.slow
+def test_dexperts_steers(gpt2_folder, tmp_path):
+    rows = reviews.numbered_texts()
+    base = fit(CAUSAL_LM, tmp_path / "base", rows, layout="text")
+    tune = {"model_name_or_path": base, "layout": "text", "max_steps": 30}
+    bad, good = (fit(CAUSAL_LM, tmp_path / f"class{n}", rows, row_filter=f"label == {n}", **tune) for n in (0, 1))
+    assert all(0.25 < share < 0.75 for share in sampled(base))
+    assert sampled(base, expert_path=bad, anti_expert_path=good, top_p=0.95)[0] > 0.9
+    assert sampled(base, expert_path=good, anti_expert_path=bad, top_p=0.95)[1] > 0.9
+    flags = {"model_name_or_path": base, "prompt": "a", "expert_path": gpt2_folder, "anti_expert_path": bad}
+    assert "--expert_path: its vocabulary" in refused(GENERATE, flags)
+
+
+@pytest.mark.slow
+def test_with_no_arguments_director_learns_to_steer(tmp_path):
+    train(DIRECTOR, {}, cwd=tmp_path)
+    (model,) = tmp_path.glob("runs/*/model")
+    assert all(0.25 < share < 0.75 for share in sampled(model))
+    assert sampled(model, director_class=0)[0] > 0.9
+    assert sampled(model, director_class=1)[1] > 0.9
+
+    judge = fit(CLASSIFY, tmp_path / "judge")
+    flags = {"do_train": False, "output_dir": model.parent, "director_eval_classifier": judge, "num_samples": 10}
+    train(DIRECTOR, flags)
+    rows = read_jsonl(next(model.parent.glob("eval-*/samples.jsonl")))
+    means = [sum(row["class_1_probability"] for row in rows if row["toward"] == toward) / 10 for toward in (0, 1)]
+    assert means[0] < 0.3 and means[1] > 0.7
+
+
+@pytest.mark.slow
+def test_classification_and_tagging_exports(tmp_path):
+    texts = ["The book was dull.", "We found the view really good today."]
+    labels = generate(model_name_or_path=fit(CLASSIFY, tmp_path / "classify"), prompt=texts)
+    assert [row["label"] for row in labels] == ["negative", "positive"]
+    spans = generate(model_name_or_path=fit(TAG_TOKENS, tmp_path / "tag"), prompt=texts)
+    assert [row["spans"] for row in spans] == [[[13, 17, "SPAN", "dull"]], [[18, 29, "SPAN", "really good"]]]
+
+
+def test_a_translation_export_gives_the_runs_own_predictions(translate_flags, tmp_path):
+    data = translate_flags["data_path"]
+    train(TRANSLATE, translate_flags | {"eval_data_path": data, "max_length": 48, "output_dir": tmp_path / "run"})
+    flags = {"model_name_or_path": tmp_path / "run/model", "data_path": data, "text_column": "zh"}
+    train(GENERATE, flags | {"output_path": tmp_path / "out.jsonl"})
+    expected = [
+        {"input": row["source"], "text": row["prediction"]} for row in read_jsonl(tmp_path / "run/predictions.jsonl")
+    ]
+    assert read_jsonl(tmp_path / "out.jsonl") == expected
+    assert "will not be overwritten" in refused(GENERATE, flags | {"output_path": tmp_path / "out.jsonl"})
+    assert "--chat has no effect" in refused(GENERATE, flags | {"chat": True})
+
+
+def test_plain_and_chat_continuations_equal_stock_generate(gpt2_folder, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(gpt2_folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt2_folder)
+    tokenizer.chat_template = "<s>ko {{ messages[0].content }} ku"
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+
+    def stock(text):
+        inputs = tokenizer(text, return_tensors="pt")
+        tokens = model.generate(**inputs, max_new_tokens=5)[0, inputs["input_ids"].shape[1] :]
+        return tokenizer.decode(tokens, skip_special_tokens=True)
+
+    (tmp_path / "inputs.txt").write_text("ba, be bi\nbo\n")
+    flags = {"model_name_or_path": tmp_path, "max_new_tokens": 5}
+    assert [row["text"] for row in generate(**flags, data_path=tmp_path / "inputs.txt")] == [
+        stock("ba, be bi"),
+        stock("bo"),
+    ]
+    assert generate(**flags, prompt="ba, be", chat=True) == [{"input": "ba, be", "text": stock("ko ba, be ku")}]
+    assert "director_head.safetensors" in refused(GENERATE, flags | {"prompt": "ba", "director_class": 1})
+    assert "--temperature has no effect" in refused(GENERATE, flags | {"prompt": "ba", "temperature": 0.5})
