@@ -27,7 +27,8 @@ def options(description, *positional, **numbers):
 
 def recipe_command(recipe, folder, flags):
     plain = {"eval_fraction": 0, "mixed_precision": "no", "logging_steps": 1, "output_dir": folder / "run"}
-    return [sys.executable, RECIPES / recipe, *(f"--{name}={value}" for name, value in (plain | flags).items())]
+    words = [f"--{name}={value}" for name, value in (plain | flags).items() if value is not None]
+    return [sys.executable, RECIPES / recipe, *words]
 
 
 def run_recipe(recipe, folder, flags, lengths, batch_size, steps, threads):

@@ -141,7 +141,7 @@ def load_checkpoint(
     with torch.no_grad():
         for file, tensors in weights.items():
             for name, tensor in tensors.items():
-                tensor.copy_(read_tensor(file, name, like=tensor))
+                tensor.copy_(read_tensor(file, name, like=tensor, copy=False))
     for name, item in (state or {}).items():
         item.load_state_dict(from_json(tree["state"][name], partial(read_tensor, folder / STATE_TENSORS)))
     return manifest["step"]

@@ -2,10 +2,11 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -24,6 +25,7 @@ def ddp_setup(*, timeout: float = 1800) -> tuple[int, int, torch.device]:
 
     Without torchrun the world is this one process. A collective fails after waiting `timeout` seconds.
     """
+    _ask_for_huge_pages()
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if dist.is_initialized():
         rank, world = rank_and_world()
@@ -37,6 +39,16 @@ def ddp_setup(*, timeout: float = 1800) -> tuple[int, int, torch.device]:
         backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=wait, device_id=device_id)
     return rank, world, device
+
+
+def _ask_for_huge_pages() -> None:
+    """Large CPU tensors get fresh memory at every step, and faulting it in 4 KB at a time is slow.
+
+    torch reads this when it makes its first tensor, so it has no effect after that.
+    """
+    with suppress(OSError):
+        if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def _fresh_store(store: dist.Store, rank: int, world: int, timeout: float) -> dist.Store:
@@ -170,22 +182,33 @@ def repeated_blocks(net: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-def shard(net: nn.Module, device: torch.device) -> nn.Module:
+def shard(
+    net: nn.Module, device: torch.device, *, dtype: torch.dtype | None = None, keep_whole: Iterable[nn.Parameter] = ()
+) -> nn.Module:
     """Shard `net` in place with FSDP2, one group for each block and one for the rest. Every rank must call it.
 
-    Each block moves to `device` as it is sharded. Build the optimizer afterwards: the parameters are replaced.
+    Each block moves to `device`, and its weights to `dtype`, only as it is sharded, so weights that are still mapped
+    from their file are never all in memory. FSDP leaves `keep_whole` alone and does not reduce their gradients, which
+    suits `lomo_backward`. Build the optimizer afterwards: the parameters are replaced.
     """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     if device.type == "mps":
         raise UsageError("fsdp does not run on Apple MPS. Leave it out.")
-    mesh = init_device_mesh(device.type, (rank_and_world()[1],))
+    mesh, whole = init_device_mesh(device.type, (rank_and_world()[1],)), set(keep_whole)
     for module in [*repeated_blocks(net), net]:
-        fully_shard(module, mesh=mesh)
+        for weight in module.parameters():
+            if not is_sharded(weight):
+                weight.data = weight.data.to(device, dtype if weight.is_floating_point() else None)
+        fully_shard(module, mesh=mesh, ignored_params=whole)
     return net
 
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this is a DTensor; importing that class just to ask would add a second to every start."""
     return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rawloop.errors import UsageError
+from rawloop.factors import factors_of
 
 IGNORE = -100
 # Logits held at once. Each slice reads the whole vocabulary matrix again, so smaller is not free.
@@ -20,19 +21,25 @@ def vocab_loss(
     *,
     bias: Tensor | None = None,
     label_smoothing: float = 0.0,
+    cap: float | None = None,
     chunk_rows: int | None = None,
 ) -> Tensor:
     """Return the summed cross-entropy of `hidden @ weight.T + bias` against `targets`, never holding all the logits.
 
-    Targets of -100 count for nothing, but still cost time: select the rows that matter first. Follows autocast. The
-    gradients are worked out during the forward, so the result can be backpropagated only once.
+    Targets of -100 count for nothing, but still cost time: select the rows that matter first. Follows autocast. A
+    token whose loss is above `cap` counts as `cap`, and so has no gradient.
     """
     if hidden.shape[:-1] != targets.shape:
         raise UsageError(f"hidden {tuple(hidden.shape)} needs one target a row, but got {tuple(targets.shape)}.")
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     chunk_rows = chunk_rows or rows_per_chunk(weight)
-    options = (label_smoothing, chunk_rows, dtype, torch.is_grad_enabled())
+    factors = factors_of(weight) if dtype == weight.dtype and torch.is_grad_enabled() else None
+    if factors is not None:
+        factors.expected_size += targets.numel() * sum(weight.shape)
+        if targets.numel() < weight.shape[1]:  # all the logits are smaller than the gradient that they stand for
+            chunk_rows = weight.shape[1]
+    options = (label_smoothing, cap, chunk_rows, dtype, torch.is_grad_enabled(), factors)
     with torch.autocast(device, enabled=False):
         return _VocabLoss.apply(hidden.reshape(-1, hidden.shape[-1]), weight, bias, targets.reshape(-1), options)
 
@@ -52,8 +59,9 @@ def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, *, bias: Tenso
 class _VocabLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: Any) -> Tensor:
-        smoothing, chunk_rows, dtype, training = options
+        smoothing, cap, chunk_rows, dtype, training, ctx.factors = options
         wants_hidden, wants_weight, wants_bias = (training and wanted for wanted in ctx.needs_input_grad[:3])
+        as_factors = wants_weight and ctx.factors is not None and len(hidden) < min(weight.shape[1], chunk_rows + 1)
         wide = torch.promote_types(dtype, torch.float32)
         matrix, vocabulary = weight.to(dtype), len(weight)
         pieces = max(1, -(-len(hidden) // chunk_rows))
@@ -80,7 +88,10 @@ class _VocabLoss(torch.autograd.Function):
             if smoothing:
                 aimed = (1 - smoothing) * aimed + smoothing * logits.mean(1, keepdim=True)
             normaliser = logits.exp_().sum(1, keepdim=True)
-            total += ((normaliser.log() - aimed) * counted).sum()
+            losses = normaliser.log() - aimed
+            total += ((losses if cap is None else losses.clamp(max=cap)) * counted).sum()
+            if cap is not None:
+                counted = counted & (losses <= cap)
             if not (wants_hidden or wants_weight or wants_bias):
                 continue
 
@@ -93,7 +104,9 @@ class _VocabLoss(torch.autograd.Function):
             grad = grad.to(dtype)
             if wants_hidden:
                 hidden_grads.append(grad @ matrix)
-            if wants_weight and weight_grad is None:
+            if as_factors:
+                weight_grad = grad
+            elif wants_weight and weight_grad is None:
                 weight_grad = (grad.T @ rows).to(wide)
             elif weight_grad is not None and dtype == wide:
                 weight_grad.addmm_(grad.T, rows)
@@ -101,13 +114,22 @@ class _VocabLoss(torch.autograd.Function):
                 weight_grad += grad.T @ rows
 
         ctx.grads = [torch.cat(hidden_grads).to(wide) if wants_hidden else None, weight_grad, bias_grad]
+        ctx.rows = hidden.detach().to(dtype) if as_factors else None
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.grads is None:
-            raise RuntimeError("vocab_loss can be backpropagated only once; call it again for a second backward.")
-        # Letting go of them lets autograd keep these very tensors as `.grad` instead of copying them.
-        grads, ctx.grads = ctx.grads, None
-        return (*(None if grad is None else grad.mul_(scale) for grad in grads), None, None)
+            raise RuntimeError("Backward through vocab_loss a second time needs retain_graph=True the first time.")
+        hidden_grad, weight_grad, bias_grad = ctx.grads
+        multiply = torch.mul
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            # Letting go of them lets autograd keep these very tensors as `.grad` instead of copying them.
+            ctx.grads, multiply = None, Tensor.mul_  # type: ignore[assignment]
+        if ctx.rows is not None:
+            weight_grad = ctx.factors.receive(weight_grad, ctx.rows * scale)
+        elif weight_grad is not None:
+            weight_grad = multiply(weight_grad, scale)
+        hidden_grad, bias_grad = (grad if grad is None else multiply(grad, scale) for grad in (hidden_grad, bias_grad))
+        return hidden_grad, weight_grad, bias_grad, None, None

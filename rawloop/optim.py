@@ -80,9 +80,9 @@ def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
         return torch.zeros(())
     whole = [grad for grad in grads if not is_sharded(grad)]
     pieces = [grad.to_local() for grad in grads if is_sharded(grad)]
-    squares = _sum_of_squares(whole) if whole else torch.zeros((), device=pieces[0].device)
+    squares = sum_of_squares(whole) if whole else torch.zeros((), device=pieces[0].device)
     if pieces:
-        shared = _sum_of_squares(pieces)
+        shared = sum_of_squares(pieces)
         mesh = next(grad.device_mesh for grad in grads if is_sharded(grad))
         dist.all_reduce(shared, group=mesh.get_group(mesh.ndim - 1))
         squares = squares + shared
@@ -92,7 +92,7 @@ def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
     return norm
 
 
-def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
+def sum_of_squares(tensors: list[Tensor]) -> Tensor:
     if tensors[0].device.type != "cpu":
         return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).square().sum()
     # The CPU kernel keeps one running fp32 sum, which is 0.2% short on a vocabulary matrix. Row by row it is exact

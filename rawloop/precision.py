@@ -28,18 +28,18 @@ def autocast_dtype(mixed_precision: str, device: torch.device) -> torch.dtype:
     return dtypes[mixed_precision]
 
 
-def count_skip(in_a_row: int, step: int, scaler: torch.amp.GradScaler) -> int:
+def count_skip(in_a_row: int, step: int, loss_scale: float) -> int:
     """Report that `step` had a non-finite gradient, and return the new count of such steps in a row.
 
     Too many end the run. An fp16 scaler that can still back off is only finding its scale, so that does not count.
     """
-    if scaler.is_enabled() and scaler.get_scale() > 1:
-        say(f"step {step}: fp16 overflow at loss scale {scaler.get_scale():g}, update skipped")
+    if loss_scale > 1:
+        say(f"step {step}: fp16 overflow at loss scale {loss_scale:g}, update skipped")
         return in_a_row
     say(f"step {step}: non-finite gradient, update skipped")
     if in_a_row + 1 >= MAX_SKIPS_IN_A_ROW:
         raise UsageError(
             f"The gradient was not finite for {MAX_SKIPS_IN_A_ROW} steps in a row, up to step {step}. "
-            "Try a lower --learning_rate, or --mixed_precision no."
+            "Try a lower --learning_rate, or fp32."
         )
     return in_a_row + 1

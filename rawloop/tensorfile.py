@@ -70,8 +70,8 @@ def read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
         return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
-def read_tensor(path: Path, name: str, like: Any = None) -> Tensor:
-    """Return a copy of one stored tensor; if `like` is sharded and of that shape, only this rank's part of it."""
+def read_tensor(path: Path, name: str, like: Any = None, copy: bool = True) -> Tensor:
+    """Return one stored tensor; if `like` is sharded and of that shape, only this rank's part of it."""
     # Mapping the file afresh each time keeps the pages already read from piling up in memory.
     with safe_open(path, "pt") as file:
         tensor = file.get_tensor(name)
@@ -79,7 +79,7 @@ def read_tensor(path: Path, name: str, like: Any = None) -> Tensor:
             from torch.distributed.tensor import distribute_tensor
 
             tensor = distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
-        return tensor.clone()
+        return tensor.clone() if copy else tensor
 
 
 def to_json(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:

@@ -4,7 +4,6 @@ torchrun recipes/causal_lm.py
 torchrun recipes/causal_lm.py --model_name_or_path HuggingFaceTB/SmolLM2-135M --data_path chats.jsonl
 """
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -36,7 +35,7 @@ from rawloop.distributed import gather_in_order, rank_and_world
 from rawloop.errors import say
 from rawloop.loss import IGNORE
 from rawloop.precision import count_skip
-from rawloop.run.flags import SampleFlags
+from rawloop.run.flags import SampleFlags, TrainingFlags
 from rawloop.run.log import Log
 from rawloop.run.models import apply_model_flags, build_optimizer
 from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
@@ -47,7 +46,7 @@ from rawloop.tasks.causal_lm import CausalLoss, load_language_model, prompt_toke
 
 
 @dataclass
-class Args(SampleFlags, lm_data.LanguageDataFlags):
+class Args(SampleFlags, lm_data.LanguageDataFlags, TrainingFlags):
     objective: Literal["causal_lm"] = flag("causal_lm", "Lets a preset say which recipe it is for.")
 
 
@@ -66,10 +65,7 @@ def evaluate(
         outputs.update(zip(rows, losses.tolist(), strict=True))
     summed_loss.train()
 
-    sums, counts = gather_in_order(outputs), valid["targets"].scalars().tolist()
-    loss = sum(sums) / sum(counts)
-    predictions = [{"row": row, "targets": count, "loss": sums[row] / count} for row, count in enumerate(counts)]
-    return {"eval_loss": loss, "eval_perplexity": math.inf if loss > 700 else math.exp(loss)}, predictions
+    return lm_data.score(gather_in_order(outputs), valid["targets"].scalars().tolist())
 
 
 @torch.no_grad()
@@ -168,7 +164,7 @@ def main(args: Args) -> None:
         log.advance()
         if broken or due(done, args.logging_steps, plan.total):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        skipped = count_skip(skipped, done, scaler) if broken else 0
+        skipped = count_skip(skipped, done, scaler.get_scale()) if broken else 0
         scaler.update()
         metrics = {}
         if due(done, plan.eval_every, plan.total):

@@ -247,7 +247,7 @@ def main(args: Args) -> None:
         log.advance()
         if broken or due(done, args.logging_steps, plan.total):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        skipped = count_skip(skipped, done, scaler) if broken else 0
+        skipped = count_skip(skipped, done, scaler.get_scale()) if broken else 0
         scaler.update()
         metrics = {}
         if due(done, plan.eval_every, plan.total):

@@ -21,6 +21,7 @@ TRANSLATE = ROOT / "recipes" / "mbart_translate.py"
 CAUSAL_LM, CLASSIFY, TAG_TOKENS, DIRECTOR, GENERATE = (
     ROOT / "recipes" / f"{name}.py" for name in ("causal_lm", "classify", "tag_tokens", "director", "generate")
 )
+LOMO = ROOT / "recipes" / "lomo_finetune.py"
 TIMEOUT = float(os.environ.get("RAWLOOP_TEST_TIMEOUT", 400))  # only to end a hang
 
 FORK = multiprocessing.get_context("forkserver")

@@ -53,12 +53,22 @@ def test_no_rows_give_zero_with_a_gradient_for_every_weight():
     assert loss == 0 and not weight.grad.any() and not bias.grad.any()
 
 
-def test_a_second_backward_is_refused_rather_than_scaled_twice():
+def test_a_second_backward_needs_a_retained_graph_and_is_not_scaled_twice():
     hidden, weight, _, targets = loss_inputs()
-    loss = vocab_loss(hidden, weight, targets)
-    loss.backward(retain_graph=True)
-    with pytest.raises(RuntimeError, match="only once"):
+    loss = vocab_loss(hidden, weight, targets) * 0.3
+    first = torch.autograd.grad(loss, weight, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, weight), first)
+    with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
+
+
+def test_a_cap_really_removes_the_gradient_of_the_tokens_above_it():
+    hidden, weight, _, targets = loss_inputs()
+    each = F.cross_entropy(F.linear(hidden, weight).mT, targets, reduction="none")
+    ours, theirs = vocab_loss(hidden, weight, targets, cap=5.0, chunk_rows=7), each.clamp(max=5.0).sum()
+    assert 0 < (each > 5).sum() < (each > 0).sum()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, [hidden, weight]) for loss in (ours, theirs)))
 
 
 class Watch(TorchDispatchMode):
@@ -71,7 +81,8 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
         self.operations.add(str(operation))
-        self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
+        is_new = not any(output.alias_info for output in operation._schema.returns)  # neither a view nor in place
+        self.largest = max(self.largest, result.numel() if is_new and isinstance(result, torch.Tensor) else 0)
         return result
 
 

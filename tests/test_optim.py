@@ -82,9 +82,9 @@ def test_auto_precision_follows_the_hardware():
 
 
 def test_a_scaler_backing_off_is_not_counted_as_a_broken_step():
-    assert count_skip(9, 1, torch.amp.GradScaler("cpu", init_scale=8.0)) == 9
+    assert count_skip(9, 1, 8.0) == 9
     with pytest.raises(UsageError, match="10 steps in a row"):
-        count_skip(9, 1, torch.amp.GradScaler("cpu", init_scale=1.0))
+        count_skip(9, 1, 1.0)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import pytest
 import yaml
-from launch import CAUSAL_LM, ROOT, logged, refused, train
+from launch import CAUSAL_LM, LOMO, ROOT, logged, read_jsonl, refused, train
 from tiny import write_jsonl
 
 from rawloop.run.settings import presets
@@ -47,10 +47,25 @@ PRESETS = {
     "dexpert-non-toxic": ((GPT2, 128, 3), LABELLED, "[[ba be]]\n\n4 rows, 4 left out"),
     "director": ((KOGPT, 128, 50), [{"text": "ba", "class": n} for n in (0, 1)], "[[ba</s>]]"),
 }
+SUPERGLUE = {
+    "boolq": ({"passage": "ba", "question": "be", "label": 1}, "ba\nQuestion: be?\nAnswer:[[ Yes</s>]]"),
+    "multirc": (
+        {"paragraph": "ba", "question": "be", "answer": "bi", "label": 0},
+        '"bi" a correct answer?\nAnswer:[[ No',
+    ),
+    "wic": ({"word": "ba", "sentence1": "be", "sentence2": "bi", "label": True}, "sentences?\nAnswer:[[ Yes"),
+    "wsc": ({"text": "ba", "span1_text": "be", "span2_text": "bi", "label": 0}, '"bi" refer to "be"?\nAnswer:[[ No'),
+    "rte": ({"premise": "ba", "hypothesis": "be", "label": 0}, "that: be\nAnswer:[[ Yes"),
+    "copa": ({"premise": "ba.", "choice1": "be", "choice2": "bi", "question": "cause", "label": 1}, "ba because[[ bi"),
+    "record": (
+        {"passage": "ba\n@highlight\nbe", "query": "bi", "entities": ["da", "de", "di"], "answers": ["di", "da"]},
+        "ba\n- be\nbi\nWhat does @placeholder stand for?\nAnswer:[[ di</s>]]",
+    ),
+}
 
 
 def test_every_text_preset_is_covered():
-    assert set(presets()) - {"mbart50", "mbart_scratch"} == set(PRESETS) and len(PRESETS) == 15
+    assert set(presets()) - {"mbart50", "mbart_scratch", *SUPERGLUE} == set(PRESETS) and len(PRESETS) == 15
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -76,3 +91,15 @@ def test_a_preset_never_falls_back(tmp_path):
     assert "objective is 'classify'" in refused(CAUSAL_LM, {"config": "nsmc"}, cwd=tmp_path)
     offline = {"config": "gpt-finetuning", "data_path": write_jsonl(tmp_path / "rows.jsonl", [{"content": "ba"}])}
     assert f"cannot load {AJOUBLUE}" in refused(CAUSAL_LM, offline, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("name", SUPERGLUE)
+def test_the_superglue_preset_trains_on_a_local_file(name, gpt2_folder, tmp_path):
+    row, shown = SUPERGLUE[name]
+    data = write_jsonl(tmp_path / "rows.jsonl", [row] * 3)
+    flags = {"config": name, "model_name_or_path": gpt2_folder, "data_path": data, "eval_data_path": data}
+    assert shown in train(LOMO, flags | {"preview": True})
+    train(LOMO, flags | {"per_device_train_batch_size": 2, "num_train_epochs": 2, "output_dir": tmp_path / "run"})
+    losses = [loss for _, loss in logged(tmp_path / "run", "eval_loss")]
+    assert losses[-1] < losses[0]
+    assert [len(row["choices"]) for row in read_jsonl(tmp_path / "run/predictions.jsonl")] == [2] * 3

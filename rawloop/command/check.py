@@ -28,6 +28,7 @@ NORM_TOLERANCE, WEIGHT_TOLERANCE = 1e-3, 0.05
 NEEDED_FLAGS = ("output_dir", "max_steps", "stop_after_step", "logging_steps", "save_steps")
 CONTROLLED = {
     "mixed_precision": "no",
+    "dtype": "fp32",
     "global_batch_size": 7,  # divides evenly among neither ranks nor micro-batches, which shows up wrong averages
     "gradient_accumulation_steps": 1,
     "max_steps": TOTAL,
@@ -56,7 +57,7 @@ class CannotApply(Exception):
 
 
 def check_micro_batches(trial: Trial) -> tuple[bool, str]:
-    whole = trial("whole", **WITHOUT_DROPOUT)
+    whole = trial("whole", gradient_accumulation_steps=1, **WITHOUT_DROPOUT)
     size = yaml.safe_load((whole / "run.yaml").read_text(encoding="utf-8")).get("per_device_train_batch_size", 1)
     calls = _total(whole, "micro_batches")
     for other_size in [2, 1] if size > 2 else [3 - size]:
@@ -132,9 +133,12 @@ def check_script(script: Path, user_flags: list[str], names: list[str]) -> bool:
 
         def trial(name: str, *, ranks: int = 1, again: bool = False, **settings: Any) -> Path:
             if lacking := sorted(settings.keys() - known):
-                raise CannotApply(f"the script has no --{lacking[0]}")
+                because = ", so a step is one forward" if lacking[0] == "gradient_accumulation_steps" else ""
+                raise CannotApply(f"the script has no --{lacking[0]}{because}")
             if again or name not in done:
                 controlled = {flag: value for flag, value in CONTROLLED.items() if flag in known}
+                if "gradient_accumulation_steps" not in known and "per_device_train_batch_size" in known:
+                    controlled["per_device_train_batch_size"] = CONTROLLED["global_batch_size"]
                 run_recipe(script, user_flags, controlled | settings | {"output_dir": Path(scratch, name)}, ranks)
                 done.add(name)
             return Path(scratch, name)

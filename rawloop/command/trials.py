@@ -32,7 +32,7 @@ def without(flags: list[str], names: set[str]) -> list[str]:
     for index, word in enumerate(flags):
         if word.startswith("--"):
             name = word[2:].partition("=")[0].replace("-", "_")
-            dropping = name in names or ALIASES.get(name) in names
+            dropping = name in names or ALIASES.get(name) in names or (name in ("bf16", "fp16") and "dtype" in names)
         if not dropping or (index == len(flags) - 1 and word.endswith((".yaml", ".yml")) and word[:2] != "--"):
             kept.append(word)
     return kept

@@ -31,12 +31,8 @@ class Flags:
 class ModelFlags(Flags):
     model_name_or_path: str | None = flag(None, "A hub name or a folder.", fixed=True)
     revision: str | None = flag(None, "The model's branch, tag or commit on the hub.", fixed=True)
-    mixed_precision: Literal["auto", "no", "bf16", "fp16"] = flag(
-        "auto", "auto is bf16 where the hardware has it, else fp32. Weights stay fp32.", fixed=True
-    )
     gradient_checkpointing: bool = flag(False, "Recompute activations in the backward pass, to save memory.")
     fsdp: bool = flag(False, "Shard weights, gradients and optimizer state over the ranks.")
-    torch_compile: bool = flag(False, "Compile each transformer block.")
     disable_dropout: bool = flag(False, "Train without dropout.", fixed=True)
 
     def __post_init__(self) -> None:
@@ -84,7 +80,7 @@ class DataFlags(Flags):
             )
 
 
-def data_sources(args: "TrainingFlags", *, sample: Callable[[], list[Any]]) -> tuple[Source | None, Source | None]:
+def data_sources(args: "RecipeFlags", *, sample: Callable[[], list[Any]]) -> tuple[Source | None, Source | None]:
     """Return where the training rows and the evaluation rows come from. Only a new model may train on `sample`."""
     train = valid = None
     dataset: dict[str, Any] = {"dataset_config": args.dataset_config_name, "revision": args.dataset_revision}
@@ -193,8 +189,8 @@ class SampleFlags(Flags):
 
 
 @dataclass
-class TrainingFlags(RunFlags, OptimizerFlags, DataFlags, ModelFlags):
-    """What a recipe honours that has an ordinary optimizer and files of rows, and can start from scratch."""
+class RecipeFlags(RunFlags, DataFlags, ModelFlags):
+    """What a recipe honours that reads files of rows and can start from scratch, whatever its optimizer."""
 
     learning_rate: float = flag(None, "The peak rate. By default 5e-5, or 1e-3 from scratch.", fixed=True, low=0)
     scratch_width: int = flag(128, "Without a model: the new one's width.", fixed=True, low=8)
@@ -211,5 +207,18 @@ class TrainingFlags(RunFlags, OptimizerFlags, DataFlags, ModelFlags):
         if self.model_name_or_path is not None:
             scratch = [name for name in vars(self) if name.startswith("scratch_")]
             refuse_unused(self, "with --model_name_or_path", *scratch)
-            if self.data_path is None and (self.do_train or self.eval_data_path is None):
+            if not self.has_data():
                 raise UsageError("--model_name_or_path needs --data_path: the sample is only for a model from scratch.")
+
+    def has_data(self) -> bool:
+        return bool(self.data_path or (self.eval_data_path and not self.do_train))
+
+
+@dataclass
+class TrainingFlags(OptimizerFlags, RecipeFlags):
+    """The same, with an ordinary optimizer and fp32 weights."""
+
+    mixed_precision: Literal["auto", "no", "bf16", "fp16"] = flag(
+        "auto", "auto is bf16 where the hardware has it, else fp32. Weights stay fp32.", fixed=True
+    )
+    torch_compile: bool = flag(False, "Compile each transformer block.")

@@ -9,7 +9,7 @@ from torch import nn
 
 from rawloop.distributed import repeated_blocks
 from rawloop.errors import UsageError, import_extra, is_rank_zero, say
-from rawloop.run.flags import DataFlags, ModelFlags, OptimizerFlags, TrainingFlags
+from rawloop.run.flags import DataFlags, ModelFlags, OptimizerFlags, RecipeFlags
 
 
 def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
@@ -35,14 +35,16 @@ def from_pretrained(auto_class: Any, args: ModelFlags, **options: Any) -> Any:
     return load_named(auto_class, str(args.model_name_or_path), "model_name_or_path", revision=args.revision, **options)
 
 
-def new_or_pretrained(auto_class: Any, args: TrainingFlags, config: Any, *, has_checkpoint: bool = False) -> Any:
-    """Return the named model in fp32, or a random one if the flags name none. Seed torch first."""
+def new_or_pretrained(
+    auto_class: Any, args: RecipeFlags, config: Any, *, has_checkpoint: bool = False, dtype: Any = torch.float32
+) -> Any:
+    """Return the named model, or a random one if the flags name none. Seed torch first."""
     if args.model_name_or_path is None:
-        return auto_class.from_config(config)
+        return auto_class.from_config(config, dtype=torch.float32 if dtype == "auto" else dtype)
     # The library's own report is a long table, and a new head is the normal case here.
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
-    options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
     model, report = from_pretrained(auto_class, args, config=config, **options)
     transformers.logging.set_verbosity(verbosity)
     new = sorted({*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])})
@@ -88,7 +90,7 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
             raise UsageError(f"--gradient_checkpointing: {type(model).__name__} does not support it.")
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
-    if args.torch_compile:
+    if getattr(args, "torch_compile", False):
         for block in repeated_blocks(model):
             block.compile(dynamic=True)
 

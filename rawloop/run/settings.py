@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import sys
 import textwrap
 import types
@@ -17,7 +18,7 @@ from rawloop.data.files import read_text
 from rawloop.errors import UsageError, say, suggest
 
 T = TypeVar("T")
-Raw = str | list[str] | None
+Raw = str | list[str] | dict[str, Any] | None
 Entry = tuple[str, Raw, str]  # a name as written, its text, and where it stands
 
 ALIASES = {
@@ -27,6 +28,7 @@ ALIASES = {
     "max_sequence_length": "max_length",
     "data_max_length": "max_length",
     "evaluation_strategy": "eval_strategy",
+    "clip_grad_norm": "max_grad_norm",
     "bf16": "mixed_precision",
     "fp16": "mixed_precision",
     "warmup": "warmup_steps",
@@ -82,7 +84,7 @@ def parse_settings(settings_class: type[T], argv: Sequence[str] | None = None) -
         layer = _convert_layer(entries, settings_class, kinds)
         outdated = _outdated_by(layer, values)
         values = {name: value for name, value in values.items() if name not in outdated} | layer
-    if tag := values.pop("tag", None):
+    if "tag" not in kinds and (tag := values.pop("tag", None)):
         values["run_name"] = "-".join(filter(None, [values.get("run_name"), tag]))
     return settings_class(**values)
 
@@ -152,14 +154,33 @@ def _read_yaml(config: str) -> list[Entry]:
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not isinstance(key, yaml.ScalarNode):
             raise UsageError(f"{where}: expected `name: value`.")
-        if not all(isinstance(item, yaml.ScalarNode) for item in items):
-            raise UsageError(f"{where}: {key.value} takes a plain value, not a section. Quote text that holds `: `.")
+        if not all(isinstance(item, yaml.ScalarNode) for item in items) and not isinstance(node, yaml.MappingNode):
+            raise UsageError(f"{where}: {key.value} takes plain values. Quote text that holds `: `.")
         name = key.value.strip().lower().replace("-", "_").replace(" ", "_")
         if name in entries:
             raise UsageError(f"{where}: {name} is set twice.")
         text = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
+        if isinstance(node, yaml.MappingNode):
+            text = _section(yaml.serialize(node), f"{where}: {key.value}")
         entries[name] = (name, None if node.tag == YAML_NULL else text, f"{where}: {key.value}")
     return list(entries.values())
+
+
+def _section(text: str, where: str) -> dict[str, Any]:
+    """Return arguments for the user's own code. No type is declared for them, so YAML's rules apply, plus `1e-4`."""
+
+    def with_numbers(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: with_numbers(item) for key, item in value.items()}
+        return float(value) if isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]*\d[eE][-+]?\d+", value) else value
+
+    try:
+        section = with_numbers(yaml.safe_load(text))
+    except (yaml.YAMLError, RecursionError, ValueError):
+        section = None
+    if not isinstance(section, dict):
+        raise UsageError(f"{where} must be a section of plain values, such as {{target: my_data.Rows, size: 10}}.")
+    return section
 
 
 def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, Any]) -> dict[str, Any]:
@@ -168,17 +189,19 @@ def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, A
     spelt: dict[str, tuple[str, str]] = {}
     for written, text, where in entries:
         name = written if written in fields else ALIASES.get(written, written)
+        if written in ("bf16", "fp16") and name not in fields:
+            name = "dtype"
         if name not in fields:
             hint = suggest(written, fields, "--" if where.startswith("--") else "")
             raise UsageError(f"{where} is not a setting of this recipe.{hint or ' See --help.'}")
         if written == "local_rank":
             continue
-        if written == "tag":
+        if written == "tag" and name != "tag":
             layer["tag"] = _convert(text, str | None, where)
             continue
         if written in ("bf16", "fp16"):
             if not _convert(text, bool, where):
-                layer.setdefault(name, "no")
+                layer.setdefault(name, "fp32" if name == "dtype" else "no")
                 continue
             text = written
         if written == "warmup" and 0 < _convert(text, float, where) < 1:
@@ -204,6 +227,10 @@ def _without_none(kind: Any) -> Any:
 
 def _convert(text: Raw, declared: Any, where: str) -> Any:
     kind = _without_none(declared)
+    if typing.get_origin(kind) is dict and text not in (None, "none"):
+        return text if isinstance(text, dict) else _section(str(text), where)
+    if isinstance(text, dict):
+        raise UsageError(f"{where} takes a plain value, not a section. Quote text that holds `: ` or starts with {{.")
     if typing.get_origin(kind) is tuple:
         items = [] if text in (None, "", "none") else text if isinstance(text, list) else str(text).split(",")
         return tuple(_convert(item, typing.get_args(kind)[0], where) for item in items)
@@ -246,6 +273,8 @@ def _help(settings_class: Any) -> str:
     kinds = typing.get_type_hints(settings_class)
     lines = [sys.modules[settings_class.__module__].__doc__ or "", "  --config  (a YAML file, or a preset's name)"]
     for field in dataclasses.fields(settings_class):
+        if field.metadata.get("help") == "":  # accepted only to be refused with a reason
+            continue
         shown = str(field.default).lower() if isinstance(field.default, bool) else field.default
         default = "" if shown in (None, "", ()) else f"; default {shown}"
         lines.append(f"  --{field.name}  ({_describe(_without_none(kinds[field.name]))}{default})")

@@ -1,6 +1,7 @@
 """The summed loss of a causal language model, on packed rows, with logits only where there is a target."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,15 @@ from rawloop.batches import Batch, to_device
 from rawloop.data.cache import Rows
 from rawloop.errors import UsageError
 from rawloop.loss import IGNORE, token_losses, vocab_loss
-from rawloop.run.flags import TrainingFlags
+from rawloop.run.flags import RecipeFlags
 from rawloop.run.models import new_or_pretrained, positions_of
-from rawloop.tasks.head import has_plain_head, head_bias, skip_head
+from rawloop.tasks.head import has_plain_head, head_bias, skip_head, tolerance
 from rawloop.tasks.lanes import EMPTY, fill_lanes, lane_mask, lay_out
 
 
-def load_language_model(args: TrainingFlags, config: Any, tokenizer: Any) -> Any:
+def load_language_model(args: RecipeFlags, config: Any, tokenizer: Any, *, dtype: Any = torch.float32) -> Any:
     """Return the model, set to stop generating at every token that training teaches it to end with."""
-    model = new_or_pretrained(AutoModelForCausalLM, args, config)
+    model = new_or_pretrained(AutoModelForCausalLM, args, config, dtype=dtype)
     stops = [tokenizer.eos_token_id, config.eos_token_id, model.generation_config.eos_token_id]
     stops = [token for item in stops for token in (item if isinstance(item, list) else [item]) if token is not None]
     model.generation_config.eos_token_id = list(dict.fromkeys(stops)) or None
@@ -38,8 +39,10 @@ def pad_id(tokenizer: Any) -> int:
 class CausalLoss(nn.Module):
     """Returns a micro-batch's summed loss; in evaluation, one sum for each row. Wrap this in DDP or FSDP."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, cap: float | None = None) -> None:
+        """Build it before sharding. In training, no token's loss counts for more than `cap`."""
         super().__init__()
+        self.cap = cap
         self.model, config = model, model.config.get_text_config()
         self.lane_limit = positions_of(config)
         # A ready-made mask spares transformers a host read, but would hide a window that only it knows about.
@@ -64,7 +67,7 @@ class CausalLoss(nn.Module):
             with skip_head(self.model) as operands:
                 self._logits(batch)
             hidden = operands[0].flatten(0, 1).index_select(0, picked)
-            loss_of = token_losses if each else vocab_loss
+            loss_of = token_losses if each else partial(vocab_loss, cap=self.cap)
             return hidden, loss_of(hidden, operands[1], labels, bias=head_bias(self.model))
 
         # The model caps or scales its logits, so it must compute them itself; but only at the targets.
@@ -76,7 +79,8 @@ class CausalLoss(nn.Module):
 
         with self.model.get_output_embeddings().register_forward_pre_hook(only_targets):
             logits = self._logits(batch)[0].float()
-        return seen[0], nn.functional.cross_entropy(logits, labels, reduction="none" if each else "sum")
+        losses = nn.functional.cross_entropy(logits, labels, reduction="none")
+        return seen[0], losses if each else losses.clamp(max=self.cap or torch.inf).sum()
 
     def generate(self, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[int]]:
         """Under FSDP every rank must call it."""
@@ -121,13 +125,15 @@ class CausalLoss(nn.Module):
 
         first, second = [4, 5, 6, 7, 8], [9, 7, 5, 4]
         alone = torch.cat([logits(first), logits(second)])
-        tolerance = 1e-4 * float(alone.abs().max())
-        if not torch.allclose(logits(first[:3]), alone[:2], atol=tolerance):
+        # In 16 bits a leak can hide in rounding, so it is also sought by changing what should not be seen.
+        if not torch.allclose(logits([*first[:2], 9, 9, 9])[:2], alone[:2], atol=1e-4 * float(alone.abs().max())):
             raise UsageError(f"{type(self.model).__name__} lets tokens see later ones: it is not a causal model.")
         self.chunked = has_plain_head(self.model, lambda: logits(first)[None])
         self.packed = True
         try:
-            self.packed = torch.allclose(logits(first, second), alone, atol=tolerance)
+            together, other = logits(first, second), logits(first[::-1], second)
+            isolated = torch.allclose(together[4:], other[4:], atol=1e-4 * float(alone.abs().max()))
+            self.packed = isolated and torch.allclose(together, alone, atol=4 * tolerance(alone))
         except (RuntimeError, ValueError, TypeError, IndexError):  # it takes no positions, or no ready-made mask
             self.packed = False
         self.model.train(training)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rawloop.factors import factors_of
+
 
 def head_bias(model: Any) -> Tensor | None:
     """Return all that is added to the logits: the head's own bias, and the BART family's `final_logits_bias`."""
@@ -26,7 +28,7 @@ def skip_head(model: Any) -> Iterator[list[Tensor]]:
     # A lookup's dense gradient is a vocabulary-sized matrix to zero and then add. A tied head's gradient is dense
     # anyway, so the few rows used can go straight into it. On a GPU, finding those rows would cost a host read.
     lookups: list[Any] = []
-    if weight.device.type == "cpu" and weight.requires_grad and torch.is_grad_enabled():
+    if weight.device.type == "cpu" and weight.requires_grad and torch.is_grad_enabled() and not factors_of(weight):
         lookups = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.weight is weight and not m.sparse]
         for_head, for_lookups = _TwoUses.apply(weight)
 
@@ -34,6 +36,7 @@ def skip_head(model: Any) -> Iterator[list[Tensor]]:
         operands.extend([hidden, for_head])
         return hidden.new_empty((*hidden.shape[:-2], 0, head.out_features))
 
+    own_forward = vars(head).get("forward")
     head.forward = record
     for lookup in lookups:
         lookup.sparse, lookup._parameters["weight"] = True, for_lookups
@@ -41,6 +44,8 @@ def skip_head(model: Any) -> Iterator[list[Tensor]]:
         yield operands
     finally:
         del head.forward
+        if own_forward:
+            head.forward = own_forward
         for lookup in lookups:
             lookup.sparse, lookup._parameters["weight"] = False, weight
 
@@ -77,4 +82,9 @@ def has_plain_head(model: Any, logits_of: Callable[[], Tensor]) -> bool:
     if len(fed) != 1:
         return False
     expected = nn.functional.linear(fed[0], head.weight, head_bias(model))
-    return logits.shape == expected.shape and torch.allclose(logits, expected, atol=1e-4 * float(expected.abs().max()))
+    return logits.shape == expected.shape and torch.allclose(logits, expected, atol=tolerance(expected))
+
+
+def tolerance(logits: Tensor) -> float:
+    """How far two ways of computing the same logits may differ by rounding alone."""
+    return max(1e-4, 2 * torch.finfo(logits.dtype).eps) * float(logits.abs().max())

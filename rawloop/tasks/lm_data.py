@@ -1,10 +1,10 @@
 """Language-model examples to rows of `input_ids`, `labels` (-100 where untrained) and a count of `targets`."""
 
 import json
+import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from rawloop.data.prepare import drop_rows, hold_out, spread, token_rows
 from rawloop.errors import UsageError, say
 from rawloop.loss import IGNORE
 from rawloop.recipes.samples import reviews
-from rawloop.run.flags import TrainingFlags, data_sources, refuse_unused
+from rawloop.run.flags import RecipeFlags, data_sources, refuse_unused
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.tasks.lm_layouts import LayoutFlags, read_examples
@@ -27,17 +27,21 @@ DEFAULT_MAX_LENGTH, DEFAULT_SCRATCH_MAX_LENGTH = 1024, 256
 
 
 @dataclass
-class LanguageDataFlags(LayoutFlags, TrainingFlags):
+class LanguageDataFlags(LayoutFlags, RecipeFlags):
     add_bos: bool | None = flag(None, "Start each row with BOS. By default as the tokenizer does.", fixed=True)
     add_eos: bool = flag(True, "End each text, completion or reply with EOS, so that the model stops.", fixed=True)
-    truncate: Literal["end", "prompt"] = flag("end", "What a long row loses: its end, or its prompt's.", fixed=True)
+    truncate: Literal["end", "prompt", "start"] = flag(
+        "end", "What a long row loses: its end, its prompt's end, or its start.", fixed=True
+    )
     chat_template: str | None = flag(None, "A Jinja file to use instead of the tokenizer's template.")
 
 
-def load_data(args: LanguageDataFlags) -> tuple[Any, Any, Any, Any]:
+def load_data(
+    args: LanguageDataFlags, read: Callable[..., tuple[str, Rows]] = read_examples, sources: Any = None
+) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
-    sources = data_sources(args, sample=reviews.prompts_and_completions)
-    splits = [read_examples(source, args) if source else None for source in sources]
+    sources = sources or data_sources(args, sample=reviews.prompts_and_completions)
+    splits = [read(source, args) if source else None for source in sources]
     layouts = {split[0] for split in splits if split}
     config, tokenizer = config_and_tokenizer(args, _texts(next(filter(None, splits))[1]), decoder=True)
     if args.model_name_or_path is None and "input_ids" in layouts:
@@ -61,7 +65,7 @@ def load_data(args: LanguageDataFlags) -> tuple[Any, Any, Any, Any]:
 def tokenize(
     layout: str,
     examples: Rows,
-    args: TrainingFlags,
+    args: RecipeFlags,
     tokenizer: Any,
     config: Any,
     *,
@@ -85,6 +89,19 @@ def tokenize(
     if largest >= config.get_text_config().vocab_size:
         raise UsageError(f"The data holds token {largest}, beyond the model's vocabulary. Is the tokenizer its own?")
     return drop_rows(rows, rows["targets"].scalars() == 0, f"dropped with nothing to train within {max_length} tokens")
+
+
+def train_on_everything(rows: Rows) -> Rows:
+    """Make every token a target, the prompt's too."""
+    targets = Ragged(rows["input_ids"].lengths() - 1, np.arange(len(rows) + 1))
+    return replace(rows, columns=rows.columns | {"labels": rows["input_ids"], "targets": targets})
+
+
+def score(sums: list[float], counts: list[int]) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Return the metrics and each row's own loss, given each row's summed loss and number of targets."""
+    loss = sum(sums) / sum(counts)
+    predictions = [{"row": row, "targets": count, "loss": sums[row] / count} for row, count in enumerate(counts)]
+    return {"eval_loss": loss, "eval_perplexity": math.inf if loss > 700 else math.exp(loss)}, predictions
 
 
 def preview(data: Rows, tokenizer: Any) -> None:
@@ -157,8 +174,10 @@ def _encode_rows(
     elif layout != "input_ids":
         rows = [[(bos, False), *segments] for segments in _segments(examples, tokenizer, eos)]
         lengths = [sum(len(tokens) for tokens, _ in row) for row in rows]
-        if truncate == "prompt" and layout == "prompt_completion":
-            rows = list(map(partial(_shorten_prompt, max_length), rows))
+        if layout == "choices":  # a question must keep its end, and every answer must be there to be scored
+            truncate = "start"
+        if truncate != "end" and layout in ("prompt_completion", "choices"):
+            rows = [_shorten_prompt(row, max_length, keep_end=truncate == "start") for row in rows]
         flat = [[(token, trained) for tokens, trained in row for token in tokens] for row in rows]
         examples = [_masked([token for token, _ in row], [trained for _, trained in row]) for row in flat]
     lengths = lengths or [len(tokens) for tokens, _ in examples]
@@ -174,8 +193,10 @@ def _masked(tokens: list[int], trained: list[bool]) -> tuple[list[int], list[int
     return tokens, [token if wanted else IGNORE for token, wanted in zip(tokens, trained, strict=True)]
 
 
-def _shorten_prompt(max_length: int, row: list[tuple[list[int], bool]]) -> list[tuple[list[int], bool]]:
+def _shorten_prompt(
+    row: list[tuple[list[int], bool]], max_length: int, *, keep_end: bool
+) -> list[tuple[list[int], bool]]:
     """A long completion may not push the prompt below a quarter of the row; beyond that it loses its own end."""
     start, (prompt, _), completion = row
     room = max(max_length - len(start[0]) - len(completion[0]), max_length // 4)
-    return [start, (prompt[:room], False), completion]
+    return [start, (prompt[-room:] if keep_end else prompt[:room], False), completion]

@@ -7,13 +7,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoTokenizer, BertConfig, LlamaConfig, PreTrainedTokenizerFast
 
 from rawloop.errors import UsageError, say
-from rawloop.run.flags import TrainingFlags
+from rawloop.run.flags import RecipeFlags
 from rawloop.run.models import from_pretrained, scratch_heads
 
 PAD, BOS, EOS = "<pad>", "<s>", "</s>"
 
 
-def config_and_tokenizer(args: TrainingFlags, texts: Iterable[str], *, decoder: bool) -> tuple[Any, Any]:
+def config_and_tokenizer(args: RecipeFlags, texts: Iterable[str], *, decoder: bool) -> tuple[Any, Any]:
     """Return those of the model that the flags name; if they name none, new ones fitted to `texts`."""
     if args.model_name_or_path is not None:
         config, tokenizer = from_pretrained(AutoConfig, args), from_pretrained(AutoTokenizer, args)

@@ -1,0 +1,14 @@
+# lomo_finetune: SuperGLUE, what a pronoun refers to.
+objective: lomo_finetune
+model_name_or_path: HuggingFaceTB/SmolLM2-360M
+data_path: aps/super_glue
+dataset_config_name: wsc.fixed
+eval_split: validation
+question_format: "{text}\nIn this passage, does \"{span2_text}\" refer to \"{span1_text}\"?\nAnswer:"
+choice_formats: ["No", "Yes"]
+per_device_train_batch_size: 16
+gradient_checkpointing: true
+num_train_epochs: 3
+warmup_ratio: 0.1
+eval_strategy: epoch
+save_total_limit: 1
