@@ -4,6 +4,7 @@ python recipes/generate.py --model_name_or_path runs/NAME/model --prompt "Once u
 python recipes/generate.py --model_name_or_path runs/NAME/model --data_path texts.txt --output_path out.jsonl
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -232,6 +233,7 @@ def main(args: Args) -> None:
     answer = task(args, model.to(device), load(AutoTokenizer))
 
     torch.manual_seed(args.seed)
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # JSON is UTF-8 whatever the locale
     try:
         output = Path(args.output_path).expanduser().open("x", encoding="utf-8") if args.output_path else nullcontext()
     except OSError as error:

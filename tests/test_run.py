@@ -1,6 +1,7 @@
 """Guarantees 3 and 6, and the run's folder: nothing fails silently, and mistakes are cheap."""
 
 import math
+import runpy
 import shutil
 import sys
 
@@ -199,3 +200,13 @@ def test_wandb_gets_the_metrics_under_one_run_id(flags):
     stored = b"".join(file.read_bytes() for file in files)
     assert b"a-test-project" in stored
     assert all(repr(norm).encode() in stored for _, norm in logged(flags["output_dir"], "grad_norm"))
+
+
+def run_in_an_ascii_terminal():
+    sys.stdout.reconfigure(encoding="ascii", errors="strict")
+    sys.argv = ["recipe", "--preview"]
+    runpy.run_path(str(TRANSLATE), run_name="__main__")
+
+
+def test_a_terminal_that_cannot_show_chinese_does_not_end_the_run():
+    assert "\\u6211" in on_ranks(1, run_in_an_ascii_terminal)

@@ -94,6 +94,7 @@ def test_a_bad_flag_is_named(line, message):
     [
         ("seed: 1\nlerning_rate: 1", r"line 2: lerning_rate is not a setting.*Did you mean learning_rate"),
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
+        ("# nothing else", "holds no settings"),
         ("seed:", "seed needs one value"),
         ("seed:1", "space after the colon"),
         ("run:\n  seed: 1", "not a section"),

@@ -1,6 +1,7 @@
 """How a run ends: its export, its predictions and results, and its exit status."""
 
 import gc
+import io
 import json
 import os
 import signal
@@ -67,6 +68,8 @@ def stop_run(plan: Plan, done: int, *, signalled: bool) -> SystemExit:
 @contextmanager
 def clean_exit() -> Iterator[None]:
     """Around a recipe's `main`: print a user's mistake once, without a traceback, and leave the process group."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not end the run
     try:
         yield
     except UsageError as error:

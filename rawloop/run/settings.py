@@ -144,7 +144,7 @@ def _read_yaml(config: str) -> list[Entry]:
         problem = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "problem", error)
         raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML ({problem}).") from None
     if root is None or root.tag == YAML_NULL:
-        return []
+        raise UsageError(f"{path} holds no settings.")
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{path}: expected lines of the form `name: value`, with a space after the colon.")
 

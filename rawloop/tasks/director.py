@@ -40,7 +40,7 @@ class DirectorFlags(TrainingFlags):
 
 def load_data(args: DirectorFlags) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
-    splits = [source and _read(source, args) for source in data_sources(args, sample=reviews.numbered_texts)]
+    splits = [_read(source, args) if source else None for source in data_sources(args, sample=reviews.numbered_texts)]
     examples = spread(next(filter(None, splits)), 100_000)["example"]
     config, tokenizer = config_and_tokenizer(args, (json.loads(row)[0][0] for row in examples), decoder=True)
     train, valid = (split and tokenize("text", split, args, tokenizer, config) for split in splits)

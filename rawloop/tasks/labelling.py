@@ -59,7 +59,7 @@ class LabelLoss(nn.Module):
 
     def collate(self, data: Rows, rows: list[int]) -> Batch:
         """Return the batch for these rows; for no rows, a filler of zero weight."""
-        names = [name for name in ("input_ids", "token_type_ids", "labels") if name in data.columns]
+        names: list[str] = [name for name in ("input_ids", "token_type_ids", "labels") if name in data.columns]
         columns = {name: [data[name][row] for row in rows or [0]] for name in names}
         return self._collate(columns, len(rows))
 
@@ -91,7 +91,9 @@ class LabelLoss(nn.Module):
         return batch | {"rows": rows, "targets": float(weights.sum())}
 
     def _logits(self, batch: Batch) -> Tensor:
-        inputs = {name: batch[name] for name in ("input_ids", "token_type_ids", "attention_mask") if name in batch}
+        inputs: Batch = {
+            name: batch[name] for name in ("input_ids", "token_type_ids", "attention_mask") if name in batch
+        }
         if getattr(self.model.config, "use_cache", False):
             inputs["use_cache"] = False
         with _layers_on_lanes(self.model, batch) if self.packed else nullcontext():

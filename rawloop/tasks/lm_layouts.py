@@ -117,6 +117,7 @@ def _is_plain_text(source: Source, args: LayoutFlags, layout: str, known: set[st
 
 
 def _formats(args: LayoutFlags, layout: str, known: set[str], found: str) -> tuple[str, ...]:
+    options: list[tuple[str, ...]]
     if layout == "prompt_completion":
         if args.prompt_format and args.completion_format:
             return args.prompt_format, args.completion_format

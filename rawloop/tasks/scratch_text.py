@@ -43,7 +43,10 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, *, decoder: bool) -> 
     """Return a byte-level BPE tokenizer, which has no unknown characters. The same texts always give the same one."""
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    options = {"special_tokens": [PAD, BOS, EOS], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    options: dict[str, Any] = {
+        "special_tokens": [PAD, BOS, EOS],
+        "initial_alphabet": pre_tokenizers.ByteLevel.alphabet(),
+    }
     bpe.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=vocab_size, show_progress=False, **options))
     single = f"{BOS} $A" if decoder else f"{BOS} $A {EOS}"
     bpe.post_processor = processors.TemplateProcessing(

@@ -52,7 +52,8 @@ class _DExperts(LogitsProcessor):
     def __init__(self, experts: list[Any], alpha: float, limits: LogitsProcessorList) -> None:
         self.experts, self.alpha, self.limits = experts, alpha, limits
         self.caches: list[Any] = [None, None]
-        self.mask, self.seen = torch.empty(0), 0
+        self.mask: Tensor | None = None
+        self.seen = 0
 
     def remember(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if self.seen == 0:
