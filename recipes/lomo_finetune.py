@@ -39,7 +39,7 @@ from rawloop.errors import say
 from rawloop.precision import count_skip
 from rawloop.run.flags import refuse_unused
 from rawloop.run.log import Log
-from rawloop.run.models import apply_model_flags, from_pretrained
+from rawloop.run.models import apply_model_flags, from_pretrained, tensors_off_the_heap
 from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
 from rawloop.run.plan import best_score, due, plan_run
 from rawloop.run.settings import flag, parse_settings
@@ -191,7 +191,8 @@ def main(args: Args) -> None:
     if args.fsdp:
         # FSDP would hold the vocabulary matrices whole for the entire step anyway, and add buffers of their size.
         vocabulary = [model.get_input_embeddings().weight, model.get_output_embeddings().weight]
-        shard(summed_loss, device, dtype=dtype, keep_whole=vocabulary)
+        with tensors_off_the_heap(device.type == "cpu"):
+            shard(summed_loss, device, dtype=dtype, keep_whole=vocabulary)
     else:
         summed_loss.to(device)  # no DDP: its buckets are a full set of gradients. lomo_backward reduces each in turn.
     groups = decay_param_groups(model, args.weight_decay)
@@ -231,7 +232,8 @@ def main(args: Args) -> None:
         done, loss_scale = step + 1, optimizer.loss_scale
         logging = due(done, args.logging_steps, plan.total)
         with skip_weight_gradients(model):
-            loss = summed_loss(batch)
+            with tensors_off_the_heap(device.type == "cpu" and args.gradient_checkpointing):
+                loss = summed_loss(batch)
             clipping = {"max_norm": args.max_grad_norm, "clip_value": args.clip_grad_value}
             # Backward and update in one. Ranks average their gradients, so the shares must add up.
             norm = lomo_backward(loss * world / targets, optimizer, measure=logging, **clipping)

@@ -1,5 +1,8 @@
 """Load stock transformers classes with plain errors, and apply the model and optimizer flags to them."""
 
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,8 @@ from torch import nn
 from rawloop.distributed import repeated_blocks
 from rawloop.errors import UsageError, import_extra, is_rank_zero, say
 from rawloop.run.flags import DataFlags, ModelFlags, OptimizerFlags, RecipeFlags
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
@@ -93,6 +98,24 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
     if getattr(args, "torch_compile", False):
         for block in repeated_blocks(model):
             block.compile(dynamic=True)
+
+
+@contextmanager
+def tensors_off_the_heap(enabled: bool) -> Iterator[None]:
+    """While inside, have glibc map each CPU tensor of 512 KB or more on its own, so that freeing it really frees it.
+
+    In the heap, small things that live long, such as a checkpointed forward's graph, land between freed tensors and
+    keep them from being reused. Mapping costs page faults, so leave out a backward pass, which keeps nothing.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if enabled else None
+    if mallopt:
+        mallopt(M_MMAP_THRESHOLD, 2**19)
+    try:
+        yield
+    finally:
+        if mallopt:  # where glibc's own adaptive thresholds end up
+            mallopt(M_MMAP_THRESHOLD, 2**25)
+            mallopt(M_TRIM_THRESHOLD, 2**26)
 
 
 def build_optimizer(groups: list[dict[str, Any]], args: OptimizerFlags) -> torch.optim.Optimizer:
