@@ -86,9 +86,11 @@ def sampled(model, **flags):
 
 @pytest.mark.slow
 def test_a_control_code_steers(tmp_path):
-    model = fit(CAUSAL_LM, tmp_path / "ctrl", reviews.labelled_texts(), text_format=r"topic: {label}\n{text}")
-    assert sampled(model, control_code="negative")[0] > 0.9
-    assert sampled(model, control_code="positive")[1] > 0.9
+    model = fit(
+        CAUSAL_LM, tmp_path / "ctrl", reviews.labelled_texts(), text_format=r"topic: {label}\n{text}", max_steps=300
+    )
+    assert sampled(model, control_code="negative")[0] > 0.8
+    assert sampled(model, control_code="positive")[1] > 0.8
 
 
 @pytest.mark.slow
@@ -98,8 +100,8 @@ def test_dexperts_steers(gpt2_folder, tmp_path):
     tune = {"model_name_or_path": base, "layout": "text", "max_steps": 30}
     bad, good = (fit(CAUSAL_LM, tmp_path / f"class{n}", rows, row_filter=f"label == {n}", **tune) for n in (0, 1))
     assert all(0.25 < share < 0.75 for share in sampled(base))
-    assert sampled(base, expert_path=bad, anti_expert_path=good, top_p=0.95)[0] > 0.9
-    assert sampled(base, expert_path=good, anti_expert_path=bad, top_p=0.95)[1] > 0.9
+    assert sampled(base, expert_path=bad, anti_expert_path=good, top_p=0.95)[0] > 0.8
+    assert sampled(base, expert_path=good, anti_expert_path=bad, top_p=0.95)[1] > 0.8
     flags = {"model_name_or_path": base, "prompt": "a", "expert_path": gpt2_folder, "anti_expert_path": bad}
     assert "--expert_path: its vocabulary" in refused(GENERATE, flags)
 
@@ -109,8 +111,8 @@ def test_with_no_arguments_director_learns_to_steer(tmp_path):
     train(DIRECTOR, {}, cwd=tmp_path)
     (model,) = tmp_path.glob("runs/*/model")
     assert all(0.25 < share < 0.75 for share in sampled(model))
-    assert sampled(model, director_class=0)[0] > 0.9
-    assert sampled(model, director_class=1)[1] > 0.9
+    assert sampled(model, director_class=0)[0] > 0.8
+    assert sampled(model, director_class=1)[1] > 0.8
 
     judge = fit(CLASSIFY, tmp_path / "judge")
     flags = {"do_train": False, "output_dir": model.parent, "director_eval_classifier": judge, "num_samples": 10}

@@ -97,7 +97,7 @@ def test_a_bad_flag_is_named(line, message):
         ("# nothing else", "holds no settings"),
         ("seed:", "seed needs one value"),
         ("seed:1", "space after the colon"),
-        ("run:\n  seed: 1", "not a section"),
+        ("seed:\n  value: 1", "not a section"),
         ("seed: 1\n\tfsdp: true", "line 2: not valid YAML"),
         ("seed: !!python/object/apply:os.getpid []", "seed needs one value"),
         ("seed: " + "[" * 5000, "nested too deeply"),
