@@ -77,7 +77,8 @@ def read_jsonl(path):
 
 def spread(values, digits=2):
     """The median, then the lowest and highest."""
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
+    extremes = f" ({min(values):.{digits}f}-{max(values):.{digits}f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.{digits}f}{extremes}"
 
 
 def compare(contenders, rounds):
