@@ -1,6 +1,6 @@
 """Explicit helpers for people who write their own PyTorch training loop."""
 
-from rawloop.batches import seed_step, step_batches, step_rows
+from rawloop.batches import mixed_rows, seed_step, step_batches, step_rows
 from rawloop.checkpoint import load_checkpoint, save_checkpoint
 from rawloop.distributed import any_rank, ddp_setup, replicate, shard, sync_gradients
 from rawloop.errors import UsageError
@@ -23,6 +23,7 @@ __all__ = [
     "decay_param_groups",
     "load_checkpoint",
     "lomo_backward",
+    "mixed_rows",
     "replicate",
     "save_checkpoint",
     "seed_step",

@@ -3,9 +3,10 @@
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from fractions import Fraction
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,10 +31,16 @@ def seed_step(seed: int, step: int, rank: int = 0) -> None:
     random.seed(mixed)
 
 
-@lru_cache(maxsize=2)
-def _epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy promises never to change RandomState's stream, so a run resumed after an upgrade sees the same rows.
-    return np.random.RandomState([seed, epoch]).permutation(size)
+@cache
+def _shuffles(source: int) -> Callable[[int, int, int], np.ndarray]:
+    """Return a source's order of rows by size, seed and epoch. Each source remembers its own last two."""
+
+    @lru_cache(maxsize=2)
+    def order(size: int, seed: int, epoch: int) -> np.ndarray:
+        # NumPy promises never to change RandomState's stream, so a run resumed after an upgrade sees the same rows.
+        return np.random.RandomState([seed, epoch, source] if source else [seed, epoch]).permutation(size)
+
+    return order
 
 
 def step_rows(step: int, *, size: int, batch_size: int, seed: int) -> list[int]:
@@ -41,7 +48,39 @@ def step_rows(step: int, *, size: int, batch_size: int, seed: int) -> list[int]:
     if size < 1 or batch_size < 1 or step < 0:
         raise UsageError(f"Cannot take step {step} of {batch_size} rows from {size} rows.")
     positions = range(step * batch_size, (step + 1) * batch_size)
-    return [int(_epoch_order(size, seed, position // size)[position % size]) for position in positions]
+    return [int(_shuffles(0)(size, seed, position // size)[position % size]) for position in positions]
+
+
+def mixed_rows(
+    step: int, *, sizes: Sequence[int], weights: Sequence[float] | None = None, batch_size: int, seed: int
+) -> list[int]:
+    """As `step_rows`, for sources of these `sizes`, whose rows are numbered as if they lay end to end.
+
+    Without `weights` they are shuffled as one. With them, each source gives its share of the rows, evenly spread and
+    not by chance, and goes through its own shuffles at its own pace.
+    """
+    if not sizes or min(sizes) < 1:
+        raise UsageError(f"Every source needs at least one row, but their sizes are {list(sizes)}.")
+    if weights is None or batch_size < 1 or step < 0:
+        return step_rows(step, size=sum(sizes), batch_size=batch_size, seed=seed)
+    if len(weights) != len(sizes) or not all(0 < weight < math.inf for weight in weights):
+        raise UsageError(f"{len(sizes)} sources need as many positive weights, but got {list(weights)}.")
+    exact = [Fraction(str(weight)) for weight in weights]
+    shares = [weight / sum(exact[source:]) for source, weight in enumerate(exact)]
+    rows = []
+    for position in range(step * batch_size, (step + 1) * batch_size):
+        # Each source takes its share of the positions that those before it have left.
+        for source, (share, size) in enumerate(zip(shares, sizes, strict=True)):
+            taken = _nearest(position * share)
+            if _nearest((position + 1) * share) > taken:
+                rows.append(sum(sizes[:source]) + int(_shuffles(source)(size, seed, taken // size)[taken % size]))
+                break
+            position -= taken
+    return rows
+
+
+def _nearest(value: Fraction) -> int:
+    return math.floor(value + Fraction(1, 2))
 
 
 def cut_step(
@@ -89,21 +128,22 @@ def step_batches(
     device: torch.device,
     packed: bool = False,
     workers: int = 0,
+    rows_of: Callable[[int], list[int]] | None = None,
 ) -> Iterator[tuple[int, list[int], list[Batch]]]:
     """Yield `(step, the step's row numbers on all ranks, this rank's micro-batches on the device)`.
 
     `lengths` has one entry for each row of the data. `collate` turns at most `max_rows` row numbers into a dict of
     tensors; given none, it must return a filler of zero weight. Say `packed` if it wastes nothing on rows of unequal
-    length. `workers` threads collate the coming steps.
+    length. `workers` threads collate the coming steps. `rows_of(step)`, such as `mixed_rows`, replaces `step_rows`.
     """
     lengths = np.asarray(lengths)
 
     def prepare(step: int) -> tuple[int, list[int], list[Batch]]:
-        rows = step_rows(step, size=len(lengths), batch_size=batch_size, seed=seed)
+        rows = rows_of(step) if rows_of else step_rows(step, size=len(lengths), batch_size=batch_size, seed=seed)
         pieces = cut_step(rows, lengths, rank=rank, world=world, max_rows=max_rows, packed=packed, device=device)
         return step, rows, [collate(piece) for piece in pieces]
 
-    for step, rows, micro_batches in _ahead(prepare, steps, workers):
+    for step, rows, micro_batches in ahead(prepare, steps, workers):
         yield step, rows, [to_device(batch, device) for batch in micro_batches]
 
 
@@ -121,12 +161,15 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     """Move a batch's tensors; to a GPU, without waiting for the copy."""
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+        if device.type == "cuda" and tensor.device.type == "cpu":
+            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
 
     return {name: move(value) if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
 
 
-def _ahead(prepare: Callable[[int], T], steps: Iterable[int], workers: int) -> Iterator[T]:
+def ahead(prepare: Callable[[int], T], steps: Iterable[int], workers: int) -> Iterator[T]:
+    """Yield `prepare(step)` for each step, while `workers` threads prepare the coming ones."""
     # Threads, because loader processes die of the very signal that asks the run to finish its step and save.
     if workers == 0:
         yield from map(prepare, steps)

@@ -20,6 +20,7 @@ from rawloop.folders import find_checkpoint, publish, read_manifest, rotate
 from rawloop.tensorfile import from_json, gathered, in_file_order, read_shapes, read_tensor, to_json, write_tensors
 
 WEIGHTS, STATE_TENSORS, STATE_TREE = "model.safetensors", "state.safetensors", "state.json"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"  # the only name that its from_pretrained looks for
 # These choose a kernel, not a result, so they follow the machine that resumes.
 KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
@@ -88,7 +89,7 @@ def write_folder(
             write_tensors(staging / name, layout, values)
         if tree:
             (staging / STATE_TREE).write_text(json.dumps(tree), encoding="utf-8")
-        _write_config(modules[WEIGHTS], staging)
+        _write_config(_unwrap(model), staging)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
 
@@ -165,9 +166,16 @@ def _as_json(settings: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def _modules_by_file(model: nn.Module, beside: Mapping[str, nn.Module] | None) -> dict[str, nn.Module]:
     for name in beside or {}:
-        if not name.isidentifier() or name in ("model", "state"):
+        if not name.isidentifier() or f"{name}.safetensors" in (WEIGHTS, DIFFUSERS_WEIGHTS, STATE_TENSORS):
             raise UsageError(f"beside: {name!r} cannot name a file of weights. Use a plain word.")
-    return {f"{name}.safetensors": _unwrap(module) for name, module in {"model": model, **(beside or {})}.items()}
+    others = {f"{name}.safetensors": _unwrap(module) for name, module in (beside or {}).items()}
+    return {DIFFUSERS_WEIGHTS if _is_diffusers(_unwrap(model)) else WEIGHTS: _unwrap(model), **others}
+
+
+def _is_diffusers(model: nn.Module) -> bool:
+    return any(
+        kind.__module__.startswith("diffusers.") and kind.__name__ == "ModelMixin" for kind in type(model).__mro__
+    )
 
 
 def _unwrap(model: nn.Module) -> nn.Module:
@@ -208,10 +216,15 @@ def _match_weights(file: Path, model: nn.Module) -> dict[str, Tensor]:
 
 
 def _write_config(model: Any, folder: Path) -> None:
+    name = type(model).__name__.removeprefix("FSDP")
+    if _is_diffusers(model):
+        fields = json.loads(model.to_json_string()) | {"_class_name": name}
+        fields.pop("_name_or_path", None)
+        (folder / "config.json").write_text(json.dumps(fields, indent=2), encoding="utf-8")
     if not hasattr(getattr(model, "config", None), "save_pretrained"):
         return
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.architectures = [name]
     config.dtype = next(model.parameters()).dtype
     config.save_pretrained(folder)
     if getattr(model, "generation_config", None) is not None:
@@ -221,7 +234,7 @@ def _write_config(model: Any, folder: Path) -> None:
 
 def _group_names(modules: dict[str, nn.Module], optimizer: torch.optim.Optimizer) -> list[list[str]]:
     names = {
-        id(parameter): _plain_name(name) if file == WEIGHTS else f"{file}:{_plain_name(name)}"
+        id(parameter): _plain_name(name) if file in (WEIGHTS, DIFFUSERS_WEIGHTS) else f"{file}:{_plain_name(name)}"
         for file, module in modules.items()
         for name, parameter in module.named_parameters()
     }

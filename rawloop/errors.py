@@ -33,11 +33,11 @@ def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     return f" Did you mean {prefix}{lowered[close[0]]}?" if close else ""
 
 
-def import_extra(package: str, needed_for: str) -> ModuleType:
+def import_extra(package: str, needed_for: str, install: str | None = None) -> ModuleType:
     """Import an optional package, or say how to install it."""
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
         if error.name != package:
             raise
-        raise UsageError(f"{needed_for} needs {package}. Install it with: pip install {package}") from None
+        raise UsageError(f"{needed_for} needs {package}. Install it with: pip install {install or package}") from None

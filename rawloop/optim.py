@@ -43,6 +43,23 @@ def decay_param_groups(
     ]
 
 
+def freeze(model: nn.Module, patterns: Iterable[str], *, keep: Iterable[str] = ()) -> None:
+    """Freeze the parameters whose names match one of `patterns`, such as `"encoder.*"`, but none of `keep`.
+
+    A tied tensor matches by any of its names. A pattern that matches nothing is an error.
+    """
+    named = list(model.named_parameters(remove_duplicate=False))
+
+    def matching(pattern: str) -> set[nn.Parameter]:
+        if not (found := {parameter for name, parameter in named if fnmatchcase(name, pattern)}):
+            starts = dict.fromkeys(".".join(name.split(".")[:2]) for name, _ in named)
+            raise UsageError(f"No parameter name matches {pattern}. They begin with {', '.join(list(starts)[:12])}.")
+        return found
+
+    for parameter in set().union(*map(matching, patterns)) - set().union(*map(matching, keep)):
+        parameter.requires_grad_(False)
+
+
 def warmup_schedule(step: int, *, peak: float, warmup: int, total: int, kind: str = "linear") -> float:
     """Return the rate for `step`, counted from 0: a straight rise over `warmup` steps, then `kind` until `total`."""
     if kind not in SCHEDULES:
@@ -93,6 +110,8 @@ def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
 
 
 def sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    if tensors[0].device.type == "xla":
+        return torch.stack([tensor.float().square().sum() for tensor in tensors]).sum()
     if tensors[0].device.type != "cpu":
         return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).square().sum()
     # The CPU kernel keeps one running fp32 sum, which is 0.2% short on a vocabulary matrix. Row by row it is exact

@@ -42,7 +42,10 @@ def in_file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def gathered(tensors: Iterable[Any]) -> Iterator[Tensor]:
     """Yield each tensor whole. For sharded ones this is a collective, so every rank must run through it."""
     for tensor in tensors:
-        yield tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+        if tensor.device.type == "xla":  # there the copy to the host is what gathers
+            yield tensor.cpu().detach()
+        else:
+            yield tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
 def write_tensors(path: Path, layout: Mapping[str, Tensor], values: Iterator[Tensor]) -> None:

@@ -30,10 +30,8 @@ from rawloop import (
 )
 from rawloop.batches import eval_rows, to_device
 from rawloop.data.cache import Rows
-from rawloop.data.prepare import spread
 from rawloop.distributed import gather_in_order, rank_and_world
 from rawloop.errors import say
-from rawloop.loss import IGNORE
 from rawloop.precision import count_skip
 from rawloop.run.flags import SampleFlags, TrainingFlags
 from rawloop.run.log import Log
@@ -42,7 +40,8 @@ from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_be
 from rawloop.run.plan import best_score, due, plan_run
 from rawloop.run.settings import flag, parse_settings
 from rawloop.tasks import lm_data
-from rawloop.tasks.causal_lm import CausalLoss, load_language_model, prompt_tokens
+from rawloop.tasks.causal_lm import CausalLoss, load_language_model
+from rawloop.tasks.sampling import sample_replies
 
 
 @dataclass
@@ -68,32 +67,6 @@ def evaluate(
     return lm_data.score(gather_in_order(outputs), valid["targets"].scalars().tolist())
 
 
-@torch.no_grad()
-def sample(summed_loss: CausalLoss, valid: Rows, tokenizer: Any, args: Args) -> list[dict[str, Any]]:
-    """Sample from the given prompts, or else answer a few held-out ones greedily. Every rank must call it."""
-    prompts = [prompt_tokens(text, tokenizer) for text in args.sample_prompts for _ in range(args.num_samples)]
-    if not args.sample_prompts:
-        shown = spread(valid, args.num_samples)
-        for tokens, labels in zip(shown["input_ids"], shown["labels"], strict=True):
-            first_target = 1 + int((labels[1:] != IGNORE).argmax())
-            prompts.append(tokens[: first_target if first_target > 1 else min(8, len(tokens) // 2)].tolist())
-    if not prompts:
-        return []
-    torch.manual_seed(args.seed)  # every rank draws the same, so under FSDP they all stop together
-    summed_loss.eval()
-    replies = summed_loss.generate(prompts, max_new_tokens=args.max_new_tokens, do_sample=bool(args.sample_prompts))
-    summed_loss.train()
-    stops = summed_loss.model.generation_config.eos_token_id or []
-    return [
-        {
-            "prompt": tokenizer.decode(prompt),
-            "text": tokenizer.decode(reply, skip_special_tokens=True),
-            "stopped": reply[-1] in stops,
-        }
-        for prompt, reply in zip(prompts, replies, strict=True)
-    ]
-
-
 def main(args: Args) -> None:
     rank, world, device = ddp_setup(timeout=args.ddp_timeout)
     dtype = autocast_dtype(args.mixed_precision, device)
@@ -102,7 +75,7 @@ def main(args: Args) -> None:
     if args.preview:
         return lm_data.preview(data, tokenizer)
     say(f"{world} x {device.type}, {dtype}")
-    plan = plan_run(args, __file__, train=train, valid=valid, metrics=["eval_loss", "eval_perplexity"])
+    plan = plan_run(args, __file__, train=train, valid=valid, metrics=lm_data.METRICS)
 
     torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
     model = load_language_model(args, config, tokenizer)
@@ -120,7 +93,6 @@ def main(args: Args) -> None:
     elif plan.checkpoint:
         load_checkpoint(plan.checkpoint, model)
 
-    target_counts = data["targets"].scalars()
     batches = step_batches(
         data["input_ids"].lengths(),
         partial(summed_loss.collate, data),
@@ -141,7 +113,7 @@ def main(args: Args) -> None:
 
     for step, rows, micro_batches in batches:
         seed_step(args.seed, step, rank)
-        targets = int(target_counts[rows].sum())  # over all ranks and micro-batches, so the cut cannot matter
+        targets = summed_loss.weight(data, rows)  # over all ranks and micro-batches, so the cut cannot matter
         for batch in micro_batches:
             with sync_gradients(net, batch is micro_batches[-1]):
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -170,7 +142,7 @@ def main(args: Args) -> None:
         if due(done, plan.eval_every, plan.total):
             metrics, predictions = evaluate(summed_loss, valid, args, device, dtype)
             log.evaluation(done, metrics)
-            log.samples(done, sample(summed_loss, valid, tokenizer, args))
+            log.samples(done, sample_replies(summed_loss, valid, tokenizer, args))
         score = best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or due(done, plan.save_every, plan.total):
@@ -186,7 +158,7 @@ def main(args: Args) -> None:
     if valid and args.do_eval and (went_back or not metrics):
         metrics, predictions = evaluate(summed_loss, valid, args, device, dtype)
         log.evaluation(plan.total, metrics)
-        log.samples(plan.total, sample(summed_loss, valid, tokenizer, args))
+        log.samples(plan.total, sample_replies(summed_loss, valid, tokenizer, args))
     log.close()
     finish_run(plan, metrics, predictions)
 

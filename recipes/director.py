@@ -33,23 +33,21 @@ from rawloop.data.cache import Rows
 from rawloop.distributed import gather_in_order, rank_and_world
 from rawloop.errors import say
 from rawloop.precision import count_skip
-from rawloop.run.flags import SampleFlags
 from rawloop.run.log import Log
 from rawloop.run.models import apply_model_flags, build_optimizer
 from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
 from rawloop.run.plan import best_score, due, plan_run
 from rawloop.run.settings import flag, parse_settings
 from rawloop.tasks import director, lm_data
-from rawloop.tasks.causal_lm import load_language_model, prompt_tokens
+from rawloop.tasks.causal_lm import load_language_model
 from rawloop.tasks.director import TERMS, DirectorLoss
+from rawloop.tasks.sampling import sample_steered
 from rawloop.tasks.steering import HEAD_NAME, director_head
 
 
 @dataclass
-class Args(SampleFlags, director.DirectorFlags):
+class Args(director.DirectorFlags):
     objective: Literal["director"] = flag("director", "Lets a preset say which recipe it is for.")
-    director_gamma_generate: float = flag(5.0, "How hard the logged samples are steered.", low=0)
-    director_eval_classifier: str | None = flag(None, "A classifier that gives each sample's probability of class 1.")
 
 
 @torch.no_grad()
@@ -67,32 +65,7 @@ def evaluate(
         outputs.update(zip(rows, terms.tolist(), strict=True))
     summed_loss.train()
 
-    sums, counts = torch.tensor(gather_in_order(outputs), dtype=torch.float64), valid["targets"].scalars().tolist()
-    means = sums.sum(0) / sum(counts)
-    metrics = {"eval_loss": float(summed_loss.total(means))}
-    metrics |= {f"eval_{name}": float(mean) for name, mean in zip(TERMS, means, strict=True)}
-    return metrics, [
-        {"row": row, "targets": count, **dict(zip(TERMS, (sums[row] / count).tolist(), strict=True))}
-        for row, count in enumerate(counts)
-    ]
-
-
-@torch.no_grad()
-def sample(summed_loss: DirectorLoss, judge: Any, tokenizer: Any, args: Args) -> list[dict[str, Any]]:
-    """Sample toward each class from the prompts, or from nothing. Every rank must call it."""
-    texts = [text for text in args.sample_prompts or [""] for _ in range(args.num_samples)]
-    options = {"max_new_tokens": args.max_new_tokens, "do_sample": True, "no_repeat_ngram_size": 4}
-    torch.manual_seed(args.seed)  # every rank draws the same, so under FSDP they all stop together
-    summed_loss.eval()
-    rows: list[dict[str, Any]] = []
-    for toward in (0, 1) if texts else ():
-        prompts = [prompt_tokens(text, tokenizer) for text in texts]
-        replies = summed_loss.generate(prompts, toward=toward, gamma=args.director_gamma_generate, **options)
-        for text, reply in zip(texts, tokenizer.batch_decode(replies, skip_special_tokens=True), strict=True):
-            verdict = {"class_1_probability": judge(text + reply)} if judge else {}
-            rows.append({"toward": toward, "prompt": text, "text": reply, **verdict})
-    summed_loss.train()
-    return rows
+    return summed_loss.score(gather_in_order(outputs), valid)
 
 
 def main(args: Args) -> None:
@@ -104,7 +77,7 @@ def main(args: Args) -> None:
         return lm_data.preview(data, tokenizer)
     judge = args.director_eval_classifier and director.load_judge(args.director_eval_classifier)
     say(f"{world} x {device.type}, {dtype}")
-    plan = plan_run(args, __file__, train=train, valid=valid, metrics=[f"eval_{name}" for name in ("loss", *TERMS)])
+    plan = plan_run(args, __file__, train=train, valid=valid, metrics=director.METRICS)
 
     torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
     model = load_language_model(args, config, tokenizer)
@@ -124,7 +97,6 @@ def main(args: Args) -> None:
     elif plan.checkpoint:
         load_checkpoint(plan.checkpoint, model, beside=beside)
 
-    target_counts = data["targets"].scalars()
     batches = step_batches(
         data["input_ids"].lengths(),
         partial(summed_loss.collate, data),
@@ -145,7 +117,7 @@ def main(args: Args) -> None:
 
     for step, rows, micro_batches in batches:
         seed_step(args.seed, step, rank)
-        targets = int(target_counts[rows].sum())  # over all ranks and micro-batches, so the cut cannot matter
+        targets = summed_loss.weight(data, rows)  # over all ranks and micro-batches, so the cut cannot matter
         for batch in micro_batches:
             with sync_gradients(net, batch is micro_batches[-1]):
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -174,7 +146,7 @@ def main(args: Args) -> None:
         if due(done, plan.eval_every, plan.total):
             metrics, predictions = evaluate(summed_loss, valid, args, device, dtype)
             log.evaluation(done, metrics)
-            log.samples(done, sample(summed_loss, judge, tokenizer, args))
+            log.samples(done, sample_steered(summed_loss, judge, tokenizer, args))
         score = best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or due(done, plan.save_every, plan.total):
@@ -190,7 +162,7 @@ def main(args: Args) -> None:
     if valid and args.do_eval and (went_back or not metrics):
         metrics, predictions = evaluate(summed_loss, valid, args, device, dtype)
         log.evaluation(plan.total, metrics)
-        log.samples(plan.total, sample(summed_loss, judge, tokenizer, args))
+        log.samples(plan.total, sample_steered(summed_loss, judge, tokenizer, args))
     log.close()
     finish_run(plan, metrics, predictions)
 

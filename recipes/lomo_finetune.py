@@ -203,7 +203,6 @@ def main(args: Args) -> None:
     elif plan.checkpoint:
         load_checkpoint(plan.checkpoint, model)
 
-    target_counts = data["targets"].scalars()
     batches = step_batches(
         data["input_ids"].lengths(),
         partial(summed_loss.collate, data),
@@ -224,7 +223,7 @@ def main(args: Args) -> None:
 
     for step, rows, (batch,) in batches:
         seed_step(args.seed, step, rank)
-        targets = int(target_counts[rows].sum())  # over all ranks, so their number cannot matter
+        targets = summed_loss.weight(data, rows)  # over all ranks, so their number cannot matter
         lr = warmup_schedule(
             step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type
         )

@@ -1,8 +1,10 @@
+import importlib.util
 import os
 
 # Before torch or transformers is imported: tests stay on this machine, on the CPU, one thread a process.
 os.environ |= {
-    "CUDA_VISIBLE_DEVICES": "",
+    "PJRT_DEVICE": "CPU",
+    "TPU_SKIP_MDS_QUERY": "1",
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
@@ -11,9 +13,14 @@ os.environ |= {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
 }
+if not os.environ.get("RAWLOOP_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 from tiny import mbart50_tokenizer, random_pairs, save_tiny, tiny_seq2seq, write_jsonl
+
+# torch_xla needs a torch of its own, so these run in a second environment: see .ci/run.
+collect_ignore = [] if importlib.util.find_spec("torch_xla") else ["test_xla.py"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Start real processes: through torchrun, or forked from a server that has already paid for the imports."""
 
+import io
 import json
 import multiprocessing
 import os
@@ -10,23 +11,33 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
+
+from rawloop.command import trials
+from rawloop.command.check import check_script
 
 ROOT = Path(__file__).resolve().parent.parent
 TRANSLATE = ROOT / "recipes" / "mbart_translate.py"
 CAUSAL_LM, CLASSIFY, TAG_TOKENS, DIRECTOR, GENERATE = (
     ROOT / "recipes" / f"{name}.py" for name in ("causal_lm", "classify", "tag_tokens", "director", "generate")
 )
-LOMO = ROOT / "recipes" / "lomo_finetune.py"
+LOMO, XLA, VIDEO, VISION = (
+    ROOT / "recipes" / f"{name}.py" for name in ("lomo_finetune", "xla_finetune", "video_diffusion", "vision_language")
+)
 TIMEOUT = float(os.environ.get("RAWLOOP_TEST_TIMEOUT", 400))  # only to end a hang
 
 FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(
-    ["pytest", "torch._dynamo", *(f"rawloop.recipes.{name}" for name in ("mbart_translate", "director", "generate"))]
+FORK.set_forkserver_preload(  # one that is not installed is passed over
+    [
+        *("pytest", "torch._dynamo", "diffusers.pipelines.wan.pipeline_wan_i2v", "torch.distributed.tensor"),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "llava", "mbart")),
+        *(f"rawloop.recipes.{name}" for name in ("mbart_translate", "director", "generate", "vision_language")),
+    ]
 )
 
 
@@ -139,6 +150,26 @@ def refused(script, flags, ranks=1, cwd=None):
     return output[output.index("error: ") :]
 
 
+def check(script, flags, only=("micro-batches", "ranks", "resume", "export")):
+    """Return whether `rawloop check` passes, and what it prints. Its trials are forked, which spares their imports."""
+
+    def forked(command, env=None):
+        ranks = next((int(word.split("=")[1]) for word in command if word.startswith("--nproc-per-node")), 1)
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in (env or {}).items():
+                patch.setenv(name, value)
+            return on_ranks(ranks, _run_script, script, command[command.index(str(script)) + 1 :])
+
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as output:
+        patch.setattr(trials, "run_command", forked)
+        return check_script(script, as_argv(flags), list(only)), output.getvalue()
+
+
+def assert_passes_check(script, flags):
+    passed, output = check(script, flags)
+    assert passed and output.count("pass  ") == 4, output
+
+
 def wait_until(condition):
     deadline = time.monotonic() + TIMEOUT
     while not condition():
@@ -166,7 +197,8 @@ def logged(folder, name):
 
 
 def weights(folder):
-    return load_file(folder / "model.safetensors")
+    (file,) = folder.glob("*model.safetensors")
+    return load_file(file)
 
 
 def assert_same_run(first, second):

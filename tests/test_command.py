@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from launch import ROOT, TRANSLATE, as_argv, edited, logged, run, torchrun_command, train
+from launch import ROOT, TRANSLATE, as_argv, check, edited, logged, run, torchrun_command, train
 
 from rawloop.command.main import main
 from rawloop.command.trials import without
@@ -76,11 +76,10 @@ MISTAKES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_check_catches(mistake, rawloop, translate_flags, tmp_path):
-    check, replacements = MISTAKES[mistake]
-    script = edited(TRANSLATE, tmp_path, *replacements)
-    status, output = rawloop("check", "--only", check, script, *as_argv(translate_flags))
-    assert status == 1 and output.startswith(f"FAIL  {check}: ") and "Usual cause" in output
+def test_check_catches(mistake, translate_flags, tmp_path):
+    name, replacements = MISTAKES[mistake]
+    passed, output = check(edited(TRANSLATE, tmp_path, *replacements), translate_flags, only=[name])
+    assert not passed and output.startswith(f"FAIL  {name}: ") and "Usual cause" in output
     assert "Traceback" not in output
 
 
@@ -97,6 +96,9 @@ def test_check_says_why_it_cannot_apply_or_run(rawloop, tmp_path):
         2,
         "error: other.py does not run with these flags:\nno data\n",
     )
+    script.write_text("print('--output_dir --max_steps --stop_after_step --logging_steps --save_steps')")
+    status, output = rawloop("check", "--only", "export", script)
+    assert status == 1 and output.startswith("FAIL  export: the finished run has no model folder")
 
 
 @pytest.mark.slow

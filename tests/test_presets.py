@@ -65,7 +65,8 @@ SUPERGLUE = {
 
 
 def test_every_text_preset_is_covered():
-    assert set(presets()) - {"mbart50", "mbart_scratch", *SUPERGLUE} == set(PRESETS) and len(PRESETS) == 15
+    others = {name for name in presets() if name.startswith(("mbart", "wan", "vlm"))}
+    assert set(presets()) - {*others, *SUPERGLUE} == set(PRESETS) and len(PRESETS) == 15
 
 
 @pytest.mark.parametrize("name", PRESETS)

@@ -1,102 +1,30 @@
 """The guarantees, for the four text recipes, against plain loops that use no rawloop."""
 
 import json
-import sys
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-import transformers
 from launch import (
     CAUSAL_LM,
     CLASSIFY,
     DIRECTOR,
     TAG_TOKENS,
-    as_argv,
+    assert_passes_check,
     assert_same_run,
     logged,
     read_jsonl,
-    run,
     train,
     weights,
 )
 from safetensors.torch import load_file
-from tiny import random_pairs, save_tiny, write_jsonl
-
-CLASS_WEIGHTS = torch.tensor([1.0, 3.0])
-ROWS = [
-    {"prompt": pair["zh"] + "\n", "completion": pair["en"], "text": pair["en"], "label": int(index % 3 == 0)}
-    | {"spans": [[at, at + 2] for at in range(0, len(pair["en"]), 3) if pair["en"][at] == "b"]}
-    for index, pair in enumerate(random_pairs(23))
-]
-
-
-def causal_terms(model, tokenizer, row, head):
-    prompt = tokenizer(row["prompt"])["input_ids"]
-    completion = [*tokenizer(row["completion"], add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
-    loss = model(torch.tensor([prompt + completion]), labels=torch.tensor([[-100] * len(prompt) + completion])).loss
-    return loss * len(completion), len(completion)
-
-
-def classify_terms(model, tokenizer, row, head):
-    logits = model(**tokenizer(row["text"], row["prompt"].strip(), return_tensors="pt")).logits
-    weight = CLASS_WEIGHTS[row["label"]]
-    return F.cross_entropy(logits, torch.tensor([row["label"]])) * weight, weight
-
-
-def tagging_terms(model, tokenizer, row, head):
-    labels = torch.tensor([int(word[0] == "b") for word in row["text"].split()])  # each word is one token
-    logits = model(**tokenizer(row["text"], return_tensors="pt")).logits[0, 1:-1]
-    return F.cross_entropy(logits, labels, CLASS_WEIGHTS, reduction="sum"), CLASS_WEIGHTS[labels].sum()
-
-
-def director_terms(model, tokenizer, row, head):
-    tokens = torch.tensor([*tokenizer(row["text"])["input_ids"], tokenizer.eos_token_id])
-    output = model(tokens[None], labels=tokens[None], output_hidden_states=True)
-    chances = head(output.hidden_states[-1][0, :-1]).sigmoid()
-    is_next = F.one_hot(tokens[1:], chances.shape[1]).bool()
-    class_loss = F.binary_cross_entropy(chances[is_next], torch.full((len(tokens) - 1,), float(row["label"])))
-    total = output.loss + 0.2 * class_loss + (chances[~is_next] - 0.5).square().mean()
-    return total * (len(tokens) - 1), len(tokens) - 1
-
-
-WEIGHTED = {"class_weights": "1,3"}
-CASES = {
-    "causal_lm": (CAUSAL_LM, "llama", "AutoModelForCausalLM", causal_terms, {"max_new_tokens": 4}),
-    "classify": (
-        CLASSIFY,
-        "bert",
-        "AutoModelForSequenceClassification",
-        classify_terms,
-        WEIGHTED | {"text_column": "text", "text_pair_column": "prompt"},
-    ),
-    "tag_tokens": (TAG_TOKENS, "bert", "AutoModelForTokenClassification", tagging_terms, WEIGHTED),
-    "director": (DIRECTOR, "gpt2", "AutoModelForCausalLM", director_terms, {"max_new_tokens": 4}),
-}
+from text_cases import CASES, ROWS, load, mean_loss, prepare_case
+from tiny import write_jsonl
 
 
 @pytest.fixture(params=CASES)
 def case(request, translate_flags, tmp_path):
-    script, family, auto_class, terms, own = CASES[request.param]
-    auto_class = getattr(transformers, auto_class)
-    flags = translate_flags | own | {"output_dir": tmp_path / "run", "model_name_or_path": tmp_path / "start"}
-    save_tiny(flags["model_name_or_path"], family, auto_class)
-    return script, flags | {"data_path": write_jsonl(tmp_path / "rows.jsonl", ROWS)}, auto_class, terms
-
-
-def load(folder, auto_class):
-    model, head = auto_class.from_pretrained(folder).eval(), None
-    if auto_class is transformers.AutoModelForCausalLM:
-        head = torch.nn.Linear(32, model.config.vocab_size)
-        saved = folder / "director_head.safetensors"
-        head.load_state_dict(load_file(saved) if saved.exists() else {k: 0 * v for k, v in head.state_dict().items()})
-    return model, transformers.AutoTokenizer.from_pretrained(folder), head
-
-
-def mean_loss(terms, model, tokenizer, head, rows):
-    losses, counts = zip(*(terms(model, tokenizer, row, head) for row in rows), strict=True)
-    return sum(losses) / sum(counts)
+    return prepare_case(request.param, translate_flags, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -162,8 +90,7 @@ def test_preview_shows_rows_and_writes_nothing(case):
 @pytest.mark.slow
 def test_rawloop_check_passes(case):
     script, flags, _, _ = case
-    command = "import sys; from rawloop.command.main import main; sys.exit(main())"
-    assert run([sys.executable, "-c", command, "check", script, *as_argv(flags)]).count("pass  ") == 4
+    assert_passes_check(script, flags)
 
 
 def test_a_frozen_director_trains_only_its_head(gpt2_folder, translate_flags, tmp_path):

@@ -6,6 +6,7 @@ import random
 import torch
 import transformers
 
+from rawloop.data.chat import PLAIN_IMAGE_TEMPLATE
 from rawloop.data.columns import Column
 from rawloop.data.prepare import text_rows
 from rawloop.data.records import Source
@@ -97,3 +98,31 @@ def save_tiny(folder, family, auto_class=transformers.AutoModelForCausalLM, drop
     tokenizer.save_pretrained(folder)
     auto_class.from_config(tiny_config(family, len(tokenizer), dropout, **options)).save_pretrained(folder)
     return folder
+
+
+def save_tiny_vision(folder, family):
+    """A LLaVA, whose images are always 16 tokens, or an Idefics3, which cuts larger ones into more tiles."""
+    tokenizer = byte_tokenizer()
+    specials = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    tokenizer.add_special_tokens({"additional_special_tokens": specials})
+    image_token = tokenizer.convert_tokens_to_ids("<image>")
+    text = tiny_config("llama", len(tokenizer), dropout=0.1, max_position_embeddings=512)
+    vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision |= {"image_size": 16, "patch_size": 4}
+    if family == "llava":
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
+        options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        processor = transformers.LlavaProcessor(images, tokenizer, 4, **options)  # with no chat template
+        config = transformers.LlavaConfig(
+            vision_config=transformers.CLIPVisionConfig(**vision), text_config=text, image_token_index=image_token
+        )
+    else:
+        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+        processor = transformers.Idefics3Processor(
+            images, tokenizer, image_seq_len=4, chat_template="<s>" + PLAIN_IMAGE_TEMPLATE
+        )
+        config = transformers.Idefics3Config(
+            vision_config=vision, text_config=text, image_token_id=image_token, pad_token_id=0
+        )
+    processor.save_pretrained(folder)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)

@@ -139,7 +139,8 @@ def check_script(script: Path, user_flags: list[str], names: list[str]) -> bool:
                 controlled = {flag: value for flag, value in CONTROLLED.items() if flag in known}
                 if "gradient_accumulation_steps" not in known and "per_device_train_batch_size" in known:
                     controlled["per_device_train_batch_size"] = CONTROLLED["global_batch_size"]
-                run_recipe(script, user_flags, controlled | settings | {"output_dir": Path(scratch, name)}, ranks)
+                controlled |= settings | {"output_dir": Path(scratch, name)}
+                run_recipe(script, user_flags, controlled, ranks, xla="length_buckets" in known)
                 done.add(name)
             return Path(scratch, name)
 

@@ -1,6 +1,7 @@
 """Run a recipe for a few steps under controlled settings, and measure how far two such runs ended apart."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -8,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rawloop.checkpoint import STATE_TENSORS, WEIGHTS
+from rawloop.checkpoint import DIFFUSERS_WEIGHTS, STATE_TENSORS, WEIGHTS
 from rawloop.errors import UsageError
 from rawloop.run.settings import ALIASES
 from rawloop.tensorfile import read_shapes, read_tensor
@@ -38,21 +39,30 @@ def without(flags: list[str], names: set[str]) -> list[str]:
     return kept
 
 
-def run_recipe(script: Path, user_flags: list[str], settings: dict[str, Any], ranks: int = 1) -> None:
+def run_recipe(script: Path, user_flags: list[str], settings: dict[str, Any], ranks: int, *, xla: bool) -> None:
     """Run the script with the user's flags, except where `settings` says otherwise. None only removes a flag."""
     launcher = [sys.executable]
-    if ranks > 1:
+    # XLA's devices stand for ranks, and only its CPU backend lets their number be chosen.
+    env = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "CPU_NUM_DEVICES": str(ranks)} if xla else {}
+    if ranks > 1 and not xla:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
         launcher += [f"--master-port={port}"]
     flags = [f"--{name}={value}" for name, value in settings.items() if value is not None]
-    run_command([*launcher, str(script), *flags, *without(user_flags, set(settings))])
+    run_command([*launcher, str(script), *flags, *without(user_flags, set(settings))], env)
 
 
-def run_command(command: list[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+def run_command(command: list[str], env: dict[str, str] | None = None) -> str:
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        stdin=subprocess.DEVNULL,
+        env=os.environ | (env or {}),
+    )
     if done.returncode:
         # torchrun's own report of the failure follows the worker's, and says less.
         lines = re.split(r"\n[WE]\d{4} [^\n]*(?:Sending process|failed \(exitcode)", done.stderr)[0].splitlines()
@@ -85,7 +95,7 @@ def weight_distance(first: Path, second: Path) -> float:
     Not the largest one: where the true gradient is zero, Adam turns rounding noise into a full-sized step.
     """
     for folder in (first, second):
-        if not (folder / WEIGHTS).exists():
+        if not (folder / WEIGHTS).exists() and not (folder / DIFFUSERS_WEIGHTS).exists():
             raise TrialFailed(f"the run left no {folder.name}/{WEIGHTS}")
     total = 0.0
     for file in {path.name for path in first.glob("*.safetensors")} - {STATE_TENSORS}:

@@ -7,7 +7,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -93,13 +93,31 @@ def cached_rows(key: Any, produce: Callable[[Counter[str]], Iterable[Columns]]) 
     Whoever comes first builds and the others wait on a file lock, so no collective can time out on a large corpus.
     """
     folder = cache_dir() / short_hash([VERSION, key])
+    with _locked(folder):
+        if not _is_whole(folder):
+            _build(folder, produce)
+        return _open(folder)
+
+
+def built_once(name: str, write: Callable[[Path], None]) -> Path:
+    """Return the cache's folder of this name, which `write` fills unless it has done so before."""
+    folder = cache_dir() / name
+    with _locked(folder):
+        if not (folder / ".whole").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            write(folder)
+            (folder / ".whole").touch()
+    return folder
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not _is_whole(folder):
-                _build(folder, produce)
-            return _open(folder)
+            yield
     except OSError as error:
         advice = "Set RAWLOOP_CACHE to a writable folder with enough room."
         raise UsageError(f"Cannot use the data cache in {folder.parent}: {error.strerror}. {advice}") from None

@@ -13,6 +13,10 @@ PLAIN_TEMPLATE = (
     "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+PLAIN_IMAGE_TEMPLATE = PLAIN_TEMPLATE.replace(
+    " + message['content'] }}",
+    " }}{% for part in message['content'] %}{{ part['text'] if part['type'] == 'text' else '<image>\\n' }}{% endfor %}",
+)
 STAND_IN = "\ue000"  # a private-use character, which no real reply begins or ends with
 
 
@@ -29,9 +33,12 @@ def as_messages(value: Any, where: str) -> Messages:
     return messages
 
 
-def encode_chat(messages: Messages, tokenizer: Any) -> tuple[list[int], list[bool]]:
-    """Return a conversation's tokens, and which are trained: each reply and the token that ends its turn."""
-    text = _render(messages, tokenizer)
+def encode_chat(messages: Messages, tokenizer: Any, processor: Any = None) -> tuple[list[int], list[bool]]:
+    """Return a conversation's tokens, and which are trained: each reply and the token that ends its turn.
+
+    With a `processor`, its template is used, and a message may begin with a number of `images`.
+    """
+    text = render_chat(messages, processor or tokenizer)
     # The template writes its own special tokens; letting the tokenizer add more would double the BOS.
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     tokens, offsets = encoded["input_ids"], encoded["offset_mapping"]
@@ -40,7 +47,8 @@ def encode_chat(messages: Messages, tokenizer: Any) -> tuple[list[int], list[boo
         if message["role"] != "assistant":
             continue
         # Whatever changes when only this reply changes is the reply, however the template trims or wraps it.
-        other = _render([*messages[:index], {**message, "content": STAND_IN}, *messages[index + 1 :]], tokenizer)
+        changed = [*messages[:index], {**message, "content": STAND_IN}, *messages[index + 1 :]]
+        other = render_chat(changed, processor or tokenizer)
         if other == text:
             continue
         start = _shared_start(text, other)
@@ -58,9 +66,10 @@ def encode_chat(messages: Messages, tokenizer: Any) -> tuple[list[int], list[boo
     return tokens, trained
 
 
-def end_of_turn(tokenizer: Any) -> int:
+def end_of_turn(tokenizer: Any, processor: Any = None) -> int:
     """Return the token that closes a reply."""
-    tokens, trained = encode_chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], tokenizer)
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    tokens, trained = encode_chat(messages, tokenizer, processor)
     return [token for token, wanted in zip(tokens, trained, strict=True) if wanted][-1]
 
 
@@ -69,9 +78,19 @@ def _shared_start(first: str, second: str) -> int:
     return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
-def _render(messages: Messages, tokenizer: Any) -> str:
+def render_chat(messages: Messages, owner: Any, *, ask: bool = False) -> str:
+    """Return the text that the template of a tokenizer or a processor makes; with `ask`, up to the next reply."""
+    turns = messages
+    if hasattr(owner, "image_processor"):
+        turns = [
+            {
+                "role": turn["role"],
+                "content": [*[{"type": "image"}] * turn.get("images", 0), {"type": "text", "text": turn["content"]}],
+            }
+            for turn in messages
+        ]
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False)
+        return owner.apply_chat_template(turns, tokenize=False, add_generation_prompt=ask)
     except TemplateError as error:
         start = messages[0]["content"][:60]
         raise UsageError(f"The chat template refuses the conversation that starts {start!r}: {error}") from None

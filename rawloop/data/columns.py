@@ -10,11 +10,12 @@ from rawloop.errors import UsageError, suggest
 
 @dataclass(frozen=True)
 class Column:
-    """A column to read: the flag that names it, that flag's value, and the names to look for when it has none."""
+    """A column to read: any flag that names it, that flag's value, and the names to look for when it has none."""
 
     flag: str
     given: str | None = None
     usual: tuple[str, ...] = ()
+    optional: bool = False  # a file or a record that lacks it gives None
 
     @property
     def number(self) -> int | None:
@@ -36,6 +37,8 @@ class Column:
     def missing(self, names: Iterable[str], where: str) -> UsageError:
         names = list(names)
         found = f"Found: {', '.join(repr(name[:40]) for name in names[:20])}."
+        if self.given is None and not self.flag:
+            return UsageError(f"{where}: expected a column named {' or '.join(self.usual)}. {found}")
         if self.given is None:
             return UsageError(f"{where}: give --{self.flag}, as a name or a number counted from 0. {found}")
         return UsageError(f"{where}: no column {self.given!r} for --{self.flag}. {found}{suggest(self.given, names)}")

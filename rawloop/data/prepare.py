@@ -83,7 +83,7 @@ def token_rows(texts: Rows, encode: Callable[..., Columns], tokenizer: Any, **op
     edited recipe gets fresh tokens.
     """
     sample = encode(spread(texts, 64), Counter(), tokenizer, **options)
-    key = [texts.digest, _tokenizer_key(tokenizer), options, _code_of(encode), dict(sample)]
+    key = [texts.digest, tokenizer_key(tokenizer), options, _code_of(encode), dict(sample)]
 
     def produce(counts: Counter[str]) -> Iterator[Columns]:
         with _progress("tokenising", total=len(texts)) as bar:
@@ -110,7 +110,7 @@ def source_key(source: Source) -> list[Any]:
     return [content_digest(source), source.encoding, source.header, source.dataset_config, source.split]
 
 
-def _tokenizer_key(tokenizer: Any) -> str:
+def tokenizer_key(tokenizer: Any) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         return short_hash([type(tokenizer).__name__, tokenizer.get_vocab()])

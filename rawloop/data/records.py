@@ -71,8 +71,14 @@ def read_records(source: Source, columns: Sequence[Column]) -> Iterator[Record]:
         if values is not None:
             yield from _pick_fields(values, columns, origin)
         else:
-            for line, cells in read_table(origin, columns, source.encoding, source.header):
-                yield f"{origin}, line {line}", cells
+            header = first_row(origin, source.encoding) if any(column.optional for column in columns) else []
+            present = [c for c in columns if not c.optional or c.find(header, str(origin)) is not None]
+            for line, cells in read_table(origin, present, source.encoding, source.header):
+                if len(present) < len(columns):
+                    found = dict(zip(present, cells, strict=True))
+                    yield f"{origin}, line {line}", [found.get(column) for column in columns]
+                else:
+                    yield f"{origin}, line {line}", cells
 
 
 def field_names(source: Source) -> list[str]:
@@ -208,12 +214,19 @@ def _pick_fields(values: Iterable[tuple[str, Any]], columns: Sequence[Column], o
             plain_list = isinstance(record, list) and len(record) == len(columns)
             for position, column in enumerate(columns):
                 found = position if plain_list and column.given is None else column.find(names, where)
-                if found is None:
+                if found is None and not column.optional:
                     raise column.missing(names, where)
-                chosen.append(paths[found])
-        yield where, [_follow(record, keys, where) for keys in chosen]
+                chosen.append(() if found is None or column.optional else paths[found])
+        pairs = zip(columns, chosen, strict=True)
+        yield where, [_follow(record, keys, where) if keys else _optional(record, c, where) for c, keys in pairs]
     if not chosen:
         raise UsageError(f"{origin} is empty.")
+
+
+def _optional(record: Any, column: Column, where: str) -> Any:
+    paths = _field_paths(record, where)
+    found = column.find([".".join(map(str, keys)) for keys in paths], where)
+    return None if found is None else _follow(record, paths[found], where)
 
 
 def _follow(record: Any, keys: tuple[Any, ...], where: str) -> Any:

@@ -42,7 +42,7 @@ class ModelFlags(Flags):
 
 
 @dataclass
-class DataFlags(Flags):
+class SourceFlags(Flags):
     data_path: str | None = flag(None, "A file, folder, glob or hub dataset to train on.")
     eval_data_path: str | None = flag(None, "The same, to evaluate on.")
     eval_fraction: float | None = flag(
@@ -55,9 +55,6 @@ class DataFlags(Flags):
     dataset_revision: str | None = flag(None, "Its branch, tag or commit.")
     train_split: str | None = flag(None, "The split of a hub dataset to train on. By default train.")
     eval_split: str | None = flag(None, "The split of a hub dataset to evaluate on.")
-    max_length: int | None = flag(None, "Longer rows are cut to this many tokens, and counted.", fixed=True, low=4)
-    dataloader_num_workers: int = flag(0, "Threads that prepare the coming steps.", low=0)
-    preview: bool = flag(False, "Print a few rows as the model will see them, then exit.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,13 +77,22 @@ class DataFlags(Flags):
             )
 
 
-def data_sources(args: "RecipeFlags", *, sample: Callable[[], list[Any]]) -> tuple[Source | None, Source | None]:
+@dataclass
+class DataFlags(SourceFlags):
+    max_length: int | None = flag(None, "Longer rows are cut to this many tokens, and counted.", fixed=True, low=4)
+    dataloader_num_workers: int = flag(0, "Threads that prepare the coming steps.", low=0)
+    preview: bool = flag(False, "Print a few rows as the model will see them, then exit.")
+
+
+def data_sources(
+    args: SourceFlags, *, sample: Callable[[], list[Any]] | None = None
+) -> tuple[Source | None, Source | None]:
     """Return where the training rows and the evaluation rows come from. Only a new model may train on `sample`."""
     train = valid = None
     dataset: dict[str, Any] = {"dataset_config": args.dataset_config_name, "revision": args.dataset_revision}
     if args.data_path:
         train = Source(args.data_path, "data_path", args.encoding, args.header, split=args.train_split, **dataset)
-    elif args.model_name_or_path is None:
+    elif sample and getattr(args, "model_name_or_path", None) is None:
         say("No --data_path: using the embedded sample, which a small grammar generates.")
         train = Source("the sample", records=sample())
     if args.eval_data_path:
@@ -215,10 +221,13 @@ class RecipeFlags(RunFlags, DataFlags, ModelFlags):
 
 
 @dataclass
-class TrainingFlags(OptimizerFlags, RecipeFlags):
-    """The same, with an ordinary optimizer and fp32 weights."""
-
+class PrecisionFlags(Flags):
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = flag(
         "auto", "auto is bf16 where the hardware has it, else fp32. Weights stay fp32.", fixed=True
     )
     torch_compile: bool = flag(False, "Compile each transformer block.")
+
+
+@dataclass
+class TrainingFlags(PrecisionFlags, OptimizerFlags, RecipeFlags):
+    """Those of `RecipeFlags`, with an ordinary optimizer and fp32 weights."""

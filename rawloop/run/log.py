@@ -23,7 +23,7 @@ from rawloop.run.plan import Plan
 class Log:
     """Sums the loss on the device between lines. A checkpoint holds those sums, so a resumed run logs the same."""
 
-    def __init__(self, args: RunFlags, plan: Plan) -> None:
+    def __init__(self, args: RunFlags, plan: Plan, *, tensorboard_folder: str = "tensorboard") -> None:
         self.path = plan.output_dir / "metrics.jsonl"
         self.total, self.batch_size = plan.total, plan.batch_size
         self.sums: dict[str, Any] = {"loss": 0.0, "targets": 0, "rows": 0, "micro_batches": 0}
@@ -38,13 +38,13 @@ class Log:
         if "tensorboard" in args.report_to:
             from torch.utils.tensorboard import SummaryWriter
 
-            self.tensorboard = SummaryWriter(plan.output_dir / "tensorboard", purge_step=plan.start + 1)
+            self.tensorboard = SummaryWriter(plan.output_dir / tensorboard_folder, purge_step=plan.start + 1)
         if "wandb" in args.report_to:
             self.wandb = _start_wandb(args, plan)
         if plan.start < plan.total and sys.stderr.isatty():
             self.bar = tqdm(total=plan.total, initial=plan.start, unit="step", dynamic_ncols=True)
 
-    def add(self, loss: Tensor, *, targets: float, rows: int, **terms: Tensor) -> None:
+    def add(self, loss: Tensor, *, targets: float, rows: int, **terms: Tensor | float) -> None:
         """Count one micro-batch: its summed loss and any `terms` of it, its own targets and rows. No host read."""
         for name, value in {
             "loss": loss.detach(),
@@ -54,6 +54,10 @@ class Log:
             **terms,
         }.items():
             self.sums[name] = self.sums.get(name, 0) + value
+
+    def restart_clock(self) -> None:
+        """Leave the time until now out of the next line's throughput."""
+        self.clock = time.perf_counter()
 
     def advance(self) -> None:
         if self.bar is not None:
@@ -68,7 +72,7 @@ class Log:
         targets = sums.pop("targets")
         line = {
             **{name: total / targets if targets else float("nan") for name, total in sums.items()},
-            **{name: value if isinstance(value, bool) else float(value) for name, value in values.items()},
+            **{name: value if isinstance(value, int) else float(value) for name, value in values.items()},
             "targets": targets,
             **counts,
             "rows_per_second": steps * self.batch_size / seconds,
@@ -109,7 +113,7 @@ class Log:
         return dict(zip(self.sums, sum_over_ranks(*self.sums.values()), strict=True))
 
     def load_state_dict(self, sums: dict[str, float]) -> None:
-        self.clock = time.perf_counter()
+        self.restart_clock()
         self.sums = sums if is_rank_zero() else dict.fromkeys(sums, 0)
 
     def close(self) -> None:

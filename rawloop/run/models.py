@@ -90,11 +90,14 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
                 setattr(module, name, 0.0)
         if args.fsdp and vars(module).get("layerdrop"):
             raise UsageError("This model skips layers at random, which hangs --fsdp. Add --disable_dropout.")
-    if args.gradient_checkpointing:
-        if not model.supports_gradient_checkpointing:
+    if args.gradient_checkpointing and hasattr(model, "enable_gradient_checkpointing"):  # diffusers
+        model.enable_gradient_checkpointing()
+    elif args.gradient_checkpointing:
+        if not getattr(model, "supports_gradient_checkpointing", False):
             raise UsageError(f"--gradient_checkpointing: {type(model).__name__} does not support it.")
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # it would send the backward pass through frozen parts
     if getattr(args, "torch_compile", False):
         for block in repeated_blocks(model):
             block.compile(dynamic=True)
@@ -125,4 +128,4 @@ def build_optimizer(groups: list[dict[str, Any]], args: OptimizerFlags) -> torch
     options: dict[str, Any] = {"lr": 0.0, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     if args.optim == "adamw_8bit":
         return import_extra("bitsandbytes", "--optim adamw_8bit").optim.AdamW8bit(groups, **options)
-    return torch.optim.AdamW(groups, fused=True, **options)
+    return torch.optim.AdamW(groups, fused=groups[0]["params"][0].device.type != "xla", **options)

@@ -57,11 +57,13 @@ def best_score(args: RunFlags, metrics: Mapping[str, float]) -> float | None:
     return metrics[args.metric_for_best_model] * (1 if greater else -1)
 
 
-def plan_run(args: RunFlags, recipe: str, *, train: Any, valid: Any, metrics: Collection[str]) -> Plan:
+def plan_run(
+    args: RunFlags, recipe: str, *, train: Any, valid: Any, metrics: Collection[str], world: int | None = None
+) -> Plan:
     """Claim the run's folder and return its plan; exit if the run is already finished. Every rank must call it.
 
     `train` and `valid` have a length, a `digest` of their content and a `summary()`, or are None. `metrics` names what
-    evaluation reports.
+    evaluation reports. `world` is the number of devices, if that is not the number of ranks.
     """
     if valid is None and (args.metric_for_best_model or not args.do_train):
         wish = "--metric_for_best_model" if args.do_train else "--do_train false"
@@ -69,13 +71,13 @@ def plan_run(args: RunFlags, recipe: str, *, train: Any, valid: Any, metrics: Co
     if args.metric_for_best_model and args.metric_for_best_model not in metrics:
         hint = suggest(args.metric_for_best_model, metrics)
         raise UsageError(f"--metric_for_best_model: this run reports only {', '.join(metrics)}.{hint}")
-    plan = on_rank_zero(lambda: _plan(args, recipe, train, valid))
+    plan = on_rank_zero(lambda: _plan(args, recipe, train, valid, world or rank_and_world()[1]))
     if plan is None:
         raise SystemExit(0)
     return plan
 
 
-def _plan(args: RunFlags, recipe: str, train: Any, valid: Any) -> Plan | None:
+def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Plan | None:
     settings = {f.name: getattr(args, f.name) for f in dataclasses.fields(args) if f.metadata.get("fixed")}
     # Data is compared by content, so it may move, but not change.
     settings |= {"data_path": _describe_content(train), "eval_data_path": _describe_content(valid)}
@@ -88,7 +90,7 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any) -> Plan | None:
     previous = checkpoint or (folder / EXPORT if read_manifest(folder / EXPORT) else None)
     manifest = (read_manifest(previous) if previous else None) or {"step": 0, "settings": {}}
     saved = manifest["settings"]
-    batch_size = _batch_size(args, saved.get("global_batch_size"))
+    batch_size = _batch_size(args, saved.get("global_batch_size"), world)
     settings["global_batch_size"] = batch_size
     if previous:
         refuse_changes(previous, saved, settings)
@@ -213,8 +215,8 @@ def _choose_checkpoint(args: RunFlags, folder: Path) -> Path | None:
     return own  # the same command again, after this folder has got further than where it began
 
 
-def _batch_size(args: RunFlags, saved: int | None) -> int:
-    product = args.per_device_train_batch_size * args.gradient_accumulation_steps * rank_and_world()[1]
+def _batch_size(args: RunFlags, saved: int | None, world: int) -> int:
+    product = args.per_device_train_batch_size * args.gradient_accumulation_steps * world
     if args.global_batch_size is None:
         if saved not in (None, product):
             say(f"A resumed run keeps its batch of {saved} rows; these flags and ranks alone would give {product}.")

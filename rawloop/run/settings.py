@@ -29,6 +29,21 @@ ALIASES = {
     "data_max_length": "max_length",
     "evaluation_strategy": "eval_strategy",
     "clip_grad_norm": "max_grad_norm",
+    "base_model_path": "model_name_or_path",
+    "pretrained": "model_name_or_path",
+    "train_batch_size": "per_device_train_batch_size",
+    "max_train_steps": "max_steps",
+    "optimizer": "optim",
+    "use_8BitAdam": "use_8bit_adam",
+    "use_8bitadam": "use_8bit_adam",
+    "adam_weight_decay": "weight_decay",
+    "lr_scheduler": "lr_scheduler_type",
+    "lr_warmup_steps": "warmup_steps",
+    "checkpointing_steps": "save_steps",
+    "checkpoints_total_limit": "save_total_limit",
+    "validation_step": "eval_steps",
+    "experiment_name": "run_name",
+    "nccl_timeout": "ddp_timeout",
     "bf16": "mixed_precision",
     "fp16": "mixed_precision",
     "warmup": "warmup_steps",
@@ -42,6 +57,7 @@ RIVALS = [
     ("global_batch_size", "gradient_accumulation_steps"),
     ("eval_data_path", "eval_fraction", "eval_split"),
 ]
+CONFIG_FLAGS = ("config", "config_path", "cfg_path")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 YAML_NULL = "tag:yaml.org,2002:null"
 
@@ -70,15 +86,28 @@ def presets() -> dict[str, Path]:
 
 def parse_settings(settings_class: type[T], argv: Sequence[str] | None = None) -> T:
     """Return the settings that the command line asks for; with `--help`, list them and exit."""
+    configs, flags = read_command_line(settings_class, argv)
+    return fill_settings(settings_class, [*(yaml_entries(*read_yaml(config)) for config in configs), flags])
+
+
+def read_command_line(settings_class: type, argv: Sequence[str] | None) -> tuple[list[str], list[Entry]]:
+    """Return the files that it names, and its other flags."""
     argv = list(sys.argv[1:] if argv is None else argv)
     if "--help" in argv or "-h" in argv:
         say(_help(settings_class))
         raise SystemExit(0)
-    kinds = typing.get_type_hints(settings_class)
-    flags = _read_flags(argv, kinds)
-    configs = [str(text) for name, text, _ in flags if name == "config"]
-    layers = [*map(_read_yaml, configs), [entry for entry in flags if entry[0] != "config"]]
+    flags = _read_flags(argv, typing.get_type_hints(settings_class))
+    configs = [str(text) for name, text, _ in flags if name in CONFIG_FLAGS]
+    return configs, [entry for entry in flags if entry[0] not in CONFIG_FLAGS]
 
+
+def fill_settings(settings_class: type[T], layers: list[list[Entry]]) -> T:
+    """Return the defaults, overruled by each layer in turn."""
+    kinds = typing.get_type_hints(settings_class)
+    idle = getattr(settings_class, "WITHOUT_EFFECT", ())
+    if ignored := [name for entries in layers for name, _, _ in entries if name in idle]:
+        say(f"warning: these settings are known but have no effect here: {', '.join(ignored)}")
+    layers = [[entry for entry in entries if entry[0] not in idle] for entries in layers]
     values: dict[str, Any] = {}
     for entries in layers:
         layer = _convert_layer(entries, settings_class, kinds)
@@ -87,6 +116,18 @@ def parse_settings(settings_class: type[T], argv: Sequence[str] | None = None) -
     if "tag" not in kinds and (tag := values.pop("tag", None)):
         values["run_name"] = "-".join(filter(None, [values.get("run_name"), tag]))
     return settings_class(**values)
+
+
+def peek_setting(name: str, argv: Sequence[str]) -> str | None:
+    """Return one setting as written, from the flags or else the files, when the other flags depend on it."""
+    found, words = None, [part for word in argv for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+    pairs = list(zip(["", *words], words, strict=False))
+    configs = [word for before, word in pairs if before == "--config"]
+    if pairs and pairs[-1][1].lower().endswith((".yaml", ".yml")):
+        configs.append(pairs[-1][1])
+    for config in configs:
+        found = next((str(text) for key, text, _ in yaml_entries(*read_yaml(config)) if key == name and text), found)
+    return next((word for before, word in reversed(pairs) if before == f"--{name}"), found)
 
 
 def _outdated_by(layer: dict[str, Any], earlier: dict[str, Any]) -> set[str]:
@@ -124,14 +165,14 @@ def _read_flags(argv: list[str], kinds: dict[str, Any]) -> list[Entry]:
             if (kind is bool or texts) and argv[0].lower().endswith((".yaml", ".yml")):
                 break
             texts.append(argv.pop(0))
-        if not texts and kind is not bool and (name == "config" or ALIASES.get(name, name) in kinds):
+        if not texts and kind is not bool and (name in CONFIG_FLAGS or ALIASES.get(name, name) in kinds):
             raise UsageError(f"--{written} needs a value.")
         entries.append((name, texts if len(texts) > 1 else (texts or ["true"])[0], f"--{written}"))
     return entries
 
 
-def _read_yaml(config: str) -> list[Entry]:
-    """Scalars are taken as written, because YAML itself reads `1e-4` as text and the language `no` as false."""
+def read_yaml(config: str) -> tuple[yaml.MappingNode, str]:
+    """Return the settings of a file or a preset, not yet converted, and its path."""
     path = Path(config).expanduser()
     if not path.is_file():
         if config not in presets():
@@ -147,10 +188,14 @@ def _read_yaml(config: str) -> list[Entry]:
         raise UsageError(f"{path} holds no settings.")
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{path}: expected lines of the form `name: value`, with a space after the colon.")
+    return root, str(path)
 
+
+def yaml_entries(root: yaml.MappingNode, path: str) -> list[Entry]:
+    """Scalars are taken as written, because YAML itself reads `1e-4` as text and the language `no` as false."""
     entries: dict[str, Entry] = {}
     for key, node in root.value:
-        where = f"{path}, line {key.start_mark.line + 1}"
+        where = f"{path}, line {key.start_mark.line + 1}" if key.start_mark else "--options"
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not isinstance(key, yaml.ScalarNode):
             raise UsageError(f"{where}: expected `name: value`.")

@@ -19,10 +19,12 @@ from rawloop.tasks.head import has_plain_head, head_bias, skip_head, tolerance
 from rawloop.tasks.lanes import EMPTY, fill_lanes, lane_mask, lay_out
 
 
-def load_language_model(args: RecipeFlags, config: Any, tokenizer: Any, *, dtype: Any = torch.float32) -> Any:
+def load_language_model(
+    args: RecipeFlags, config: Any, tokenizer: Any, *, dtype: Any = torch.float32, kind: Any = AutoModelForCausalLM
+) -> Any:
     """Return the model, set to stop generating at every token that training teaches it to end with."""
-    model = new_or_pretrained(AutoModelForCausalLM, args, config, dtype=dtype)
-    stops = [tokenizer.eos_token_id, config.eos_token_id, model.generation_config.eos_token_id]
+    model = new_or_pretrained(kind, args, config, dtype=dtype)
+    stops = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), model.generation_config.eos_token_id]
     stops = [token for item in stops for token in (item if isinstance(item, list) else [item]) if token is not None]
     model.generation_config.eos_token_id = list(dict.fromkeys(stops)) or None
     if model.generation_config.pad_token_id is None:
@@ -54,6 +56,10 @@ class CausalLoss(nn.Module):
         """Return the batch for these rows of `input_ids` and `labels`; for no rows, a filler of zero weight."""
         return self._collate([data["input_ids"][row] for row in rows], [data["labels"][row] for row in rows])
 
+    def weight(self, data: Rows, rows: Sequence[int]) -> float:
+        """Return the number of targets in these rows: what their summed loss is to be divided by."""
+        return sum(int(data["targets"][row][0]) for row in rows)
+
     def forward(self, batch: Batch) -> Tensor:
         if self.training:
             return self.hidden_and_loss(batch)[1]
@@ -81,6 +87,12 @@ class CausalLoss(nn.Module):
             logits = self._logits(batch)[0].float()
         losses = nn.functional.cross_entropy(logits, labels, reduction="none")
         return seen[0], losses if each else losses.clamp(max=self.cap or torch.inf).sum()
+
+    def padded(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the summed loss of a batch from `pad_rows`, and each row's part of it. No shape depends on data."""
+        logits = self.model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
+        losses = nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch["labels"].flatten(), reduction="none")
+        return losses.sum(), losses.view_as(batch["labels"]).sum(1)
 
     def generate(self, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[int]]:
         """Under FSDP every rank must call it."""

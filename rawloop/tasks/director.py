@@ -16,9 +16,9 @@ from rawloop.data.columns import Column
 from rawloop.data.labels import as_label, class_number
 from rawloop.data.prepare import as_text, converted_rows, hold_out, spread
 from rawloop.data.records import Source
-from rawloop.loss import rows_per_chunk
+from rawloop.loss import IGNORE, rows_per_chunk
 from rawloop.recipes.samples import reviews
-from rawloop.run.flags import TrainingFlags, data_sources
+from rawloop.run.flags import SampleFlags, TrainingFlags, data_sources
 from rawloop.run.models import load_named, positions_of
 from rawloop.run.settings import flag
 from rawloop.tasks.causal_lm import CausalLoss
@@ -27,15 +27,18 @@ from rawloop.tasks.scratch_text import config_and_tokenizer
 from rawloop.tasks.steering import director_decoding
 
 TERMS = ("lm_loss", "class_loss", "norm_loss")
+METRICS = [f"eval_{name}" for name in ("loss", *TERMS)]
 
 
 @dataclass
-class DirectorFlags(TrainingFlags):
+class DirectorFlags(SampleFlags, TrainingFlags):
     text_column: str | None = flag(None, "A name, a dotted name or a number counted from 0. By default text.")
     label_column: str | None = flag(None, "The class, 0 or 1. By default label or class.")
     label_names: tuple[str, ...] = flag((), "The two classes in order, if the data has names.", fixed=True)
     director_gamma_train: float = flag(0.2, "The weight of the class loss.", fixed=True, low=0)
     director_frozen: bool = flag(False, "Train only the new head.", fixed=True)
+    director_gamma_generate: float = flag(5.0, "How hard the logged samples are steered.", low=0)
+    director_eval_classifier: str | None = flag(None, "A classifier that gives each sample's probability of class 1.")
 
 
 def load_data(args: DirectorFlags) -> tuple[Any, Any, Any, Any]:
@@ -90,6 +93,9 @@ class DirectorLoss(nn.Module):
         classes = torch.tensor([data["class"][row][0] for row in rows], dtype=torch.float32)
         return batch | {"classes": classes[batch["target_rows"]]}
 
+    def weight(self, data: Rows, rows: Sequence[int]) -> float:
+        return self.language.weight(data, rows)
+
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The terms are `(rows, 3)` in evaluation, and summed to `(1, 3)` in training."""
         hidden, language = self.language.hidden_and_loss(batch, each=not self.training)
@@ -104,9 +110,31 @@ class DirectorLoss(nn.Module):
             terms = terms.new_zeros(batch["rows"], 3).index_add_(0, batch["target_rows"], terms)
         return self.total(terms.sum(0)), terms.detach()
 
+    def padded(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the summed loss of a batch from `pad_rows`, and each row's terms. No shape depends on data."""
+        hidden, labels = [], batch["labels"]
+        vocabulary_head = self.language.model.get_output_embeddings()
+        with vocabulary_head.register_forward_pre_hook(lambda module, inputs: hidden.append(inputs[0])):
+            _, language = self.language.padded(batch)
+        classes = batch["class"].float().expand_as(labels)
+        terms = self._head_terms(hidden[0].flatten(0, 1), labels.flatten().clamp(min=0), classes.flatten())
+        terms = (terms.view(*labels.shape, 2) * (labels != IGNORE)[..., None]).sum(1)
+        terms = torch.cat([language[:, None], terms], dim=1)
+        return self.total(terms.sum(0)), terms.detach()
+
     def total(self, terms: Tensor) -> Tensor:
         language, class_loss, norm_loss = terms
         return language + self.gamma * class_loss + norm_loss
+
+    def score(self, terms: list[list[float]], valid: Rows) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """Return the metrics and each row's own terms, given each row's summed terms."""
+        sums, counts = torch.tensor(terms, dtype=torch.float64), valid["targets"].scalars().tolist()
+        means = sums.sum(0) / sum(counts)
+        metrics = dict(zip(METRICS, [float(self.total(means)), *means.tolist()], strict=True))
+        return metrics, [
+            {"row": row, "targets": count, **dict(zip(TERMS, (sums[row] / count).tolist(), strict=True))}
+            for row, count in enumerate(counts)
+        ]
 
     def generate(self, prompts: Sequence[Sequence[int]], *, toward: int, gamma: float, **options: Any) -> Any:
         """Under FSDP every rank must call it."""

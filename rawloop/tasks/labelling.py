@@ -54,7 +54,7 @@ class LabelLoss(nn.Module):
 
     def weight(self, data: Rows, rows: Sequence[int]) -> float:
         """Return the total class weight of these rows' labels: what their summed loss is to be divided by."""
-        labels = np.concatenate([data["labels"][row] for row in rows])
+        labels = np.concatenate([np.zeros(0, int), *(data["labels"][row] for row in rows)])
         return float(self.weights[labels[labels != IGNORE]].sum(dtype=np.float64))
 
     def collate(self, data: Rows, rows: list[int]) -> Batch:
@@ -67,6 +67,12 @@ class LabelLoss(nn.Module):
         logits = self._logits(batch).flatten(0, -2).index_select(0, batch["picked"]).float()
         losses = nn.functional.cross_entropy(logits, batch["labels"], reduction="none")
         return (losses * batch["weights"]).sum(), logits.detach()
+
+    def padded(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the summed loss of a batch from `pad_rows`, and all its logits. No shape depends on data."""
+        logits = self._logits(batch).float()
+        losses = nn.functional.cross_entropy(logits.flatten(0, -2), batch["labels"].flatten(), reduction="none")
+        return (losses * batch["weights"].flatten()).sum(), logits.detach()
 
     def _collate(self, columns: dict[str, list[Any]], rows: int) -> Batch:
         tokens = columns["input_ids"]
@@ -96,7 +102,7 @@ class LabelLoss(nn.Module):
         }
         if getattr(self.model.config, "use_cache", False):
             inputs["use_cache"] = False
-        with _layers_on_lanes(self.model, batch) if self.packed else nullcontext():
+        with _layers_on_lanes(self.model, batch) if "owners" in batch else nullcontext():
             return self.model(**inputs).logits
 
     @torch.no_grad()

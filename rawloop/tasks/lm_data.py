@@ -24,6 +24,7 @@ from rawloop.tasks.lm_layouts import LayoutFlags, read_examples
 from rawloop.tasks.scratch_text import config_and_tokenizer
 
 DEFAULT_MAX_LENGTH, DEFAULT_SCRATCH_MAX_LENGTH = 1024, 256
+METRICS = ["eval_loss", "eval_perplexity"]
 
 
 @dataclass

@@ -23,6 +23,10 @@ def config_and_tokenizer(args: RecipeFlags, texts: Iterable[str], *, decoder: bo
 
     say(f"No --model_name_or_path: training a tokenizer and a small {'Llama' if decoder else 'BERT'} from scratch.")
     tokenizer = train_tokenizer(texts, args.scratch_vocab_size, decoder=decoder)
+    return scratch_config(args, tokenizer, decoder=decoder), tokenizer
+
+
+def scratch_config(args: RecipeFlags, tokenizer: Any, *, decoder: bool) -> Any:
     shape: dict[str, Any] = {
         "vocab_size": len(tokenizer),
         "hidden_size": args.scratch_width,
@@ -35,8 +39,8 @@ def config_and_tokenizer(args: RecipeFlags, texts: Iterable[str], *, decoder: bo
     }
     if decoder:
         ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-        return LlamaConfig(**shape, **ends, attention_dropout=args.scratch_dropout, tie_word_embeddings=True), tokenizer
-    return BertConfig(**shape, hidden_dropout_prob=args.scratch_dropout, attention_probs_dropout_prob=0.0), tokenizer
+        return LlamaConfig(**shape, **ends, attention_dropout=args.scratch_dropout, tie_word_embeddings=True)
+    return BertConfig(**shape, hidden_dropout_prob=args.scratch_dropout, attention_probs_dropout_prob=0.0)
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int, *, decoder: bool) -> Any:
