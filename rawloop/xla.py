@@ -73,7 +73,8 @@ def allocate_state(optimizer: torch.optim.Optimizer) -> list[Tensor]:
         tensors.append(weight.grad)
         if isinstance(optimizer, torch.optim.AdamW):
             state = optimizer.state[weight]
-            state["step"] = state.get("step", torch.zeros(())).to(weight.device)
+            # Computed on the device: sent there, a 0 or a 1 would become a constant of the first program.
+            state["step"] = weight.new_zeros(()) + float(state.get("step", 0))
             tensors += [state.setdefault(name, torch.zeros_like(weight)) for name in ("exp_avg", "exp_avg_sq")]
     return tensors
 

@@ -6,6 +6,7 @@ python recipes/xla_finetune.py --task causal_lm --model_name_or_path openai-comm
 """
 
 import math
+import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, make_dataclass
@@ -47,6 +48,7 @@ from rawloop.tasks.sampling import sample_replies, sample_steered
 from rawloop.tasks.steering import HEAD_NAME, director_head
 from rawloop.xla import allocate_state, move_keeping_ties, step_if, xla_setup
 
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or the compiler warns at each program that GSPMD is old
 with suppress(ImportError):  # xla_setup says what to install, and --help works without it
     import torch_xla
     import torch_xla.core.xla_model as xm
@@ -183,6 +185,7 @@ def main(args: Any) -> None:
     torch.manual_seed(args.seed)  # every host must build the same weights
     net, model, beside = build_loss(args, config, tokenizer, bool(plan.checkpoint))
     model.set_attn_implementation("eager")  # the default reads its mask back to the host, and fails under autocast
+    model.use_kernels = False  # transformers has none for XLA, and would fail looking for them
     apply_model_flags(model, args)
     if args.gradient_checkpointing:  # torch's own would be optimised away, and would not repeat XLA's dropout
         model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=checkpoint)

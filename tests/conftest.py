@@ -4,6 +4,7 @@ import os
 # Before torch or transformers is imported: tests stay on this machine, on the CPU, one thread a process.
 os.environ |= {
     "PJRT_DEVICE": "CPU",
+    "XLA_FLAGS": "--xla_backend_optimization_level=0",  # tiny models spend their time compiling
     "TPU_SKIP_MDS_QUERY": "1",
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -7,7 +6,18 @@ import torch
 import torch.nn.functional as F
 import transformers
 import yaml
-from launch import LOMO, as_argv, assert_same_run, edited, logged, read_jsonl, refused, run, torchrun, train, weights
+from launch import (
+    LOMO,
+    assert_same_run,
+    check,
+    edited,
+    logged,
+    read_jsonl,
+    refused,
+    torchrun,
+    train,
+    weights,
+)
 from test_text_recipes import ROWS
 from tiny import save_tiny, write_jsonl
 
@@ -188,8 +198,7 @@ def test_the_run_name_holds_what_differs_from_the_defaults():
 @pytest.mark.slow
 def test_rawloop_check_passes(flags):
     flags |= {"optim": "adalomo", "dtype": "bf16", "per_device_train_batch_size": 2, "global_batch_size": None}
-    command = "import sys; from rawloop.command.main import main; sys.exit(main())"
-    output = run([sys.executable, "-c", command, "check", LOMO, *as_argv(flags)])
+    _, output = check(LOMO, flags)
     assert output.count("pass  ") == 3 and "skip  micro-batches" in output
 
 

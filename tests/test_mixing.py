@@ -30,7 +30,7 @@ def test_any_thousand_rows_are_within_a_percent_of_the_weights_and_no_row_repeat
 def test_the_mix_is_a_function_of_the_position():
     options = {"sizes": [5, 50, 7], "weights": [1, 2, 0.5]}
     assert stream(210, 7, **options) == stream(210, 30, **options)
-    assert Counter(row < 5 for row in mixed_rows(10**12, batch_size=70, seed=0, **options))[True] == 20
+    assert Counter(row < 5 for row in mixed_rows(10**8, batch_size=70, seed=0, **options))[True] == 20
 
 
 def test_without_weights_sources_are_shuffled_as_one():

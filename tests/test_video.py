@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wan")
-    shapes.write_pipeline(folder / "pipeline", width=24, layers=2)
+    shapes.write_pipeline(folder / "pipeline", width=24, patch=2)
     shapes.write_clips(folder / "train.csv", 9, seed=0, frames=19)
     shapes.write_clips(folder / "valid.csv", 3, seed=1, frames=19)
     return folder

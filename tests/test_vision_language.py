@@ -286,7 +286,7 @@ def test_options_overrule_the_file_and_flags_overrule_both(flags):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("rum.seed=1", "Did you mean run"),
+        ("rum.seed=1", "rum.seed must begin with"),
         ("run.sead=1", "Did you mean seed"),
         ("datasets.texts.wieght=1", "datasets.texts: .*Did you mean weight"),
         ("datasets.texts.weight=", "texts has none"),

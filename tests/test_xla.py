@@ -115,23 +115,23 @@ def test_a_run_crosses_from_xla_to_torchrun_and_back(case, on_xla, tmp_path):
 def test_with_dropout_a_stopped_run_ends_with_the_same_bits_and_exports_its_best(case, on_xla, tmp_path):
     _, flags, _ = case("classify")
     flags |= {"fsdp": True, "length_buckets": 96, "eval_fraction": 0.3, "eval_steps": 1, "learning_rate": 0.05}
-    flags |= {"metric_for_best_model": "loss", "logging_steps": 3}
+    flags |= {"metric_for_best_model": "loss", "greater_is_better": True, "logging_steps": 3}
     on_xla(flags | {"stop_after_step": 2}, 2)
     on_xla(flags, 2)
     on_xla(flags | {"output_dir": tmp_path / "unbroken"}, 2)
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-    best, loss = min(logged(tmp_path / "run", "eval_loss"), key=lambda entry: entry[1])
+    best, loss = max(logged(tmp_path / "run", "eval_loss"), key=lambda entry: entry[1])
     assert best < 4 and json.loads((tmp_path / "run/results.json").read_text())["eval_loss"] == pytest.approx(loss)
     torch.testing.assert_close(weights(tmp_path / "run/model"), weights(tmp_path / f"run/checkpoint-{best}"))
 
 
 def test_checkpointing_repeats_the_dropout_and_bf16_stays_near(case, on_xla, tmp_path):
     _, flags, _ = case("causal_lm")
-    flags |= {"optim": "sgd", "learning_rate": 0.1, "length_buckets": 96}
+    flags |= {"optim": "sgd", "learning_rate": 0.1, "length_buckets": 96, "per_device_train_batch_size": 4}
     on_xla(flags | {"output_dir": tmp_path / "plain"}, 2)
     on_xla(flags | {"gradient_checkpointing": True}, 2)
     assert_close_runs(tmp_path / "run", tmp_path / "plain")
-    on_xla(flags | {"gradient_checkpointing": True, "fsdp": True, "bf16": True, "output_dir": tmp_path / "half"}, 2)
+    on_xla(flags | {"gradient_checkpointing": True, "fsdp": True, "mixed_precision": "bf16", "output_dir": tmp_path / "half"}, 2)
     half, full = (logged(tmp_path / folder, "loss") for folder in ("half", "plain"))
     assert half != full
     torch.testing.assert_close(half, full, rtol=0.02, atol=0)

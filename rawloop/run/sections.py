@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from rawloop.errors import UsageError, suggest
+from rawloop.errors import UsageError
 from rawloop.run.settings import ALIASES, YAML_NULL, Entry, fill_settings, read_command_line, read_yaml, yaml_entries
 
 T = TypeVar("T")
@@ -88,8 +88,7 @@ def _option_tree(options: list[tuple[str, str]]) -> yaml.MappingNode:
     for dotted, text in options:
         section, *names = dotted.split(".")
         if section not in ("model", "datasets", "run") or not names:
-            hint = suggest(section, ["model", "datasets", "run"]) if names else ""
-            raise UsageError(f"--options: {dotted} must begin with model., datasets. or run.{hint}")
+            raise UsageError(f"--options: {dotted} must begin with model., datasets. or run.")
         # What lies below a setting is a key of its own section, such as a name pattern, which may hold dots.
         depth = 2 if section == "datasets" else 1
         *parents, last = [section, *names[:depth], *([".".join(names[depth:])] if names[depth:] else [])]
@@ -112,6 +111,8 @@ def _option_value(text: str) -> yaml.Node:
     is_format = isinstance(node, yaml.MappingNode) and ": " not in text
     if isinstance(node, yaml.CollectionNode) and text[:1] in "[{" and not is_format:
         return node
+    if not text:
+        return yaml.ScalarNode(YAML_NULL, "")
     return yaml.ScalarNode(node.tag if isinstance(node, yaml.ScalarNode) and node.value == text else TEXT, text)
 
 

@@ -237,7 +237,7 @@ def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, A
         if written in ("bf16", "fp16") and name not in fields:
             name = "dtype"
         if name not in fields:
-            hint = suggest(written, fields, "--" if where.startswith("--") else "")
+            hint = suggest(written, fields, "--" if where.startswith("--") and ": " not in where else "")
             raise UsageError(f"{where} is not a setting of this recipe.{hint or ' See --help.'}")
         if written == "local_rank":
             continue

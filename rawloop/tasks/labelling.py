@@ -70,6 +70,9 @@ class LabelLoss(nn.Module):
 
     def padded(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the summed loss of a batch from `pad_rows`, and all its logits. No shape depends on data."""
+        if self.packed:  # it takes a ready-made mask, which spares transformers a host read
+            owners = batch["attention_mask"] - 1
+            batch = batch | {"attention_mask": lane_mask(owners, owners, causal=False, dtype=self.model.dtype)}
         logits = self._logits(batch).float()
         losses = nn.functional.cross_entropy(logits.flatten(0, -2), batch["labels"].flatten(), reduction="none")
         return (losses * batch["weights"].flatten()).sum(), logits.detach()

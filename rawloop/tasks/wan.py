@@ -1,5 +1,6 @@
 """A Wan image-to-video pipeline: its rules, its parts, and its flow-matching loss."""
 
+import importlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,16 +24,18 @@ class Rules:
     timesteps: int
 
 
+def quiet_libraries() -> None:
+    """Importing the pipeline warns about parts that it never uses here."""
+    for library in map(importlib.import_module, ("diffusers", "transformers")):
+        library.utils.logging.disable_progress_bar()
+        library.utils.logging.set_verbosity_error()
+
+
 def load_part(
     kind: Any, args: VideoFlags, subfolder: str | None, method: str = "from_pretrained", **options: Any
 ) -> Any:
     """Load one part of the pipeline, or with `method="load_config"` its config, and blame the flag if that fails."""
-    import diffusers
-    import transformers
-
-    for library in (diffusers, transformers):
-        library.utils.logging.disable_progress_bar()
-        library.utils.logging.set_verbosity_error()
+    quiet_libraries()
     name, flag, revision = str(args.model_name_or_path), "base_model_path", args.revision
     if subfolder == "transformer" and args.pretrained_transformer_path:
         name, flag, revision = args.pretrained_transformer_path, "pretrained_transformer_path", None

@@ -8,11 +8,11 @@ max_text_seq_length: 8
 point_keep_ratio: 1
 dot_radius: 48
 cache_latents: true
-per_device_train_batch_size: 32
+per_device_train_batch_size: 16
 per_device_eval_batch_size: 16
-learning_rate: 2e-3
+learning_rate: 3e-3
 warmup_ratio: 0.05
-max_steps: 600
+max_steps: 400
 logging_steps: 100
 num_samples: 4
 num_inference_steps: 20
