@@ -24,7 +24,7 @@ MODEL_IMPORTS = "import torch._dynamo, transformers.models.llama.modeling_llama,
 
 
 def run_rawloop(folder, variant, args, ranks=1):
-    """The first step is a run of its own, so the timed ones include a resume in their memory peak."""
+    """The first step is a run of its own, so that the memory peak includes a resume. The second half is timed."""
     shutil.rmtree(folder / "run", ignore_errors=True)
     flags = RAWLOOP_FLAGS[variant] | {
         "model_name_or_path": MODEL,
@@ -32,7 +32,7 @@ def run_rawloop(folder, variant, args, ranks=1):
         "fsdp": ranks > 1,
     }
     flags |= {"per_device_train_batch_size": args.tokens // ROW_TOKENS, "gradient_checkpointing": True}
-    flags |= {"learning_rate": 1e-4, "max_steps": args.steps, "logging_steps": args.steps, "mixed_precision": None}
+    flags |= {"learning_rate": 1e-4, "max_steps": args.steps, "logging_steps": args.steps // 2, "mixed_precision": None}
 
     def launch(**more):
         with socket.socket() as probe:
@@ -48,7 +48,7 @@ def run_rawloop(folder, variant, args, ranks=1):
 
 
 def main():
-    args = options(__doc__, tokens=256, steps=5)
+    args = options(__doc__, tokens=256, steps=6)
     imports = (
         f"{MODEL_IMPORTS}; import runpy, time; runpy.run_path({str(RECIPES / 'lomo_finetune.py')!r}); time.sleep(1)"
     )
@@ -65,7 +65,8 @@ def main():
         contenders = {}
         for variant in RAWLOOP_FLAGS if args.tokens == ROW_TOKENS else ["plain", "clipped"]:
             contenders[f"rawloop, {variant}"] = partial(run_rawloop, folder, variant, args)
-            contenders[f"lomo-optim, {variant}"] = partial(peer, variant, args.steps)
+            if variant != "adalomo":  # the peer's insists on CUDA
+                contenders[f"lomo-optim, {variant}"] = partial(peer, variant, args.steps)
         if args.tokens == ROW_TOKENS:
             contenders["AdamW"] = partial(peer, "adamw", args.steps)
             contenders["rawloop, plain, each of two shards"] = partial(run_rawloop, folder, "plain", args, ranks=2)

@@ -16,10 +16,10 @@ model.activation_checkpointing_enable({"use_reentrant": False})
 if variant == "adamw":
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 else:
-    from lomo_optim import AdaLomo, Lomo
+    from lomo_optim import Lomo
 
     clipping = {"clip_grad_norm": 1.0} if variant == "clipped" else {}
-    optimizer = AdaLomo(model, lr=1e-4) if variant == "adalomo" else Lomo(model, lr=1e-4, **clipping)
+    optimizer = Lomo(model, lr=1e-4, **clipping)
 
 seconds, per_step = [], len(rows) // steps
 for step in range(steps):
@@ -36,4 +36,4 @@ for step in range(steps):
             loss = model(tokens, labels=tokens, use_cache=False).loss
         optimizer.fused_backward(loss, 1e-4)
     seconds.append(time.perf_counter() - start)
-(folder / "peer.json").write_text(json.dumps({"seconds": seconds[1:]}))
+(folder / "peer.json").write_text(json.dumps({"seconds": seconds[steps // 2 :]}))

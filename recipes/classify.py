@@ -131,7 +131,7 @@ def main(args: Args) -> None:
         if not broken:
             set_lr(optimizer, lr)
             optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=device.type != "cpu")  # there, fresh memory costs more than zeroing
 
         log.advance()
         if broken or due(done, args.logging_steps, plan.total):

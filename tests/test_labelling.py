@@ -11,6 +11,7 @@ from rawloop import UsageError
 from rawloop.data.labels import f1_scores
 from rawloop.data.spans import parse_spans, span_f1
 from rawloop.tasks import classify, tagging
+from rawloop.tasks.cpu_dropout import quick_dropout
 from rawloop.tasks.labelling import LAYER_STACKS, LabelLoss
 
 
@@ -161,3 +162,22 @@ def test_a_decoder_without_padding_trains_and_its_export_keeps_the_label_map(gpt
 
     untrained = evaluate | {"model_name_or_path": tmp_path / "start", "eval_data_path": flags["data_path"]}
     assert "has no trained score.weight" in refused(CLASSIFY, untrained | {"output_dir": tmp_path / "random"})
+
+
+def test_quick_dropout_drops_its_share_independently_and_keeps_the_mean():
+    torch.manual_seed(0)
+    result = quick_dropout(torch.ones(250_001, 4), 0.3)
+    assert result.unique().tolist() == [0, pytest.approx(1 / 0.7, rel=1e-4)]
+    torch.testing.assert_close((result == 0).float().mean(0), torch.full((4,), 0.3), atol=0.004, rtol=0)
+    torch.testing.assert_close(torch.corrcoef(result.T), torch.eye(4), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert"])
+def test_quick_attention_is_the_models_own_when_nothing_is_dropped(family):
+    model = transformers.AutoModelForSequenceClassification.from_config(tiny_config(family, dropout=1e-9)).train()
+    rows = [[4, 5, 6, 7], [9, 8]]
+    expected = torch.cat([model(torch.tensor([row])).logits for row in rows])
+    summed_loss = LabelLoss(model)
+    _, logits = summed_loss(summed_loss._collate({"input_ids": rows, "labels": [[0], [1]]}, 2))
+    assert model.config._attn_implementation == "rawloop_sdpa"
+    torch.testing.assert_close(logits, expected)

@@ -131,7 +131,11 @@ def test_checkpointing_repeats_the_dropout_and_bf16_stays_near(case, on_xla, tmp
     on_xla(flags | {"output_dir": tmp_path / "plain"}, 2)
     on_xla(flags | {"gradient_checkpointing": True}, 2)
     assert_close_runs(tmp_path / "run", tmp_path / "plain")
-    on_xla(flags | {"gradient_checkpointing": True, "fsdp": True, "mixed_precision": "bf16", "output_dir": tmp_path / "half"}, 2)
+    on_xla(
+        flags
+        | {"gradient_checkpointing": True, "fsdp": True, "mixed_precision": "bf16", "output_dir": tmp_path / "half"},
+        2,
+    )
     half, full = (logged(tmp_path / folder, "loss") for folder in ("half", "plain"))
     assert half != full
     torch.testing.assert_close(half, full, rtol=0.02, atol=0)

@@ -110,8 +110,10 @@ def tensors_off_the_heap(enabled: bool) -> Iterator[None]:
     In the heap, small things that live long, such as a checkpointed forward's graph, land between freed tensors and
     keep them from being reused. Mapping costs page faults, so leave out a backward pass, which keeps nothing.
     """
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if enabled else None
+    libc = ctypes.CDLL(None)
+    mallopt = libc.mallopt if enabled and hasattr(libc, "malloc_trim") else None
     if mallopt:
+        libc.malloc_trim(0)  # what the last backward pass left free would lie idle meanwhile
         mallopt(M_MMAP_THRESHOLD, 2**19)
     try:
         yield

@@ -14,6 +14,7 @@ from rawloop.data.cache import Rows
 from rawloop.loss import IGNORE
 from rawloop.run.flags import TrainingFlags
 from rawloop.run.settings import flag
+from rawloop.tasks.cpu_dropout import use_quick_dropout
 from rawloop.tasks.lanes import EMPTY, fill_lanes, lane_mask, lay_out
 
 # For each family, the module that holds all its layers, in which tokens meet only through plain attention.
@@ -51,6 +52,8 @@ class LabelLoss(nn.Module):
         self.packed = False
         if model.config.model_type in LAYER_STACKS and not getattr(model.config, "is_decoder", False):
             self._probe()
+        if self.packed:
+            use_quick_dropout(model)
 
     def weight(self, data: Rows, rows: Sequence[int]) -> float:
         """Return the total class weight of these rows' labels: what their summed loss is to be divided by."""
@@ -64,7 +67,8 @@ class LabelLoss(nn.Module):
         return self._collate(columns, len(rows))
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        logits = self._logits(batch).flatten(0, -2).index_select(0, batch["picked"]).float()
+        with _gradient_by_rows(self.model.get_input_embeddings()):
+            logits = self._logits(batch).flatten(0, -2).index_select(0, batch["picked"]).float()
         losses = nn.functional.cross_entropy(logits, batch["labels"], reduction="none")
         return (losses * batch["weights"]).sum(), logits.detach()
 
@@ -122,6 +126,25 @@ class LabelLoss(nn.Module):
         except (RuntimeError, ValueError, TypeError, AttributeError):  # its layers are called in another way
             self.packed = False
         self.model.train(training)
+
+
+@contextmanager
+def _gradient_by_rows(lookup: Any) -> Iterator[None]:
+    """On a CPU, add just the rows used to the embedding's gradient, instead of a whole new vocabulary matrix.
+
+    It pays most if the loop keeps that gradient's memory, with `zero_grad(set_to_none=False)`.
+    """
+    trained_on_cpu = type(lookup) is nn.Embedding and lookup.weight.is_cpu and lookup.weight.requires_grad
+    if not (trained_on_cpu and lookup.training):
+        yield
+        return
+    if lookup.weight.grad is None:
+        lookup.weight.grad = torch.zeros_like(lookup.weight)  # added to this, a sparse gradient ends up dense
+    was_sparse, lookup.sparse = lookup.sparse, True
+    try:
+        yield
+    finally:
+        lookup.sparse = was_sparse
 
 
 @contextmanager

@@ -114,7 +114,9 @@ def _fit(vae: Any, steps: int) -> None:
         optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():
-        latents = vae.encode(torch.stack([video(SIDE) for _ in range(16)])).latent_dist.mode().transpose(0, 1).flatten(1)
+        latents = (
+            vae.encode(torch.stack([video(SIDE) for _ in range(16)])).latent_dist.mode().transpose(0, 1).flatten(1)
+        )
     vae.register_to_config(latents_mean=latents.mean(1).tolist(), latents_std=latents.std(1).tolist())
 
 
