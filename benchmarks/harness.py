@@ -11,18 +11,28 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 from rawloop import step_rows
 
 RECIPES = Path(__file__).resolve().parent.parent / "recipes"
 
 
 def options(description, *positional, **numbers):
+    """A positional name that ends in `?` may be left out."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     for name in positional:
-        parser.add_argument(name)
-    for name, default in (numbers | {"rounds": 3, "threads": 1}).items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    return parser.parse_args()
+        parser.add_argument(name.rstrip("?"), nargs="?" if name.endswith("?") else None)
+    for name, default in ({"rounds": 3, "threads": 1} | numbers).items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="with cuda, memory is the GPU's")
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch sees no GPU")
+    # One GPU or none, since Trainer would spread over all that it sees.
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    os.environ["CUDA_VISIBLE_DEVICES"] = first_gpu if args.device == "cuda" else ""
+    return args
 
 
 def recipe_command(recipe, folder, flags):
@@ -52,6 +62,9 @@ def run_process(command, *, threads=None, env=None):
     env = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | (env or {})
     if threads:
         env |= {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+    on_gpu = bool(env.get("CUDA_VISIBLE_DEVICES")) and str(command[1]).endswith(".py")
+    if on_gpu:
+        command = [command[0], Path(__file__).with_name("gpu_peak.py"), *command[1:]]
     with tempfile.TemporaryFile("w+") as output:
         start, peak, private = time.perf_counter(), 0.0, 0.0
         process = subprocess.Popen([str(word) for word in command], env=env, stdout=output, stderr=output)
@@ -60,9 +73,11 @@ def run_process(command, *, threads=None, env=None):
             peak = max(peak, _status_gb(process.pid, "VmHWM"))
             private = max(private, _status_gb(process.pid, "RssAnon"))
             time.sleep(0.05)
+        output.seek(0)
         if process.returncode:
-            output.seek(0)
             raise SystemExit(f"{command} failed:\n{output.read()[-3000:]}")
+        if on_gpu:
+            peak = private = float(output.read().rpartition("peak GPU bytes:")[2].split()[0]) / 1e9
     return {"wall_seconds": time.perf_counter() - start, "peak_gb": peak, "private_gb": private}
 
 
@@ -107,3 +122,24 @@ def compare(contenders, rounds):
         ]
         print(f"| {name} | {' | '.join(cells)} |")
     return results
+
+
+def draw_chart(results, title, path):
+    """Draw the medians of `compare`'s results as two panels of bars."""
+    import matplotlib.pyplot as plt
+
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "rawloop"}
+    figure, panels = plt.subplots(1, 2, figsize=(9, 2.4), sharey=True, layout="constrained")
+    measures = {
+        "rate": ("Real tokens a second (more is better)", "%.0f"),
+        "peak_gb": ("Peak GB (less is better)", "%.1f"),
+    }
+    for panel, (key, (label, digits)) in zip(panels, measures.items(), strict=True):
+        medians = [statistics.median(run[key] for run in runs) for runs in results.values()]
+        bars = panel.barh(list(results), medians, color=["#1f6fb2"] + ["#9aa5af"] * (len(results) - 1))
+        panel.bar_label(bars, fmt=digits, padding=3)
+        panel.set(xlabel=label, xticks=[], xlim=(0, 1.15 * max(medians)), frame_on=False)
+        panel.tick_params(length=0)
+    panels[0].invert_yaxis()
+    figure.suptitle(title)
+    figure.savefig(path, metadata={"Date": None})

@@ -1,7 +1,7 @@
 """Speed and memory of lomo_finetune beside lomo-optim: SmolLM2-360M in fp32, with activation checkpointing.
 
 Memory is the peak of a whole process, loading and saving included, above that of its imports, in multiples of the
-weights. Pages mapped from files are left out.
+weights. Pages mapped from files are left out. `--model random` needs no download.
 """
 
 import json
@@ -17,6 +17,8 @@ from pathlib import Path
 
 from harness import RECIPES, options, read_jsonl, recipe_command, run_peer, run_process, spread
 
+from rawloop.tasks.scratch_text import train_tokenizer
+
 MODEL, WEIGHTS_GB, ROW_TOKENS = "HuggingFaceTB/SmolLM2-360M", 361_821_120 * 4 / 1e9, 256
 RAWLOOP_FLAGS = {"plain": {"max_grad_norm": 0}, "clipped": {"max_grad_norm": 1}}
 RAWLOOP_FLAGS["adalomo"] = {"max_grad_norm": 0, "optim": "adalomo"}
@@ -27,7 +29,7 @@ def run_rawloop(folder, variant, args, ranks=1):
     """The first step is a run of its own, so that the memory peak includes a resume. The second half is timed."""
     shutil.rmtree(folder / "run", ignore_errors=True)
     flags = RAWLOOP_FLAGS[variant] | {
-        "model_name_or_path": MODEL,
+        "model_name_or_path": args.model,
         "data_path": folder / "rows.jsonl",
         "fsdp": ranks > 1,
     }
@@ -47,8 +49,18 @@ def run_rawloop(folder, variant, args, ranks=1):
     return {"seconds": [read_jsonl(folder / "run" / "metrics.jsonl")[-1]["seconds_per_step"]], "private_gb": peak}
 
 
+def save_random_model(folder):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    shape = {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32, "vocab_size": 49152}
+    config = LlamaConfig(**shape, num_attention_heads=15, num_key_value_heads=5, tie_word_embeddings=True)
+    LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    train_tokenizer(["a"], 300, decoder=True).save_pretrained(folder)
+    return folder
+
+
 def main():
-    args = options(__doc__, tokens=256, steps=6)
+    args = options(__doc__, tokens=256, steps=6, model=MODEL)
     imports = (
         f"{MODEL_IMPORTS}; import runpy, time; runpy.run_path({str(RECIPES / 'lomo_finetune.py')!r}); time.sleep(1)"
     )
@@ -56,12 +68,16 @@ def main():
     peer_base = run_process([sys.executable, "-c", f"{MODEL_IMPORTS}, lomo_optim, time; time.sleep(1)"])["private_gb"]
     with tempfile.TemporaryDirectory() as name:
         folder, draw = Path(name), random.Random(0)
+        if args.model == "random":
+            args.model = save_random_model(folder / "model")
+        if args.device == "cuda":
+            ours_base = peer_base = 0
         rows = [
             {"input_ids": draw.choices(range(100, 49_000), k=ROW_TOKENS)}
             for _ in range(args.steps * args.tokens // ROW_TOKENS)
         ]
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        peer = partial(run_peer, "lomo_peer.py", folder, MODEL, threads=args.threads)
+        peer = partial(run_peer, "lomo_peer.py", folder, args.model, threads=args.threads)
         contenders = {}
         for variant in RAWLOOP_FLAGS if args.tokens == ROW_TOKENS else ["plain", "clipped"]:
             contenders[f"rawloop, {variant}"] = partial(run_rawloop, folder, variant, args)
@@ -69,6 +85,7 @@ def main():
                 contenders[f"lomo-optim, {variant}"] = partial(peer, variant, args.steps)
         if args.tokens == ROW_TOKENS:
             contenders["AdamW"] = partial(peer, "adamw", args.steps)
+        if args.tokens == ROW_TOKENS and args.device == "cpu":
             contenders["rawloop, plain, each of two shards"] = partial(run_rawloop, folder, "plain", args, ranks=2)
 
         seconds, memory = {name: [] for name in contenders}, {name: [] for name in contenders}

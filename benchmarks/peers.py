@@ -4,6 +4,7 @@ import json
 import time
 from itertools import pairwise
 
+import torch
 from transformers import TrainerCallback
 
 
@@ -18,6 +19,8 @@ def train_and_time(trainer, count_tokens, path):
 
     class Clock(TrainerCallback):
         def on_step_end(self, *args, **kwargs):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
             ends.append(time.perf_counter())
             tokens.append(0)
 

@@ -1,16 +1,19 @@
 """Speed and memory of mbart_translate beside transformers.Trainer: 32 pairs a step, fp32, AdamW, clipping, dropout.
 
 python benchmarks/translation.py newstest2019-ref.zho-CN.txt newstest2019-src.eng.txt
+
+Without the two files it makes up sentences of about those lengths.
 """
 
 import json
+import random
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
 import torch
-from harness import compare, options, run_peer, run_recipe, spread
+from harness import compare, draw_chart, options, run_peer, run_recipe, spread
 
 from rawloop.data.prepare import aligned_rows
 from rawloop.data.records import Source
@@ -36,6 +39,15 @@ def prepare(folder, source, target, *, width=WIDTH, layers=LAYERS, vocabulary=VO
     MBartForConditionalGeneration(config).save_pretrained(folder / "model")
     encoded = [tokenizer(pair["source"], text_target=pair["target"]) for pair in pairs]
     return [(len(row["input_ids"]), len(row["labels"])) for row in encoded]
+
+
+def made_up_files(folder):
+    draw = random.Random(0)
+    words = ["".join(draw.choices("etaoinshrdlu", k=5)) for _ in range(4000)]
+    lengths = [min(round(draw.lognormvariate(3.2, 0.5)), 120) for _ in range(2000)]
+    for name in ("source.txt", "target.txt"):
+        (folder / name).write_text("".join(" ".join(draw.choices(words, k=length)) + "\n" for length in lengths))
+    return str(folder / "source.txt"), str(folder / "target.txt")
 
 
 def files_in(folder):
@@ -69,10 +81,10 @@ def run_rawloop(folder, lengths, steps, threads):
 
 def main():
     # Trainer sorts 15 steps' worth of NTREX at a time. Timing 15 steps after the first covers long and short alike.
-    args = options(__doc__, "source", "target", steps=16)
+    args = options(__doc__, "source?", "target?", steps=16, chart="")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        lengths = prepare(folder, args.source, args.target)
+        lengths = prepare(folder, *([args.source, args.target] if args.target else made_up_files(folder)))
         trainer = partial(run_peer, "translation_trainer.py", folder, args.steps, threads=args.threads)
         contenders = {
             "rawloop": partial(run_rawloop, folder, lengths, args.steps, args.threads),
@@ -80,7 +92,10 @@ def main():
             "Trainer, grouped by length, 8 x 4": partial(trainer, "tuned"),
         }
         results = compare(contenders, args.rounds)
-    print(f"\nrawloop's share of the matrix-product rate: {spread([run['share'] for run in results['rawloop']])}")
+    if args.chart:
+        draw_chart(results, f"mBART translation, 32 pairs a step, fp32, on {args.device}", args.chart)
+    if args.device == "cpu":
+        print(f"\nrawloop's share of the matrix-product rate: {spread([run['share'] for run in results['rawloop']])}")
 
 
 if __name__ == "__main__":

@@ -185,7 +185,6 @@ def main(args: Any) -> None:
     torch.manual_seed(args.seed)  # every host must build the same weights
     net, model, beside = build_loss(args, config, tokenizer, bool(plan.checkpoint))
     model.set_attn_implementation("eager")  # the default reads its mask back to the host, and fails under autocast
-    model.use_kernels = False  # transformers has none for XLA, and would fail looking for them
     apply_model_flags(model, args)
     if args.gradient_checkpointing:  # torch's own would be optimised away, and would not repeat XLA's dropout
         model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=checkpoint)

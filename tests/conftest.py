@@ -14,8 +14,8 @@ os.environ |= {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
 }
-if not os.environ.get("RAWLOOP_TEST_GPU"):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.setdefault("RAWLOOP_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))  # for test_gpu.py
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 from tiny import mbart50_tokenizer, random_pairs, save_tiny, tiny_seq2seq, write_jsonl
@@ -24,9 +24,16 @@ from tiny import mbart50_tokenizer, random_pairs, save_tiny, tiny_seq2seq, write
 collect_ignore = [] if importlib.util.find_spec("torch_xla") else ["test_xla.py"]
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "from launch import" not in item.path.read_text(encoding="utf-8"):
+            item.add_marker("quick")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("caches")
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "caches"  # workers share the samples
     for name in ("RAWLOOP_CACHE", "HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(folder / name.lower())
 

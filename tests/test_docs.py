@@ -1,11 +1,15 @@
 """The examples in the docs run as written."""
 
+import os
 import re
+import shlex
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from launch import ROOT, train, weights
+from launch import ROOT, free_port, logged, run, train, weights
 
 
 def helper_scripts():
@@ -41,3 +45,42 @@ def test_the_loop_resumes_exactly_and_is_the_same_on_three_ranks(tmp_path):
     error_of("save_checkpoint", tmp_path / "one")
     torch.testing.assert_close(weights(tmp_path / "one/run/checkpoint-300"), unbroken, rtol=0, atol=0)
     assert error_of("ddp_setup", tmp_path / "three", ranks=3) == pytest.approx(error, rel=0.01)
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def sample_commands():
+    """Return each documented command that starts a training recipe and names no model, data or file."""
+    pattern = r"torchrun (?:--nproc-per-node 2 )?recipes/\w+\.py(?: --(?!config|data|model|base)\w+(?: [\w.]+)?)*(?= *(?:#|$))"
+    return sorted({found for page in PAGES for found in re.findall(pattern, page.read_text(encoding="utf-8"), re.M)})
+
+
+def test_the_docs_give_a_command_for_each_recipes_sample():
+    shown = {re.search(r"\w+\.py", command)[0] for command in sample_commands()}
+    assert shown == {path.name for path in ROOT.glob("recipes/[a-z]*.py")} - {"generate.py", "xla_finetune.py"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", sample_commands())
+def test_the_command_trains_and_is_calm(command, tmp_path):
+    """Only its first steps: each recipe's own tests run the sample to its end."""
+    (tmp_path / "recipes").symlink_to(ROOT / "recipes")
+    launcher, *words = shlex.split(command)
+    where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    env = {name: value for name, value in os.environ.items() if name != "TOKENIZERS_PARALLELISM"}
+    short = ["--stop_after_step=2", "--logging_steps=1"]
+    output = run([Path(sys.executable).with_name(launcher), *where, *words, *short], cwd=tmp_path, env=env)
+    lines = [line for line in output.splitlines() if line]
+    assert len(set(lines)) == len(lines) and not re.search(
+        r"warn|\[transformers]|^\[?[WE]\d{3}", output, re.I | re.M
+    ), output
+    assert [step for step, loss in logged(next(tmp_path.glob("runs/*")), "loss") if loss > 0] == [1, 2]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"]\((?!http)([^)#]*)(?:#([^)]+))?\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]

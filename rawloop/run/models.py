@@ -81,6 +81,8 @@ def length_limit(args: DataFlags, config: Any, default: int) -> int:
 
 def apply_model_flags(model: Any, args: ModelFlags) -> None:
     """Put the model in training mode, with dropout, checkpointing and compilation as the flags ask."""
+    if getattr(model, "use_kernels", False):
+        model.use_kernels = False  # or the first evaluation would fetch kernels from the hub, and on XLA fail
     model.train()
     for module in model.modules():
         # Set on the modules, not in the config, so that the export keeps its own dropout.

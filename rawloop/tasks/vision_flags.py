@@ -112,6 +112,7 @@ class VisionFlags(DatasetFlags, TrainingFlags, VisionModelFlags):
         model = {name: run.pop(name) for name in MODEL_SECTION if name in run}
         elsewhere = {"datasets", *(vars(DatasetFlags()) if self.is_given() else ())}
         sections = {"model": model, "datasets": datasets, "run": {n: v for n, v in run.items() if n not in elsewhere}}
+        sections = {name: values for name, values in sections.items() if values}
         return yaml.safe_dump(
             json.loads(json.dumps(sections, default=str)), sort_keys=False, allow_unicode=True
         ).rstrip()

@@ -66,7 +66,7 @@ class Mix:
     def summary(self) -> str:
         weights = self.weights or self.sizes
         parts = zip(self.names, self.sources, weights, strict=True)
-        return "".join(
+        return f"{len(self):,} rows" + "".join(
             f"\n  {name}: {rows.summary()}; {weight / sum(weights):.1%} of the rows" for name, rows, weight in parts
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rawloop.batches import Batch
+from rawloop.batches import Batch, to_device
 from rawloop.errors import UsageError
 from rawloop.tasks.video_flags import VideoFlags
 
@@ -129,8 +129,9 @@ def _text_dtype(dtype: torch.dtype) -> torch.dtype:
 def encode_video(pipeline: Any, frames: np.ndarray) -> Tensor:
     """Return the `(channels, latent frames, height, width)` latents, scaled as the pipeline scales them."""
     vae = pipeline.vae
-    video = torch.from_numpy(frames).to(vae.device).permute(3, 0, 1, 2)[None].float() / 255 * 2 - 1
-    mean, std = (torch.tensor(vae.config[name], device=vae.device) for name in ("latents_mean", "latents_std"))
+    scaling = {name: torch.tensor(vae.config[name]) for name in ("latents_mean", "latents_std")}
+    video, mean, std = to_device({"video": torch.from_numpy(frames), **scaling}, vae.device).values()
+    video = video.permute(3, 0, 1, 2)[None].float() / 255 * 2 - 1
     return (vae.encode(video).latent_dist.mode()[0] - mean.view(-1, 1, 1, 1)) * (1 / std.view(-1, 1, 1, 1))
 
 

@@ -1,0 +1,103 @@
+"""What a user's program can depend on: the helpers, all that a copied recipe imports, flags, aliases and presets.
+
+After adding to it, pin the additions: python tests/surface.py
+"""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+import rawloop
+from rawloop.command.main import recipe_files
+from rawloop.run.settings import ALIASES, CONFIG_FLAGS, presets
+
+PINNED = Path(__file__).with_name("surface.json")
+
+
+def names_used_by(script):
+    tree, names = ast.parse(script.read_text(encoding="utf-8")), {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("rawloop"):
+            names |= {alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+    modules = {name: path for name, path in names.items() if inspect.ismodule(resolve(path))}
+    attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    used = [f"{modules[node.value.id]}.{node.attr}" for node in attributes if getattr(node.value, "id", "") in modules]
+    return [path for name, path in names.items() if name not in modules] + used
+
+
+def resolve(path):
+    try:
+        return importlib.import_module(path)
+    except ModuleNotFoundError:
+        owner, _, name = path.rpartition(".")
+        return getattr(resolve(owner), name)
+
+
+def parameters(function):
+    """One fact for each way of calling it: a position or a keyword, and whether it may be left out."""
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            yield f"{place}:{parameter.name}" if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else parameter.name
+            if parameter.default is not parameter.empty:
+                yield f"{parameter.name}={getattr(parameter.default, '__name__', parameter.default)!r}"
+        else:
+            yield "*" if parameter.kind == parameter.VAR_POSITIONAL else "**"
+
+
+def required(function):
+    variable = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return [
+        p.name
+        for p in inspect.signature(function).parameters.values()
+        if p.default is p.empty and p.kind not in variable
+    ]
+
+
+def flags(settings_class):
+    return [f"{field.name}={field.default!r}" for field in dataclasses.fields(settings_class)]
+
+
+def describe(path):
+    """Return the facts about one name, by name: a class has an entry for each public method too."""
+    value = resolve(path)
+    if dataclasses.is_dataclass(value) and path.endswith("Flags"):
+        return {path: flags(value)}
+    if inspect.isclass(value):
+        ours = [kind for kind in value.__mro__ if kind.__module__.startswith("rawloop")]
+        methods = {name for kind in ours for name, item in vars(kind).items() if inspect.isfunction(item)}
+        public = sorted(name for name in methods if name == "__init__" or name[0] != "_")
+        return {path: []} | {f"{path}.{name}": [*parameters(getattr(value, name))] for name in public}
+    return {path: [*parameters(value)] if inspect.isfunction(value) else []}
+
+
+def recipe_flags():
+    found = {}
+    for name in recipe_files():
+        module = importlib.import_module(f"rawloop.recipes.{name}")
+        if name == "xla_finetune":
+            found |= {f"flags of {name} {task}": flags(module.parse_args(["--task", task])) for task in module.TASKS}
+        else:
+            found[f"flags of {name}"] = flags(module.Args)
+    return found
+
+
+def current(also=()):
+    paths = {f"rawloop.{name}" for name in rawloop.__all__}
+    paths |= {path for script in recipe_files().values() for path in names_used_by(script)}
+    facts = {name: items for path in sorted(paths | set(also)) for name, items in describe(path).items()}
+    # A recipe's flags already include those of its bases.
+    facts = {name: [] if name.endswith("Flags") else items for name, items in facts.items()}
+    spellings = [*(f"{alias}:{name}" for alias, name in ALIASES.items()), *CONFIG_FLAGS]
+    return (
+        facts | recipe_flags() | {"all helpers": rawloop.__all__, "all aliases": spellings, "all presets": [*presets()]}
+    )
+
+
+if __name__ == "__main__":
+    old = json.loads(PINNED.read_text(encoding="utf-8")) if PINNED.exists() else {}
+    new = current()
+    merged = {name: list(dict.fromkeys(old.get(name, []) + new.get(name, []))) for name in sorted(old | new)}
+    PINNED.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in merged.items()) + "\n}\n")

@@ -1,0 +1,105 @@
+"""Every torch.distributed recipe on CUDA, against the same run on the CPU. Other tests never see a GPU."""
+
+import os
+import shutil
+import sys
+from functools import cache
+
+import pytest
+import torch
+from launch import CAUSAL_LM, LOMO, TRANSLATE, VIDEO, VISION, edited, logged, run, torchrun_command, weights
+from text_cases import CASES, prepare_case
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+RECIPES = ["mbart_translate", *CASES, "lomo", "adalomo", "video_diffusion", "vision_language"]
+
+
+def gpu_env():
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ["RAWLOOP_TEST_GPUS"], "NCCL_SOCKET_IFNAME": "lo"}
+    return {name: value for name, value in env.items() if (name, value) != ("CUDA_VISIBLE_DEVICES", "all")}
+
+
+@cache
+def gpus():
+    count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(run(count, env=gpu_env()).split()[-1]) if torch.version.cuda else 0
+
+
+def on_gpu(script, flags, ranks=1):
+    if gpus() < ranks:
+        pytest.skip(f"needs {ranks} GPU(s)")
+    assert f"{ranks} x cuda" in run(torchrun_command(script, flags, ranks), env=gpu_env())
+
+
+@pytest.fixture(autouse=True)
+def needs_a_gpu():
+    if not gpus():
+        pytest.skip("needs a GPU")
+
+
+def recipe(name, base_flags, folder):
+    base_flags = base_flags | {"max_steps": 4, "eval_fraction": 0.2, "output_dir": folder / "run"}
+    if name == "mbart_translate":
+        return TRANSLATE, base_flags
+    if name in ("video_diffusion", "vision_language"):
+        sample = {"model_name_or_path": None, "data_path": None, "eval_fraction": None}
+        return VIDEO if name == "video_diffusion" else VISION, base_flags | sample
+    script, flags, _, _ = prepare_case(name if name in CASES else "causal_lm", base_flags, folder)
+    lomo = {"optim": name, "per_device_train_batch_size": 7, "mixed_precision": None, "max_new_tokens": None}
+    return (script, flags) if name in CASES else (LOMO, flags | lomo)
+
+
+def exact_flags(script):
+    return {"disable_dropout": True} | ({} if script == LOMO else {"optim": "sgd"})
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), (1, True), (2, False), (2, True)])
+def test_a_stopped_and_resumed_run_equals_the_cpus(name, ranks, fsdp, translate_flags, tmp_path):
+    script, flags = recipe(name, translate_flags, tmp_path)
+    flags |= exact_flags(script)
+    on_gpu(script, flags | {"fsdp": fsdp, "stop_after_step": 2}, ranks)
+    on_gpu(script, flags | {"fsdp": fsdp}, ranks)
+    run(torchrun_command(script, flags | {"output_dir": tmp_path / "cpu"}))
+    for metric in ("loss", "grad_norm", "eval_loss"):  # convolutions use TF32 on a GPU
+        torch.testing.assert_close(
+            logged(tmp_path / "run", metric), logged(tmp_path / "cpu", metric), rtol=1e-2, atol=0
+        )
+    torch.testing.assert_close(weights(tmp_path / "run/model"), weights(tmp_path / "cpu/model"), rtol=1e-3, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_sixteen_bits_stay_near_fp32(name, precision, translate_flags, tmp_path):
+    script, flags = recipe(name, translate_flags, tmp_path)
+    flags |= {"disable_dropout": True, "learning_rate": 1e-4, "gradient_checkpointing": True, "max_steps": 8}
+    on_gpu(script, flags | {"output_dir": tmp_path / "full"})
+    on_gpu(script, flags | {"mixed_precision": None, precision: True})
+    torch.testing.assert_close(logged(tmp_path / "run", "loss"), logged(tmp_path / "full", "loss"), rtol=0.1, atol=0)
+    assert not logged(tmp_path / "run", "skipped")[-1][1]
+
+
+@pytest.mark.parametrize("name", ["mbart_translate", *CASES])
+def test_a_step_waits_for_the_gpu_only_where_it_says_so(name, translate_flags, tmp_path):
+    script, flags = recipe(name, translate_flags, tmp_path)
+    strict = [
+        ("seed_step(args.seed, step, rank)", 2),
+        ("broken, signalled =", 0),
+        ("done = step + 1", 2),
+        ("log.advance()", 0),
+    ]
+    modes = [
+        (f"        {line}", f"        torch.cuda.set_sync_debug_mode({mode} * (step > 0))\n        {line}")
+        for line, mode in strict
+    ]
+    on_gpu(edited(script, tmp_path, *modes), flags | {"dataloader_num_workers": 1})
+    assert len(logged(tmp_path / "run", "loss")) == 4
+
+
+def test_8_bit_adam_resumes(translate_flags, tmp_path):
+    _, flags = recipe("causal_lm", translate_flags, tmp_path)
+    flags |= {"optim": "adamw_8bit", "save_steps": 2}
+    on_gpu(CAUSAL_LM, flags)
+    shutil.copytree(tmp_path / "run/checkpoint-2", tmp_path / "again/checkpoint-2")
+    on_gpu(CAUSAL_LM, flags | {"output_dir": tmp_path / "again"})
+    torch.testing.assert_close(weights(tmp_path / "again/model"), weights(tmp_path / "run/model"), rtol=0, atol=2e-3)
