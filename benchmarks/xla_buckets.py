@@ -6,6 +6,7 @@ python benchmarks/xla_buckets.py ratings_train.txt
 import shutil
 import statistics
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 from classify import MODEL
@@ -19,7 +20,7 @@ def run(folder, args, buckets, steps):
     flags |= {"global_batch_size": 32, "per_device_train_batch_size": 8, "length_buckets": buckets}
     run_process(recipe_command("xla_finetune.py", folder, flags | {"max_steps": steps, "save_strategy": "no"}))
     lines = read_jsonl(folder / "run" / "metrics.jsonl")
-    steady = [now for before, now in zip(lines, lines[1:], strict=False) if now["compiles"] == before["compiles"]]
+    steady = [now for before, now in pairwise(lines) if now["compiles"] == before["compiles"]]
     return (
         statistics.mean(line["seconds_per_step"] for line in steady),
         lines[-1]["compiles"],

@@ -52,7 +52,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def sample_commands():
     """Return each documented command that starts a training recipe and names no model, data or file."""
-    pattern = r"torchrun (?:--nproc-per-node 2 )?recipes/\w+\.py(?: --(?!config|data|model|base)\w+(?: [\w.]+)?)*(?= *(?:#|$))"
+    flags = r"(?: --(?!config|data|model|base)\w+(?: [\w.]+)?)*"
+    pattern = rf"torchrun (?:--nproc-per-node 2 )?recipes/\w+\.py{flags}(?= *(?:#|$))"
     return sorted({found for page in PAGES for found in re.findall(pattern, page.read_text(encoding="utf-8"), re.M)})
 
 
