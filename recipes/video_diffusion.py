@@ -233,7 +233,7 @@ def main(args: Args) -> None:
         score = best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or due(done, plan.save_every, plan.total):
-            options = {"state": state, "settings": plan.settings, "keep": args.save_total_limit}
+            options: dict[str, Any] = {"state": state, "settings": plan.settings, "keep": args.save_total_limit}
             save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
         if stop:
             log.close()

@@ -147,7 +147,7 @@ def main(args: Args) -> None:
             own = np.zeros(len(data.sizes))
             for mine, real, batch in micro_batches:
                 own[data.source_of[mine[0]]] += batch["targets"] * (real and data.kinds[mine[0]] >= FIRST_OWN_KIND)
-            by_source += sum_over_ranks(*own.tolist())
+            by_source = by_source + np.array(sum_over_ranks(*own.tolist()))
         tally.add(rows, by_source.tolist())
         targets = by_source.sum() or 1  # over all ranks and micro-batches, so the cut cannot matter
         for index, (mine, real, batch) in enumerate(micro_batches, 1):

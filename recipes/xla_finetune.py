@@ -10,6 +10,7 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, make_dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -138,7 +139,8 @@ def evaluate(
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Return the metrics, and the predictions in input order. Every host must call it."""
     cut = {"buckets": buckets, "max_rows": args.per_device_eval_batch_size, "devices": xs.get_global_mesh().size()}
-    total, by_row = 0.0, {}
+    total = 0.0
+    by_row: dict[int, Tensor] = {}
     net.eval()
     for rows, shape in cut_into_buckets(range(len(valid)), valid["input_ids"].lengths(), **cut):
         with torch.autocast("xla", torch.bfloat16, enabled=dtype != torch.float32):
@@ -175,7 +177,8 @@ def main(args: Any) -> None:
     train, valid, tokenizer, config = task.load_data(args)
     data, labelling = train or valid, task in (classify, tagging)
     if args.preview:
-        return task.preview(data, tokenizer, config) if labelling else lm_data.preview(data, tokenizer)
+        preview = partial(task.preview, config=config) if labelling else lm_data.preview
+        return preview(data, tokenizer)
     judge = task is director and args.director_eval_classifier and director.load_judge(args.director_eval_classifier)
     buckets = choose_buckets(args.length_buckets, [train, valid], positions_of(config))
     say(f"{devices} x XLA {torch_xla.runtime.device_type()}, {dtype}, rows padded to {', '.join(map(str, buckets))}")
@@ -226,9 +229,8 @@ def main(args: Any) -> None:
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
 
-    for step, lr, lr_and_targets, micro_batches in ahead(
-        prepare, range(plan.start, plan.total), args.dataloader_num_workers
-    ):
+    steps = ahead(prepare, range(plan.start, plan.total), args.dataloader_num_workers)
+    for step, lr, lr_and_targets, micro_batches in steps:
         seed_step(args.seed, step)
         torch_xla.manual_seed(torch.initial_seed())
         lr_and_targets = lr_and_targets.to(device)
@@ -288,12 +290,10 @@ def main(args: Any) -> None:
         move_keeping_ties(net, torch.device("cpu"))
         for block in repeated_blocks(net):
             block._forward_hooks.clear()
-        drawn = (
-            sample_steered(net, judge, tokenizer, args)
-            if task is director
-            else sample_replies(net, valid, tokenizer, args)
-        )
-        log.samples(plan.total, drawn)
+        if task is director:
+            log.samples(plan.total, sample_steered(net, judge, tokenizer, args))
+        else:
+            log.samples(plan.total, sample_replies(net, valid, tokenizer, args))
     log.close()
     finish_run(plan, metrics, predictions)
 

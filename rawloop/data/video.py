@@ -31,8 +31,7 @@ def read_frames(path: Path, wanted: range, height: int, width: int) -> np.ndarra
     try:
         with path.open("rb") as file, av.open(file, "r") as container:
             chosen = islice(container.decode(video=0), wanted.start, wanted[-1] + 1, wanted.step)
-            options = {"width": width, "height": height, "format": "rgb24", "interpolation": "BICUBIC"}
-            frames = [frame.to_ndarray(**options) for frame in chosen]
+            frames = [frame.reformat(width, height, "rgb24", interpolation="BICUBIC").to_ndarray() for frame in chosen]
     except (av.FFmpegError, OSError) as error:
         raise UsageError(f"Cannot read {path} any more: {error.strerror}.") from None
     if len(frames) < len(wanted):

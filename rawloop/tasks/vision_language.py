@@ -76,8 +76,8 @@ def collate(mix: Mix, rows: list[int], processor: Any, *, seed: int = 0, step: i
     else:
         chats = [json.loads(source["messages"][index]) for source, index in located]
         inputs = process(processor, chats, [images_of(*place) for place in located])
-        labels = [source["labels"][index] for source, index in located]
-        whole, labels = inputs["input_ids"].shape, lay_out(labels, [[row] for row in range(len(rows))], IGNORE)[0]
+        each = [source["labels"][index] for source, index in located]
+        whole, labels = inputs["input_ids"].shape, lay_out(each, [[row] for row in range(len(rows))], IGNORE)[0]
         inputs = {
             k: v[:, : labels.shape[1]] if getattr(v, "shape", ())[:2] == whole and "pixel" not in k else v
             for k, v in inputs.items()

@@ -145,7 +145,10 @@ def load_data(args: VisionFlags) -> tuple[Any, Any, Any, Any]:
         args, [split[0] for splits in chats.values() for split in splits if split]
     )
 
-    trains, valids = {}, {}
+    trains: dict[str, Any] = {}
+    valids: dict[str, Any] = {}
+    train: Any
+    valid: Any
     for name, flags in datasets.items():
         if flags.collator:
             own = {"train_dataset": flags.data_path, "eval_dataset": flags.eval_data_path}

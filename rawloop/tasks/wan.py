@@ -110,7 +110,7 @@ def load_encoders(args: VideoFlags, device: torch.device, dtype: torch.dtype, *,
     config = load_part(diffusers.FlowMatchEulerDiscreteScheduler, args, "scheduler", "load_config")
     vae = load_part(diffusers.AutoencoderKLWan, args, "vae", torch_dtype=torch.float32, use_safetensors=True)
     text_encoder = load_part(UMT5EncoderModel, args, "text_encoder", dtype=_text_dtype(dtype)) if text else None
-    pipeline = diffusers.WanImageToVideoPipeline(
+    pipeline: Any = diffusers.WanImageToVideoPipeline(
         tokenizer=load_part(AutoTokenizer, args, "tokenizer") if text else None,
         text_encoder=text_encoder and text_encoder.requires_grad_(False).to(device),
         vae=vae.requires_grad_(False).to(device),

@@ -37,7 +37,8 @@ def build_sample() -> tuple[str, str, str]:
 def moving_shape(random: np.random.RandomState, count: int = FRAMES) -> tuple[np.ndarray, np.ndarray, str]:
     """Return the frames, the track of the shape's centre, and a caption. Only the track tells where it goes."""
     colour, shape = random.choice(list(COLOURS)), random.choice(["square", "disc"])
-    track = np.linspace(*random.uniform(HALF, SIDE - HALF, (2, 2)), count)
+    start, end = random.uniform(HALF, SIDE - HALF, (2, 2))
+    track = np.linspace(start, end, count)
     x, y = np.moveaxis(np.abs(np.indices((SIDE, SIDE))[::-1].transpose(1, 2, 0) - track[:, None, None]), -1, 0)
     inside = (HALF - (np.maximum(x, y) if shape == "square" else np.hypot(x, y))).clip(0, 1)[..., None]
     frames = inside * np.array(COLOURS[colour]) + (1 - inside) * BACKGROUND
@@ -77,7 +78,7 @@ def write_pipeline(folder: Path, *, fit_steps: int = 0, width: int = 96, patch: 
         scale_factor_spatial=4 * patch,
     )
     _fit(vae, fit_steps)
-    diffusers.WanImageToVideoPipeline(
+    pipeline: Any = diffusers.WanImageToVideoPipeline(
         tokenizer=transformers.T5Tokenizer(vocab=pieces, extra_ids=0),
         text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(vocab_size=len(pieces), **text_shape)),
         vae=vae,
@@ -93,7 +94,8 @@ def write_pipeline(folder: Path, *, fit_steps: int = 0, width: int = 96, patch: 
             num_layers=2,
         ),
         expand_timesteps=True,
-    ).save_pretrained(folder)
+    )
+    pipeline.save_pretrained(folder)
 
 
 def _fit(vae: Any, steps: int) -> None:
