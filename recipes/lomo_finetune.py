@@ -235,7 +235,8 @@ def main(args: Args) -> None:
                 loss = summed_loss(batch)
             clipping = {"max_norm": args.max_grad_norm, "clip_value": args.clip_grad_value}
             # Backward and update in one. Ranks average their gradients, so the shares must add up.
-            norm = lomo_backward(loss * world / targets, optimizer, measure=logging, **clipping)
+            with tensors_off_the_heap(device.type == "cpu" and args.fsdp):
+                norm = lomo_backward(loss * world / targets, optimizer, measure=logging, **clipping)
         broken = norm is not None and not math.isfinite(norm)
         (signalled,) = any_rank(stop_requested())
 

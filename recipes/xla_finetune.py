@@ -177,7 +177,7 @@ def main(args: Any) -> None:
     train, valid, tokenizer, config = task.load_data(args)
     data, labelling = train or valid, task in (classify, tagging)
     if args.preview:
-        preview = partial(task.preview, config=config) if labelling else lm_data.preview
+        preview: Any = partial(task.preview, config=config) if labelling else lm_data.preview
         return preview(data, tokenizer)
     judge = task is director and args.director_eval_classifier and director.load_judge(args.director_eval_classifier)
     buckets = choose_buckets(args.length_buckets, [train, valid], positions_of(config))

@@ -110,7 +110,7 @@ def tensors_off_the_heap(enabled: bool) -> Iterator[None]:
     """While inside, have glibc map each CPU tensor of 512 KB or more on its own, so that freeing it really frees it.
 
     In the heap, small things that live long, such as a checkpointed forward's graph, land between freed tensors and
-    keep them from being reused. Mapping costs page faults, so leave out a backward pass, which keeps nothing.
+    keep them from being reused. Mapping costs page faults, so use it only where memory piles up.
     """
     libc = ctypes.CDLL(None)
     mallopt = libc.mallopt if enabled and hasattr(libc, "malloc_trim") else None
