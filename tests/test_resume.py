@@ -1,5 +1,6 @@
 """Guarantee 2: kill it at any moment. Dropout is on unless the number of ranks changes."""
 
+import fcntl
 import json
 import os
 import signal
@@ -138,6 +139,8 @@ def wait_for_signal():
         gate.touch()
         finish(launcher, succeeds=False)
         wait_until(lambda: checkpoints(flags))
+    with (flags["output_dir"] / ".lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # workers that outlived their launcher may still be leaving
     assert checkpoints(flags) == ["checkpoint-4"]
     train(TRANSLATE, flags, ranks=2)
     assert_ends_as_unbroken(flags, 2)
