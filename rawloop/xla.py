@@ -1,5 +1,6 @@
 """What is easy to get silently wrong under torch_xla: the launch, moving a model, and an update with no host read."""
 
+import ctypes
 import os
 from importlib import metadata
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from rawloop.errors import UsageError
 
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from malloc.h
 INSTALL = "pip install torch==2.9.0 torch_xla==2.9.0 (on a TPU: 'torch_xla[tpu]==2.9.0')"
 
 
@@ -25,6 +27,8 @@ def xla_setup() -> tuple[Any, torch.device]:
             "python, once on each host: one process drives all of a host's devices."
         )
     _check_installation()
+    if os.environ.get("PJRT_DEVICE") == "CPU":
+        _reuse_host_memory()
     import torch_xla
     import torch_xla.distributed.spmd as xs
     import torch_xla.runtime as xr
@@ -48,6 +52,14 @@ def _check_installation() -> None:
         raise UsageError(f"This recipe needs torch_xla. Install it with: {INSTALL}") from None
     if version.split(".")[:2] != torch.__version__.split(".")[:2]:
         raise UsageError(f"torch_xla {version} does not work with torch {torch.__version__}. Mend it with: {INSTALL}")
+
+
+def _reuse_host_memory() -> None:
+    """XLA's CPU backend allocates anew for each run of a program. Have glibc keep what is freed, not map it again."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        for option, value in ((M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, -1)):
+            libc.mallopt(option, value)
 
 
 def move_keeping_ties(net: nn.Module, device: torch.device) -> None:
