@@ -8,6 +8,7 @@ python recipes/xla_finetune.py --task causal_lm --model_name_or_path openai-comm
 import math
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, make_dataclass
 from functools import partial
@@ -166,7 +167,7 @@ def evaluate(
 
 def main(args: Any) -> None:
     mesh, device = xla_setup()
-    (host, _), devices = rank_and_world(), mesh.size()
+    (host, _), devices = rank_and_world(), int(mesh.size())
     on_tpu = torch_xla.runtime.device_type() == "TPU"
     dtype = (
         torch.bfloat16
@@ -177,7 +178,7 @@ def main(args: Any) -> None:
     train, valid, tokenizer, config = task.load_data(args)
     data, labelling = train or valid, task in (classify, tagging)
     if args.preview:
-        preview: Any = partial(task.preview, config=config) if labelling else lm_data.preview
+        preview: Callable[..., None] = partial(task.preview, config=config) if labelling else lm_data.preview
         return preview(data, tokenizer)
     judge = task is director and args.director_eval_classifier and director.load_judge(args.director_eval_classifier)
     buckets = choose_buckets(args.length_buckets, [train, valid], positions_of(config))
