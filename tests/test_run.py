@@ -210,3 +210,9 @@ def run_in_an_ascii_terminal():
 
 def test_a_terminal_that_cannot_show_chinese_does_not_end_the_run():
     assert "\\u6211" in on_ranks(1, run_in_an_ascii_terminal)
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path):
+    close = "import os; reader, writer = os.pipe(); os.dup2(writer, 1); os.close(reader)\n"
+    script = edited(TRANSLATE, tmp_path, ('if __name__ == "__main__":', close + 'if __name__ == "__main__":'))
+    assert train(script, {"help": []}, succeeds=False) == ""

@@ -79,6 +79,9 @@ def clean_exit() -> Iterator[None]:
             time.sleep(SECONDS_TO_LET_RANK_ZERO_SPEAK)
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
+    except BrokenPipeError:  # as after `--help | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+        raise SystemExit(128 + signal.SIGPIPE) from None
     except KeyboardInterrupt:
         say("Interrupted. The last checkpoint stands.")
         raise SystemExit(130) from None
