@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import yaml
-from launch import TRANSLATE, assert_same_run, edited, logged, on_ranks, refused, torchrun, train, weights
+from launch import TRANSLATE, assert_same_run, edited, logged, on_ranks, refused, run, torchrun, train, weights
 from tiny import random_pairs, write_jsonl
 
 LOSS = "                    loss = net(batch)\n"
@@ -212,7 +212,7 @@ def test_a_terminal_that_cannot_show_chinese_does_not_end_the_run():
     assert "\\u6211" in on_ranks(1, run_in_an_ascii_terminal)
 
 
-def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path):
-    close = "import os; reader, writer = os.pipe(); os.dup2(writer, 1); os.close(reader)\n"
-    script = edited(TRANSLATE, tmp_path, ('if __name__ == "__main__":', close + 'if __name__ == "__main__":'))
-    assert train(script, {"help": []}, succeeds=False) == ""
+def test_a_reader_that_leaves_early_gets_no_traceback():
+    close = "import os, runpy; reader, writer = os.pipe(); os.dup2(writer, 1); os.close(reader)"
+    start = f"runpy.run_path({str(TRANSLATE)!r}, run_name='__main__')"
+    assert run([sys.executable, "-c", f"{close}; {start}", "--help"], succeeds=False) == ""
