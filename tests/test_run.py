@@ -1,14 +1,16 @@
 """Guarantees 3 and 6, and the run's folder: nothing fails silently, and mistakes are cheap."""
 
 import math
+import os
 import runpy
 import shutil
+import subprocess
 import sys
 
 import pytest
 import torch
 import yaml
-from launch import TRANSLATE, assert_same_run, edited, logged, on_ranks, refused, run, torchrun, train, weights
+from launch import TRANSLATE, assert_same_run, edited, logged, on_ranks, refused, torchrun, train, weights
 from tiny import random_pairs, write_jsonl
 
 LOSS = "                    loss = net(batch)\n"
@@ -213,6 +215,8 @@ def test_a_terminal_that_cannot_show_chinese_does_not_end_the_run():
 
 
 def test_a_reader_that_leaves_early_gets_no_traceback():
-    close = "import os, runpy; reader, writer = os.pipe(); os.dup2(writer, 1); os.close(reader)"
-    start = f"runpy.run_path({str(TRANSLATE)!r}, run_name='__main__')"
-    assert run([sys.executable, "-c", f"{close}; {start}", "--help"], succeeds=False) == ""
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, TRANSLATE, "--help"], stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, "")
