@@ -1,6 +1,5 @@
 """What is easy to get silently wrong under torch_xla: the launch, moving a model, and an update with no host read."""
 
-import ctypes
 import os
 from importlib import metadata
 from typing import Any
@@ -10,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rawloop.distributed import repeated_blocks
 from rawloop.errors import UsageError
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from malloc.h
 INSTALL = "pip install torch==2.9.0 torch_xla==2.9.0 (on a TPU: 'torch_xla[tpu]==2.9.0')"
 
 
@@ -27,8 +26,6 @@ def xla_setup() -> tuple[Any, torch.device]:
             "python, once on each host: one process drives all of a host's devices."
         )
     _check_installation()
-    if os.environ.get("PJRT_DEVICE") == "CPU":
-        _reuse_host_memory()
     import torch_xla
     import torch_xla.distributed.spmd as xs
     import torch_xla.runtime as xr
@@ -54,12 +51,21 @@ def _check_installation() -> None:
         raise UsageError(f"torch_xla {version} does not work with torch {torch.__version__}. Mend it with: {INSTALL}")
 
 
-def _reuse_host_memory() -> None:
-    """XLA's CPU backend allocates anew for each run of a program. Have glibc keep what is freed, not map it again."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):
-        for option, value in ((M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, -1)):
-            libc.mallopt(option, value)
+def stop_fusion_between_blocks(net: nn.Module, device: torch.device) -> None:
+    """For XLA's CPU backend. It changes no number.
+
+    That compiler would recompute the whole residual stream inside each layer, which costs the square of the depth, and
+    it ignores optimization barriers. But it never repeats a division, so each block's output is divided by one.
+    """
+    one = torch.ones(1).to(device)  # data, not a constant that could be folded away
+
+    def divide(block: nn.Module, inputs: Any, output: Any) -> Any:
+        if isinstance(output, tuple):
+            return divide(block, inputs, output[0]), *output[1:]
+        return output / one.to(output.dtype) if isinstance(output, Tensor) else output
+
+    for block in repeated_blocks(net):
+        block.register_forward_hook(divide)
 
 
 def move_keeping_ties(net: nn.Module, device: torch.device) -> None:
