@@ -43,7 +43,9 @@ def recipe(name, base_flags, folder):
         return TRANSLATE, base_flags
     if name in ("video_diffusion", "vision_language"):
         sample = {"model_name_or_path": None, "data_path": None, "eval_fraction": None}
-        return VIDEO if name == "video_diffusion" else VISION, base_flags | sample
+        if name == "vision_language":
+            return VISION, base_flags | sample | {"max_new_tokens": 2}
+        return VIDEO, base_flags | sample | {"num_inference_steps": 2, "num_samples": 1}
     script, flags, _, _ = prepare_case(name if name in CASES else "causal_lm", base_flags, folder)
     lomo = {"optim": name, "per_device_train_batch_size": 7, "mixed_precision": None, "max_new_tokens": None}
     return (script, flags) if name in CASES else (LOMO, flags | lomo)

@@ -1,0 +1,45 @@
+"""The paths that only an accelerator takes, on a stand-in for one: see second_device.py."""
+
+import pytest
+import second_device
+import torch
+from launch import CAUSAL_LM, GENERATE, as_argv, edited, logged, on_ranks, train, weights
+from test_gpu import RECIPES, exact_flags, recipe
+
+pytestmark = pytest.mark.skipif(not second_device.AVAILABLE, reason="this torch has no backends written in Python")
+
+
+def on_device(script, flags, succeeds=True):
+    return on_ranks(1, second_device.run_script, script, as_argv(flags), succeeds=succeeds)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_resumed_run_equals_the_cpus_and_a_step_waits_once(name, translate_flags, tmp_path):
+    script, flags = recipe(name, translate_flags, tmp_path)
+    flags |= exact_flags(script) | {"logging_steps": 4, "gradient_checkpointing": True}
+    train(script, flags | {"output_dir": tmp_path / "cpu"})  # first, since it may have to build the sample
+    on_device(script, flags | {"stop_after_step": 1})
+    output = on_device(script, flags)
+    for metric in ("loss", "grad_norm", "eval_loss"):
+        ours, expected = (logged(tmp_path / folder, metric) for folder in ("run", "cpu"))
+        torch.testing.assert_close(ours, expected, rtol=1e-3, atol=0)
+    torch.testing.assert_close(weights(tmp_path / "run/model"), weights(tmp_path / "cpu/model"), rtol=1e-3, atol=2e-4)
+    if name != "vision_language":  # transformers reads from the device while it places the images
+        assert output.split("a step begins")[2].count("host waits") == 1
+
+
+def test_steered_generation_equals_the_cpus(translate_flags, tmp_path):
+    train(*recipe("director", translate_flags, tmp_path))
+    model = tmp_path / "run/model"
+    for steering in ({"director_class": 1}, {"expert_path": model, "anti_expert_path": tmp_path / "start"}):
+        flags = {"model_name_or_path": model, "prompt": ["a", "b a c"], "max_new_tokens": 3} | steering
+        answers = train(GENERATE, flags).splitlines()
+        assert len(answers) == 2 and set(answers) <= set(on_device(GENERATE, flags).splitlines())
+
+
+def test_the_stand_in_notices_a_misplaced_tensor_and_a_hidden_read(translate_flags, tmp_path):
+    _, flags = recipe("causal_lm", translate_flags, tmp_path)
+    misplaced = edited(CAUSAL_LM, tmp_path, ("loss = net(batch)", "loss = net(batch) * torch.ones(1)"))
+    assert "two devices" in on_device(misplaced, flags, succeeds=False)
+    reading = edited(CAUSAL_LM, tmp_path, ("        log.advance()", "        loss.item()"))
+    assert on_device(reading, flags | {"logging_steps": 4}).split("a step begins")[2].count("host waits") == 2
