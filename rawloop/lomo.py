@@ -61,7 +61,7 @@ def lomo_backward(
             grad = grad.to(torch.promote_types(grad.dtype, torch.float32)).clamp_(
                 -clip_value * scale, clip_value * scale
             )
-        optimizer.update(weight, group, grad, coefficient / scale, numbers[weight])
+        optimizer._update(weight, group, grad, coefficient / scale, numbers[weight])
 
     def total_norm() -> float:
         return math.sqrt(sum_over_ranks(torch.stack(squares).sum() if squares else 0.0)[0]) / scale
@@ -85,7 +85,7 @@ def lomo_backward(
                     clipped(*kept.popitem())
             if not keep:
                 backward(clipped)
-        optimizer.count_step(math.isfinite(norm))
+        optimizer._count_step(math.isfinite(norm))
         return norm
 
     def only_pass(weight: Tensor, gradient: Gradient) -> None:
@@ -104,7 +104,7 @@ def lomo_backward(
             "A gradient was not finite, and part of the model was already updated with it. Do not save this model: "
             "resume from the last checkpoint. With max_norm (--max_grad_norm), such a step is skipped instead."
         )
-    optimizer.count_step(True)
+    optimizer._count_step(True)
     return norm if measure else None
 
 

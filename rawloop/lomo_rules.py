@@ -36,14 +36,14 @@ class Lomo(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         raise UsageError("Call lomo_backward(loss, optimizer) instead of loss.backward() and optimizer.step().")
 
-    def count_step(self, applied: bool) -> None:
+    def _count_step(self, applied: bool) -> None:
         counters = self.param_groups[0]
         counters["updates"] += applied
         counters["clean_steps"] = (counters["clean_steps"] + 1) * applied
         if self.scaled and counters["clean_steps"] % CLEAN_STEPS_TO_DOUBLE == 0:
             counters["loss_scale"] = max(1.0, self.loss_scale * (2 if applied else 0.5))
 
-    def update(self, weight: Tensor, group: dict[str, Any], grad: Tensor, factor: float, index: int) -> None:
+    def _update(self, weight: Tensor, group: dict[str, Any], grad: Tensor, factor: float, index: int) -> None:
         """Apply `factor * grad`, this rank's part of the gradient of the `index`-th weight."""
         self._move(weight, grad, 1 - group["lr"] * group["weight_decay"], -group["lr"] * factor, index)
 
@@ -99,7 +99,7 @@ class AdaLomo(Lomo):
         for group in self.param_groups:
             group.update(options | group)
 
-    def update(self, weight: Tensor, group: dict[str, Any], grad: Tensor, factor: float, index: int) -> None:
+    def _update(self, weight: Tensor, group: dict[str, Any], grad: Tensor, factor: float, index: int) -> None:
         wide = torch.promote_types(weight.dtype, torch.float32)
         grad, state = grad.to(wide).mul_(factor), self.state[weight]
         new_share = (self.param_groups[0]["updates"] + 1) ** group["decay_rate"]

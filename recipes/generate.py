@@ -17,11 +17,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 from rawloop import UsageError, ddp_setup
-from rawloop.data.columns import Column
-from rawloop.data.files import find_files, read_lines, suffix_of
-from rawloop.data.prepare import as_text
-from rawloop.data.records import Source, read_records
-from rawloop.data.spans import merge
+from rawloop.data.prepare import read_texts
 from rawloop.data.templates import fill
 from rawloop.errors import say
 from rawloop.run.flags import refuse_unused
@@ -31,7 +27,7 @@ from rawloop.run.outputs import clean_exit
 from rawloop.run.settings import flag, parse_settings
 from rawloop.tasks.causal_lm import continue_prompts, prompt_tokens
 from rawloop.tasks.steering import HEAD_NAME, dexperts_decoding, director_decoding, director_head
-from rawloop.tasks.tagging import token_ranges
+from rawloop.tasks.tagging import named_spans
 
 Answer = Callable[[list[str]], list[dict[str, Any]]]
 CAUSAL_FLAGS = ("chat", "control_code", "expert_path", "director_class")
@@ -93,21 +89,6 @@ class Args:
             refuse_unused(self, "without --do_sample", "num_samples", "temperature", *candidates)
 
 
-def read_inputs(args: Args) -> list[str]:
-    if args.data_path is None:
-        return list(args.prompt)
-    source = Source(args.data_path, encoding=args.encoding)
-    files = [] if source.is_dataset else find_files(args.data_path, "data_path")
-    if (
-        files
-        and args.text_column is None
-        and all(suffix_of(file) not in (".csv", ".tsv", ".json", ".jsonl", ".parquet") for file in files)
-    ):
-        return [line for file in files for line in read_lines(file, args.encoding)]
-    column = Column("text_column", args.text_column, ("prompt", "text", "source"))
-    return [as_text(value, "input", where, strip=False) for where, (value,) in read_records(source, [column])]
-
-
 def decoding_options(args: Args) -> dict[str, Any]:
     options = {"do_sample": args.do_sample, "repetition_penalty": args.repetition_penalty, "num_beams": args.num_beams}
     if args.do_sample:
@@ -152,9 +133,8 @@ def continuation(args: Args, model: Any, tokenizer: Any) -> Answer:
             text = fill(args.control_format, {"label": args.control_code, "text": text})
         if not args.chat:
             return prompt_tokens(text, tokenizer)
-        return tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[
-            "input_ids"
-        ]
+        chat = [{"role": "user", "content": text}]
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
     def answer(texts: list[str]) -> list[dict[str, Any]]:
         with steer() as processors:
@@ -165,9 +145,9 @@ def continuation(args: Args, model: Any, tokenizer: Any) -> Answer:
 
 
 def translation(args: Args, model: Any, tokenizer: Any) -> Answer:
-    options = decoding_options(args) | (
-        {"max_new_tokens": args.max_new_tokens, "max_length": None} if args.max_new_tokens else {}
-    )
+    options = decoding_options(args)
+    if args.max_new_tokens:
+        options |= {"max_new_tokens": args.max_new_tokens, "max_length": None}
 
     def answer(texts: list[str]) -> list[dict[str, Any]]:
         generated = model.generate(**padded(texts, model, tokenizer), **options)
@@ -189,16 +169,9 @@ def tagging(args: Args, model: Any, tokenizer: Any) -> Answer:
     def answer(texts: list[str]) -> list[dict[str, Any]]:
         inputs = padded(texts, model, tokenizer, return_offsets_mapping=True, return_special_tokens_mask=True)
         offsets, special = inputs.pop("offset_mapping").tolist(), inputs.pop("special_tokens_mask").tolist()
-        results = []
-        for row, classes in enumerate(model(**inputs).logits.argmax(-1).tolist()):
-            tokens = list(zip(token_ranges(texts[row], offsets[row], special[row]), classes, strict=True))
-            spans = [
-                [start, end, model.config.id2label[label], texts[row][start:end]]
-                for label in set(classes) - {0}
-                for start, end in merge([token for token, found in tokens if token and found == label], texts[row])
-            ]
-            results.append({"spans": sorted(spans)})
-        return results
+        classes = model(**inputs).logits.argmax(-1).tolist()
+        rows = zip(texts, offsets, special, classes, strict=True)
+        return [{"spans": named_spans(*row, model.config.id2label)} for row in rows]
 
     return answer
 
@@ -215,7 +188,8 @@ def main(args: Args) -> None:
     _, world, device = ddp_setup()
     if world > 1:
         raise UsageError("generate.py runs in one process. Start it with python, or with --nproc-per-node 1.")
-    inputs = [text for text in read_inputs(args) for _ in range(args.num_samples)]
+    given = read_texts(args.data_path, args.text_column, args.encoding) if args.data_path else args.prompt
+    inputs = [text for text in given for _ in range(args.num_samples)]
     load = partial(load_named, name=str(args.model_name_or_path), flag="model_name_or_path", revision=args.revision)
     config = load(AutoConfig)
     architecture = "".join(config.architectures or [])

@@ -36,10 +36,11 @@ from rawloop.batches import eval_rows, to_device
 from rawloop.data.cache import Rows
 from rawloop.distributed import gather_in_order, rank_and_world
 from rawloop.errors import say
+from rawloop.heap import tensors_off_the_heap
 from rawloop.precision import count_skip
 from rawloop.run.flags import refuse_unused
 from rawloop.run.log import Log
-from rawloop.run.models import apply_model_flags, from_pretrained, tensors_off_the_heap
+from rawloop.run.models import apply_model_flags, from_pretrained
 from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
 from rawloop.run.plan import best_score, due, plan_run
 from rawloop.run.settings import flag, parse_settings
@@ -147,12 +148,10 @@ def evaluate(
     scored = candidates or valid  # for multiple choice, each possible answer is a row
     outputs: dict[int, float] = {}
     summed_loss.eval()
-    for rows in eval_rows(
-        scored["input_ids"].lengths(), max_rows=args.per_device_eval_batch_size, rank=rank, world=world
-    ):
-        outputs.update(
-            zip(rows, summed_loss(to_device(summed_loss.collate(scored, rows), device)).tolist(), strict=True)
-        )
+    batches = eval_rows(scored["input_ids"].lengths(), max_rows=args.per_device_eval_batch_size, rank=rank, world=world)
+    for rows in batches:
+        losses = summed_loss(to_device(summed_loss.collate(scored, rows), device))
+        outputs.update(zip(rows, losses.tolist(), strict=True))
     summed_loss.train()
     sums, counts = gather_in_order(outputs), scored["targets"].scalars().tolist()
     if candidates:
@@ -164,19 +163,10 @@ def main(args: Args) -> None:
     rank, world, device = ddp_setup(timeout=args.ddp_timeout)
     dtype = autocast_dtype("no" if args.dtype == "fp32" else args.dtype, device)
     train, valid, tokenizer, config = load_data(args)
-    data, candidates = train or valid, None
+    data = train or valid
     if args.preview:
         return lm_data.preview(data, tokenizer)
-    if valid and "candidates" in valid.columns:
-        candidates = lm_data.tokenize(
-            "choices",
-            choices.candidate_examples(valid),
-            args,
-            tokenizer,
-            config,
-            add_bos=args.add_bos,
-            add_eos=args.add_eos,
-        )
+    candidates = choices.candidate_rows(valid, args, tokenizer, config)
     say(f"{world} x {device.type}, {dtype} weights, {args.optim}")
     metric_names = ["eval_loss", "eval_accuracy" if candidates else "eval_perplexity"]
     plan = plan_run(args, __file__, train=train, valid=valid, metrics=metric_names)

@@ -157,9 +157,8 @@ def evaluate(
     summed_loss.eval()
     total = torch.zeros((), device=device)
     outputs: dict[int, str] = {}
-    for rows in eval_rows(
-        valid["input_ids"].lengths(), max_rows=args.per_device_eval_batch_size, rank=rank, world=world
-    ):
+    batches = eval_rows(valid["input_ids"].lengths(), max_rows=args.per_device_eval_batch_size, rank=rank, world=world)
+    for rows in batches:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             total += summed_loss(to_device(summed_loss.collate(valid, rows), device))
             if args.predict_with_generate:

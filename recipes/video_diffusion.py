@@ -32,7 +32,6 @@ from rawloop import (
 )
 from rawloop.batches import ahead, cut_step, eval_rows
 from rawloop.data.cache import Rows
-from rawloop.data.video import write_mp4
 from rawloop.distributed import gather_in_order, rank_and_world
 from rawloop.errors import say
 from rawloop.precision import count_skip, has_bf16
@@ -43,19 +42,9 @@ from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_be
 from rawloop.run.plan import best_score, due, plan_run
 from rawloop.run.settings import flag, parse_settings
 from rawloop.tasks import clips, wan
-from rawloop.tasks.trajectories import overlay
-from rawloop.tasks.video_batches import (
-    Draw,
-    collate,
-    decode,
-    encode_clip,
-    fill_cache,
-    fixed_draw,
-    read_clip,
-    read_text,
-    step_draws,
-)
+from rawloop.tasks.video_batches import collate, encode_clip, fill_cache, fixed_draw, read_clip, step_draws
 from rawloop.tasks.video_flags import VideoFlags
+from rawloop.tasks.video_samples import write_samples
 
 EVAL_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # before the shift
 
@@ -101,47 +90,6 @@ def evaluate(
     ]
 
 
-@torch.no_grad()
-def sample(
-    flow_loss: wan.FlowLoss,
-    valid: Rows,
-    args: Args,
-    encoders: Any,
-    cache: Path | None,
-    folder: Path,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> None:
-    """Write held-out clips to `folder`, the truth left of what the model makes. Every rank must call it."""
-    (rank, world), count = rank_and_world(), min(args.num_samples, len(valid))
-    pipeline = encoders or (count and wan.load_encoders(args, device, dtype, text=False))
-    flow_loss.eval()
-    for rows in eval_rows(np.ones(count), max_rows=1, rank=rank, world=world):
-        draw = fixed_draw(rows[0] if rows else 0, args)
-        truth = decode(valid, draw, args)
-        encoded = encode_clip(read_clip(valid, draw, args, flow_loss.rules, cache), encoders, args)
-        batch = collate([encoded], [draw], device)
-        blank = read_text("", args, cache) if cache else wan.encode_text(encoders, "", args.max_text_seq_length)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            frames = flow_loss.generate(
-                pipeline,
-                truth["latents"][0],
-                batch["trajectory"][0] if args.use_trajectories else None,
-                latents=batch["noise"],
-                prompt_embeds=batch["text"],
-                negative_prompt_embeds=blank[None].to(device),
-                num_frames=draw.frames,
-                num_inference_steps=args.num_inference_steps,
-                guidance_scale=args.guidance_scale,
-            )
-        panels = [truth["latents"], frames]
-        if args.use_trajectories:  # a second row, so that the dots hide nothing
-            panels = [np.concatenate([panel, overlay(panel, truth["trajectory"])], axis=1) for panel in panels]
-        if rows:
-            write_mp4(folder / f"clip-{draw.row}.mp4", np.concatenate(panels, axis=2))
-    flow_loss.train()
-
-
 def main(args: Args) -> None:
     rank, world, device = ddp_setup(timeout=args.ddp_timeout)
     if args.mixed_precision == "bf16" and not has_bf16(device):
@@ -178,7 +126,7 @@ def main(args: Args) -> None:
     elif plan.checkpoint:
         load_checkpoint(plan.checkpoint, model)
 
-    def prepare(step: int) -> tuple[int, list[tuple[list[Draw], list[dict[str, Any]], int]]]:
+    def prepare(step: int) -> tuple[int, list[tuple[list[Any], list[dict[str, Any]], int]]]:
         draws = step_draws(step, data, plan.batch_size, args, rules)  # for all ranks, so their number cannot matter
         cut: dict[str, Any] = {"rank": rank, "world": world, "max_rows": args.per_device_train_batch_size}
         micro_batches = []
@@ -190,7 +138,8 @@ def main(args: Args) -> None:
     def validate(done: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
         metrics, predictions = evaluate(flow_loss, valid, args, encoders, cache, device, dtype)
         log.evaluation(done, metrics)
-        sample(flow_loss, valid, args, encoders, cache, plan.output_dir / "validation" / f"step-{done}", device, dtype)
+        folder = plan.output_dir / "validation" / f"step-{done}"
+        write_samples(folder, flow_loss, valid, args, encoders, cache, device, dtype)
         return metrics, predictions
 
     stop_requested = watch_signals()
@@ -203,7 +152,7 @@ def main(args: Args) -> None:
         log.restart_clock()
 
     for step, micro_batches in ahead(prepare, range(plan.start, plan.total), args.dataloader_num_workers):
-        seed_step(args.seed or 0, step, rank)
+        seed_step(args.seed, step, rank)
         for index, (draws, read, real) in enumerate(micro_batches, 1):
             batch = collate([encode_clip(clip, encoders, args) for clip in read], draws, device)
             with sync_gradients(net, index == len(micro_batches)):

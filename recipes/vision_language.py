@@ -6,6 +6,7 @@ torchrun recipes/vision_language.py --config stage.yaml --options datasets.vqa.w
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -41,7 +42,7 @@ from rawloop.run.settings import flag
 from rawloop.tasks import vision_language, vision_mix
 from rawloop.tasks.vision_flags import MODEL_SECTION, DatasetFlags, VisionFlags
 from rawloop.tasks.vision_language import VisionLoss
-from rawloop.tasks.vision_mix import FIRST_OWN_KIND, Mix, Tally
+from rawloop.tasks.vision_mix import Mix, Tally
 
 
 @dataclass
@@ -85,17 +86,6 @@ def evaluate(
     return vision_language.score(valid, gather_in_order(outputs), args)
 
 
-@torch.no_grad()
-def sample(summed_loss: VisionLoss, valid: Mix, args: Args) -> list[dict[str, Any]]:
-    """Answer a few held-out questions. Every rank must call it."""
-    rows = [] if args.own_model else np.flatnonzero(valid.kinds < FIRST_OWN_KIND).tolist()
-    chosen = [rows[at * len(rows) // count] for count in [min(args.num_samples, len(rows))] for at in range(count)]
-    summed_loss.eval()
-    answers = [summed_loss.generate(valid, row, args.max_new_tokens) for row in chosen]
-    summed_loss.train()
-    return answers
-
-
 def main(args: Args) -> None:
     rank, world, device = ddp_setup(timeout=args.ddp_timeout)
     dtype = autocast_dtype(args.mixed_precision, device)
@@ -129,11 +119,8 @@ def main(args: Args) -> None:
         rows = mixed_rows(step, sizes=data.sizes, weights=data.weights, batch_size=plan.batch_size, seed=args.seed)
         max_rows = args.per_device_train_batch_size
         pieces = data.cut(rows, rank=rank, world=world, max_rows=max_rows, device=device, packs_text=summed_loss.packed)
-        return (
-            step,
-            rows,
-            [(mine, real, summed_loss.collate(data, mine, seed=args.seed, step=step)) for mine, real in pieces],
-        )
+        collate = partial(summed_loss.collate, data, seed=args.seed, step=step)
+        return step, rows, [(mine, real, collate(mine)) for mine, real in pieces]
 
     stop_requested = watch_signals()
     skipped = 0
@@ -144,10 +131,7 @@ def main(args: Args) -> None:
         seed_step(args.seed, step, rank)
         by_source = np.bincount(data.source_of[rows], data.targets[rows], len(data.sizes))
         if data.has_own:  # only their collators know how many targets those rows have
-            own = np.zeros(len(data.sizes))
-            for mine, real, batch in micro_batches:
-                own[data.source_of[mine[0]]] += batch["targets"] * (real and data.kinds[mine[0]] >= FIRST_OWN_KIND)
-            by_source = by_source + np.array(sum_over_ranks(*own.tolist()))
+            by_source = by_source + np.array(sum_over_ranks(*data.own_targets(micro_batches)))
         tally.add(rows, by_source.tolist())
         targets = by_source.sum() or 1  # over all ranks and micro-batches, so the cut cannot matter
         for index, (mine, real, batch) in enumerate(micro_batches, 1):
@@ -178,7 +162,7 @@ def main(args: Args) -> None:
         if due(done, plan.eval_every, plan.total):
             metrics, predictions = evaluate(summed_loss, valid, args, device, dtype)
             log.evaluation(done, metrics)
-            log.samples(done, sample(summed_loss, valid, args))
+            log.samples(done, vision_language.sample_answers(summed_loss, valid, args))
         score = best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or due(done, plan.save_every, plan.total):
@@ -194,7 +178,7 @@ def main(args: Args) -> None:
     if valid and args.do_eval and (went_back or not metrics):
         metrics, predictions = evaluate(summed_loss, valid, args, device, dtype)
         log.evaluation(plan.total, metrics)
-        log.samples(plan.total, sample(summed_loss, valid, args))
+        log.samples(plan.total, vision_language.sample_answers(summed_loss, valid, args))
     log.close()
     finish_run(plan, metrics, predictions)
 

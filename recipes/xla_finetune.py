@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, make_dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -19,7 +19,6 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from rawloop import (
-    UsageError,
     any_rank,
     clip_gradients,
     decay_param_groups,
@@ -33,22 +32,23 @@ from rawloop import (
 from rawloop.batches import Batch, ahead
 from rawloop.data.cache import Rows
 from rawloop.distributed import rank_and_world, repeated_blocks
-from rawloop.errors import say, suggest
+from rawloop.errors import say
 from rawloop.loss import IGNORE
 from rawloop.precision import count_skip
 from rawloop.run.flags import SampleFlags, TrainingFlags, refuse_unused
 from rawloop.run.log import Log
 from rawloop.run.models import apply_model_flags, build_optimizer, new_or_pretrained, positions_of
+from rawloop.run.objectives import parse_task
 from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
 from rawloop.run.plan import best_score, due, plan_run
-from rawloop.run.settings import flag, parse_settings, peek_setting, presets
+from rawloop.run.settings import flag
 from rawloop.tasks import classify, director, lm_data, tagging
-from rawloop.tasks.buckets import choose_buckets, cut_into_buckets, pad_rows
+from rawloop.tasks.buckets import choose_buckets, cut_into_buckets
 from rawloop.tasks.causal_lm import CausalLoss, load_language_model
 from rawloop.tasks.labelling import LabelLoss
 from rawloop.tasks.sampling import sample_replies, sample_steered
 from rawloop.tasks.steering import HEAD_NAME, director_head
-from rawloop.xla import allocate_state, move_keeping_ties, step_if, xla_setup
+from rawloop.xla import allocate_state, move_keeping_ties, step_if, stop_fusion_between_blocks, xla_setup
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or the compiler warns at each program that GSPMD is old
 with suppress(ImportError):  # xla_setup says what to install, and --help works without it
@@ -59,11 +59,12 @@ with suppress(ImportError):  # xla_setup says what to install, and --help works 
     from torch_xla.utils.checkpoint import checkpoint
 
 # For each objective, the module with its data and metrics, and its own flags.
-TASKS: dict[str, tuple[Any, tuple[type, ...]]] = {
-    "classify": (classify, (classify.ClassifyFlags,)),
-    "tag_tokens": (tagging, (tagging.TaggingFlags,)),
-    "causal_lm": (lm_data, (SampleFlags, lm_data.LanguageDataFlags, TrainingFlags)),
-    "director": (director, (director.DirectorFlags,)),
+TASKS: dict[str, Any] = {"classify": classify, "tag_tokens": tagging, "causal_lm": lm_data, "director": director}
+FLAGS: dict[str, tuple[type, ...]] = {
+    "classify": (classify.ClassifyFlags,),
+    "tag_tokens": (tagging.TaggingFlags,),
+    "causal_lm": (SampleFlags, lm_data.LanguageDataFlags, TrainingFlags),
+    "director": (director.DirectorFlags,),
 }
 
 
@@ -80,19 +81,8 @@ class XlaFlags:
 
 
 def parse_args(argv: list[str]) -> Any:
-    task = peek_setting("task", argv)
-    if task is not None and task not in TASKS:
-        if task not in presets():
-            raise UsageError(f"--task: no objective or preset named {task}.{suggest(task, [*TASKS, *presets()])}")
-        argv = ["--config", task, *argv]
-    objective = task if task in TASKS else peek_setting("objective", argv) or "classify"
-    if objective not in TASKS or peek_setting("objective", argv) not in (None, objective):
-        raise UsageError(f"These settings are not for {task or 'this recipe'}. --task takes one of {', '.join(TASKS)}.")
-    settings_class = make_dataclass("Args", [], bases=(XlaFlags, *TASKS[objective][1]))
-    settings_class.__module__ = __name__
-    args: Any = parse_settings(settings_class, ["--objective", objective, *argv])
+    args = parse_task(XlaFlags, FLAGS, argv)
     refuse_unused(args, "under XLA", "torch_compile", "ddp_timeout")
-    args.task = None  # resolved, so that run.yaml repeats the run without the preset
     return args
 
 
@@ -124,12 +114,11 @@ def shard_blocks(net: torch.nn.Module) -> None:
         xs.apply_backward_optimization_barrier(block)  # or it would keep the gathered weights for the backward pass
 
 
-def send_rows(net: Any, data: Rows, rows: list[int], shape: tuple[int, int], pad_id: int) -> Batch:
+def send_rows(net: Any, data: Rows, rows: list[int], shape: tuple[int, int]) -> Batch:
     """Return a batch whose rows are spread over all devices. Each host pads and sends only its own."""
     host, hosts = rank_and_world()
     height = shape[0] // hosts
-    mine = rows[host * height : (host + 1) * height]
-    batch = pad_rows(data, mine, (height, shape[1]), pad_id=pad_id, class_weights=getattr(net, "weights", None))
+    batch = net.collate_padded(data, rows[host * height : (host + 1) * height], (height, shape[1]))
     by_rows = xs.ShardingSpec(xs.get_global_mesh(), ("data", None), minibatch=True)
     return xm.send_cpu_data_to_device(batch, torch_xla.device(), by_rows)
 
@@ -145,7 +134,7 @@ def evaluate(
     net.eval()
     for rows, shape in cut_into_buckets(range(len(valid)), valid["input_ids"].lengths(), **cut):
         with torch.autocast("xla", torch.bfloat16, enabled=dtype != torch.float32):
-            loss, output = net.padded(send_rows(net, valid, rows, shape, config.pad_token_id or 0))
+            loss, output = net.padded(send_rows(net, valid, rows, shape))
         torch_xla.sync()
         total += loss.item()
         by_row.update(zip(rows, output.cpu(), strict=False))  # fillers come last, and are left out
@@ -169,12 +158,9 @@ def main(args: Any) -> None:
     mesh, device = xla_setup()
     (host, _), devices = rank_and_world(), int(mesh.size())
     on_tpu = torch_xla.runtime.device_type() == "TPU"
-    dtype = (
-        torch.bfloat16
-        if args.mixed_precision == "bf16" or (args.mixed_precision == "auto" and on_tpu)
-        else torch.float32
-    )
-    task = TASKS[args.objective][0]
+    half = args.mixed_precision == "bf16" or (args.mixed_precision == "auto" and on_tpu)
+    dtype = torch.bfloat16 if half else torch.float32
+    task = TASKS[args.objective]
     train, valid, tokenizer, config = task.load_data(args)
     data, labelling = train or valid, task in (classify, tagging)
     if args.preview:
@@ -193,6 +179,8 @@ def main(args: Any) -> None:
     if args.gradient_checkpointing:  # torch's own would be optimised away, and would not repeat XLA's dropout
         model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=checkpoint)
     move_keeping_ties(net, device)
+    if torch_xla.runtime.device_type() == "CPU":
+        stop_fusion_between_blocks(net, device)
     optimizer = build_optimizer(decay_param_groups(net, args.weight_decay), args)
     log = Log(args, plan)
     state: dict[str, Any] = {"scaler": torch.amp.GradScaler(enabled=False), "log": log}  # as under torchrun
@@ -203,7 +191,7 @@ def main(args: Any) -> None:
     if args.fsdp:
         shard_blocks(net)
     # Traced but never run. It shows which weights get a gradient, so that every step can start from the same tensors.
-    net.padded(send_rows(net, data, [], (devices, buckets[0]), config.pad_token_id or 0))[0].backward()
+    net.padded(send_rows(net, data, [], (devices, buckets[0])))[0].backward()
     for tensor in allocate_state(optimizer):
         if args.fsdp:
             split_over_devices(tensor)
@@ -221,7 +209,7 @@ def main(args: Any) -> None:
         )
         # Sent as data: a plain number that is 0 or 1 becomes part of the program, which is then compiled again.
         lr_and_targets = torch.tensor([lr, net.weight(data, rows)], dtype=torch.float32)
-        batches = [(piece, send_rows(net, data, piece, shape, config.pad_token_id or 0)) for piece, shape in pieces]
+        batches = [(piece, send_rows(net, data, piece, shape)) for piece, shape in pieces]
         return step, lr, lr_and_targets, batches
 
     stop_requested = watch_signals()

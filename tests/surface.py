@@ -8,6 +8,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+from functools import cache
 from pathlib import Path
 
 import rawloop
@@ -15,6 +16,8 @@ from rawloop.command.main import recipe_files
 from rawloop.run.settings import ALIASES, CONFIG_FLAGS, presets
 
 PINNED = Path(__file__).with_name("surface.json")
+# Recipes are handed these without importing them.
+RETURNED = ("rawloop.run.plan.Plan", "rawloop.data.cache.Ragged", "rawloop.tasks.video_batches.Draw")
 
 
 def names_used_by(script):
@@ -60,7 +63,21 @@ def flags(settings_class):
     return [f"{field.name}={field.default!r}" for field in dataclasses.fields(settings_class)]
 
 
-def describe(path):
+def attributes(kind):
+    """Return the properties of a class, and what its methods set on `self`."""
+    nodes = ast.walk(ast.parse(inspect.getsource(kind)))
+    stored = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    names = {node.attr for node in stored if getattr(node.value, "id", "") == "self"}
+    return names | {name for name, item in vars(kind).items() if isinstance(item, property)}
+
+
+@cache
+def attributes_in_recipes():
+    trees = (ast.parse(script.read_text(encoding="utf-8")) for script in recipe_files().values())
+    return {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+
+
+def describe(path, pinned=()):
     """Return the facts about one name, by name: a class has an entry for each public method too."""
     value = resolve(path)
     if dataclasses.is_dataclass(value) and path.endswith("Flags"):
@@ -69,7 +86,8 @@ def describe(path):
         ours = [kind for kind in value.__mro__ if kind.__module__.startswith("rawloop")]
         methods = {name for kind in ours for name, item in vars(kind).items() if inspect.isfunction(item)}
         public = sorted(name for name in methods if name == "__init__" or name[0] != "_")
-        return {path: []} | {f"{path}.{name}": [*parameters(getattr(value, name))] for name in public}
+        read = set().union(*map(attributes, ours)) & {*attributes_in_recipes(), *pinned}
+        return {path: sorted(read)} | {f"{path}.{name}": [*parameters(getattr(value, name))] for name in public}
     return {path: [*parameters(value)] if inspect.isfunction(value) else []}
 
 
@@ -84,10 +102,12 @@ def recipe_flags():
     return found
 
 
-def current(also=()):
-    paths = {f"rawloop.{name}" for name in rawloop.__all__}
+def current(pinned):
+    """Describe what is offered now, and what has become of the `pinned` names."""
+    paths = {*RETURNED, *(f"rawloop.{name}" for name in rawloop.__all__)}
+    paths |= {name for name in pinned if name.startswith("rawloop.")}
     paths |= {path for script in recipe_files().values() for path in names_used_by(script)}
-    facts = {name: items for path in sorted(paths | set(also)) for name, items in describe(path).items()}
+    facts = {name: items for path in sorted(paths) for name, items in describe(path, pinned.get(path, ())).items()}
     # A recipe's flags already include those of its bases.
     facts = {name: [] if name.endswith("Flags") else items for name, items in facts.items()}
     spellings = [*(f"{alias}:{name}" for alias, name in ALIASES.items()), *CONFIG_FLAGS]
@@ -98,6 +118,6 @@ def current(also=()):
 
 if __name__ == "__main__":
     old = json.loads(PINNED.read_text(encoding="utf-8")) if PINNED.exists() else {}
-    new = current()
+    new = current(old)
     merged = {name: list(dict.fromkeys(old.get(name, []) + new.get(name, []))) for name in sorted(old | new)}
     PINNED.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in merged.items()) + "\n}\n")

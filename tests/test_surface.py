@@ -12,7 +12,7 @@ NAMES = [name for name in PINNED if name.startswith("rawloop.")]
 
 @pytest.fixture(scope="module")
 def current():
-    return surface.current(also=NAMES)
+    return surface.current(PINNED)
 
 
 def test_no_name_argument_flag_or_default_has_gone(current):

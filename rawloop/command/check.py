@@ -1,5 +1,6 @@
 """`rawloop check`: does a recipe, edited or not, still keep the guarantees?"""
 
+import re
 import shutil
 import sys
 import tempfile
@@ -127,6 +128,7 @@ def check_script(script: Path, user_flags: list[str], names: list[str]) -> bool:
     known = flags_of(script)
     if lacking := [f"--{name}" for name in NEEDED_FLAGS if name not in known]:
         raise UsageError(f"{script.name} cannot be checked, because its --help does not list {', '.join(lacking)}.")
+    xla = bool(re.search(rb"^\s*(import|from) torch_xla", script.read_bytes(), re.MULTILINE))
     failures = 0
     with tempfile.TemporaryDirectory(prefix="rawloop-check-") as scratch:
         done: set[str] = set()
@@ -140,7 +142,7 @@ def check_script(script: Path, user_flags: list[str], names: list[str]) -> bool:
                 if "gradient_accumulation_steps" not in known and "per_device_train_batch_size" in known:
                     controlled["per_device_train_batch_size"] = CONTROLLED["global_batch_size"]
                 controlled |= settings | {"output_dir": Path(scratch, name)}
-                run_recipe(script, user_flags, controlled, ranks, xla="length_buckets" in known)
+                run_recipe(script, user_flags, controlled, ranks, xla=xla)
                 done.add(name)
             return Path(scratch, name)
 

@@ -16,12 +16,14 @@ from tqdm import tqdm
 
 from rawloop.data.cache import Columns, Rows, cached_rows, short_hash
 from rawloop.data.columns import Column
+from rawloop.data.files import DATA_SUFFIXES, find_files, read_lines, suffix_of
 from rawloop.data.records import Record, Source, content_digest, read_aligned, read_records
 from rawloop.errors import UsageError
 
 Convert = Callable[[dict[str, Any], str], Mapping[str, Any] | str]
 BATCH_ROWS = 2048
 DEFAULT_EVAL_FRACTION, DEFAULT_EVAL_LIMIT = 0.05, 1000
+STRUCTURED_SUFFIXES = set(DATA_SUFFIXES) - {".txt"}
 HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -44,6 +46,16 @@ def aligned_rows(first: Source, second: Source, names: Sequence[str]) -> Rows:
     """As `text_rows`, for two sources that have one text on each line."""
     key = [source_key(first), source_key(second), names]
     return cached_rows(key, partial(_convert_all, read_aligned(first, second), names, _all_text, first.path))
+
+
+def read_texts(path: str, column: str | None, encoding: str | None) -> list[str]:
+    """Return texts as they stand, none dropped: a column of a table or of JSON, or else a file's lines."""
+    source = Source(path, encoding=encoding)
+    files = [] if source.is_dataset else find_files(path, source.flag)
+    if files and column is None and all(suffix_of(file) not in STRUCTURED_SUFFIXES for file in files):
+        return [line for file in files for line in read_lines(file, encoding)]
+    records = read_records(source, [Column("text_column", column, ("prompt", "text", "source"))])
+    return [as_text(value, "input", where, strip=False) for where, (value,) in records]
 
 
 def drop_rows(rows: Rows, unwanted: np.ndarray, reason: str) -> Rows:

@@ -66,15 +66,8 @@ class SourceFlags(Flags):
         if self.data_path is None:
             refuse_unused(self, "without --data_path", "train_split")
         if self.data_path is None and self.eval_data_path is None:
-            refuse_unused(
-                self,
-                "without --data_path",
-                "encoding",
-                "header",
-                "dataset_config_name",
-                "dataset_revision",
-                "eval_split",
-            )
+            for_hub = ("dataset_config_name", "dataset_revision", "eval_split")
+            refuse_unused(self, "without --data_path", "encoding", "header", *for_hub)
 
 
 @dataclass

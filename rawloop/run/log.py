@@ -46,13 +46,8 @@ class Log:
 
     def add(self, loss: Tensor, *, targets: float, rows: int, **terms: Tensor | float) -> None:
         """Count one micro-batch: its summed loss and any `terms` of it, its own targets and rows. No host read."""
-        for name, value in {
-            "loss": loss.detach(),
-            "targets": targets,
-            "rows": rows,
-            "micro_batches": 1,
-            **terms,
-        }.items():
+        counts = {"loss": loss.detach(), "targets": targets, "rows": rows, "micro_batches": 1}
+        for name, value in (counts | terms).items():
             self.sums[name] = self.sums.get(name, 0) + value
 
     def restart_clock(self) -> None:
@@ -101,9 +96,8 @@ class Log:
         shown = [f"{row['prompt'][-200:]!r} -> {row['text']!r}" for row in rows]
         say("\n".join(f"  {line}" for line in shown[:: len(shown) // 6 + 1]))
         if self.tensorboard is not None:
-            self.tensorboard.add_text(
-                "samples", "\n".join(f"    {line}" for line in shown), step
-            )  # indented: no markup
+            as_code = "\n".join(f"    {line}" for line in shown)  # so that nothing in it is taken for markup
+            self.tensorboard.add_text("samples", as_code, step)
         if self.wandb is not None:
             table = sys.modules["wandb"].Table(list(rows[0]), [list(row.values()) for row in rows])
             self.wandb.log({"step": step, "samples": table})

@@ -1,8 +1,7 @@
 """Load stock transformers classes with plain errors, and apply the model and optimizer flags to them."""
 
-import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,20 @@ from rawloop.distributed import repeated_blocks
 from rawloop.errors import UsageError, import_extra, is_rank_zero, say
 from rawloop.run.flags import DataFlags, ModelFlags, OptimizerFlags, RecipeFlags
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+# Otherwise each switch between training and evaluation may fetch code from the hub, and on XLA fails.
+WITHOUT_HUB_KERNELS = {"use_kernels": False}
+
+
+def load_or_blame(load: Callable[[str], Any], name: str, flag: str) -> Any:
+    """Call `load` on a hub name or a folder, and blame `flag` if that fails."""
+    path = Path(name).expanduser()
+    if not name or (not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1)):
+        raise UsageError(f"--{flag}: no such folder: {name}")
+    try:
+        return load(str(path) if path.exists() else name)
+    except Exception as error:  # the hub, safetensors, tokenizers and diffusers each raise their own kinds
+        reason = " ".join(str(error).splitlines()[:2])
+        raise UsageError(f"--{flag}: cannot load {name}: {reason}") from None
 
 
 def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
@@ -23,16 +35,12 @@ def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
     if not is_rank_zero():
         transformers.logging.set_verbosity_error()
     path = Path(name).expanduser()
-    if not name or (not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1)):
-        raise UsageError(f"--{flag}: no such folder: {name}")
-    if path.exists() and not (path / "config.json").exists():
+    if name and path.exists() and not (path / "config.json").exists():
         hint = f" Did you mean {path / 'model'}?" if (path / "model" / "config.json").exists() else ""
         raise UsageError(f"--{flag}: {name} is not a folder with a config.json.{hint}")
-    try:
-        return auto_class.from_pretrained(str(path) if path.exists() else name, **options)
-    except Exception as error:  # the hub, safetensors and tokenizers each raise their own kinds
-        reason = " ".join(str(error).splitlines()[:2])
-        raise UsageError(f"--{flag}: cannot load {name}: {reason}") from None
+    if auto_class.__name__.startswith("AutoModel"):
+        options |= WITHOUT_HUB_KERNELS
+    return load_or_blame(partial(auto_class.from_pretrained, **options), name, flag)
 
 
 def from_pretrained(auto_class: Any, args: ModelFlags, **options: Any) -> Any:
@@ -82,7 +90,7 @@ def length_limit(args: DataFlags, config: Any, default: int) -> int:
 def apply_model_flags(model: Any, args: ModelFlags) -> None:
     """Put the model in training mode, with dropout, checkpointing and compilation as the flags ask."""
     if getattr(model, "use_kernels", False):
-        model.use_kernels = False  # or the first evaluation would fetch kernels from the hub, and on XLA fail
+        model.use_kernels = False  # one that the user's own code loaded
     model.train()
     for module in model.modules():
         # Set on the modules, not in the config, so that the export keeps its own dropout.
@@ -90,6 +98,9 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
             is_rate = "drop" in name or (name == "p" and isinstance(module, nn.modules.dropout._DropoutNd))
             if args.disable_dropout and is_rate and isinstance(value, float):
                 setattr(module, name, 0.0)
+        if hasattr(module, "warn_if_padding_and_no_attention_mask"):
+            # Padding that follows a causal row needs no mask, and looking for it would wait for the device.
+            module.warn_if_padding_and_no_attention_mask = lambda *_: None
         if args.fsdp and vars(module).get("layerdrop"):
             raise UsageError("This model skips layers at random, which hangs --fsdp. Add --disable_dropout.")
     if args.gradient_checkpointing and hasattr(model, "enable_gradient_checkpointing"):  # diffusers
@@ -103,26 +114,6 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
     if getattr(args, "torch_compile", False):
         for block in repeated_blocks(model):
             block.compile(dynamic=True)
-
-
-@contextmanager
-def tensors_off_the_heap(enabled: bool) -> Iterator[None]:
-    """While inside, have glibc map each CPU tensor of 512 KB or more on its own, so that freeing it really frees it.
-
-    In the heap, small things that live long, such as a checkpointed forward's graph, land between freed tensors and
-    keep them from being reused. Mapping costs page faults, so use it only where memory piles up.
-    """
-    libc = ctypes.CDLL(None)
-    mallopt = libc.mallopt if enabled and hasattr(libc, "malloc_trim") else None
-    if mallopt:
-        libc.malloc_trim(0)  # what the last backward pass left free would lie idle meanwhile
-        mallopt(M_MMAP_THRESHOLD, 2**19)
-    try:
-        yield
-    finally:
-        if mallopt:  # where glibc's own adaptive thresholds end up
-            mallopt(M_MMAP_THRESHOLD, 2**25)
-            mallopt(M_TRIM_THRESHOLD, 2**26)
 
 
 def build_optimizer(groups: list[dict[str, Any]], args: OptimizerFlags) -> torch.optim.Optimizer:

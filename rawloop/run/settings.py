@@ -96,7 +96,11 @@ def read_command_line(settings_class: type, argv: Sequence[str] | None) -> tuple
     if "--help" in argv or "-h" in argv:
         say(_help(settings_class))
         raise SystemExit(0)
-    flags = _read_flags(argv, typing.get_type_hints(settings_class))
+    return files_and_flags(argv, typing.get_type_hints(settings_class))
+
+
+def files_and_flags(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], list[Entry]]:
+    flags = _read_flags(list(argv), kinds)
     configs = [str(text) for name, text, _ in flags if name in CONFIG_FLAGS]
     return configs, [entry for entry in flags if entry[0] not in CONFIG_FLAGS]
 
@@ -116,18 +120,6 @@ def fill_settings(settings_class: type[T], layers: list[list[Entry]]) -> T:
     if "tag" not in kinds and (tag := values.pop("tag", None)):
         values["run_name"] = "-".join(filter(None, [values.get("run_name"), tag]))
     return settings_class(**values)
-
-
-def peek_setting(name: str, argv: Sequence[str]) -> str | None:
-    """Return one setting as written, from the flags or else the files, when the other flags depend on it."""
-    found, words = None, [part for word in argv for part in (word.split("=", 1) if word[:2] == "--" else [word])]
-    pairs = list(zip(["", *words], words, strict=False))
-    configs = [word for before, word in pairs if before == "--config"]
-    if pairs and pairs[-1][1].lower().endswith((".yaml", ".yml")):
-        configs.append(pairs[-1][1])
-    for config in configs:
-        found = next((str(text) for key, text, _ in yaml_entries(*read_yaml(config)) if key == name and text), found)
-    return next((word for before, word in reversed(pairs) if before == f"--{name}"), found)
 
 
 def _outdated_by(layer: dict[str, Any], earlier: dict[str, Any]) -> set[str]:
@@ -239,7 +231,7 @@ def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, A
         if name not in fields:
             hint = suggest(written, fields, "--" if where.startswith("--") and ": " not in where else "")
             raise UsageError(f"{where} is not a setting of this recipe.{hint or ' See --help.'}")
-        if written == "local_rank":
+        if written == "local_rank" or (text is None and name in getattr(settings_class, "DEFAULT_IF_EMPTY", ())):
             continue
         if written == "tag" and name != "tag":
             layer["tag"] = _convert(text, str | None, where)

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rawloop.batches import Batch
-from rawloop.data.cache import Rows
+from rawloop.data.cache import Ragged, Rows
 from rawloop.errors import UsageError
-from rawloop.loss import IGNORE
 
 SHORTEST_BUCKET = 16
 
@@ -39,29 +40,20 @@ def cut_into_buckets(
     return [(piece, (height, next(size for size in buckets if size >= lengths[piece[0]]))) for piece in pieces]
 
 
-def pad_rows(
-    data: Rows, rows: Sequence[int], shape: tuple[int, int], *, pad_id: int, class_weights: np.ndarray | None
-) -> Batch:
-    """Return tensors with `shape[0]` rows; those beyond `rows` are fillers with no label.
+def pad_column(column: Ragged, rows: Sequence[int], shape: tuple[int, int], fill: int, *, start: int = 0) -> Tensor:
+    """Return the rows' values from `start` on, in a tensor of this shape that is otherwise `fill`."""
+    values = np.full(shape, fill, np.int64)
+    for index, row in enumerate(rows):
+        values[index, : len(column[row]) - start] = column[row][start:]
+    return torch.from_numpy(values)
 
-    Without `class_weights` the rows are a language model's, and each position is labelled with the next token.
-    """
 
-    def padded(name: str, fill: int, width: int = shape[1], start: int = 0) -> torch.Tensor:
-        values = np.full((shape[0], width), fill, np.int64)
-        for index, row in enumerate(rows):
-            values[index, : len(data[name][row]) - start] = data[name][row][start:]
-        return torch.from_numpy(values)
-
+def pad_inputs(data: Rows, rows: Sequence[int], shape: tuple[int, int], config: Any) -> Batch:
+    """Return a model's inputs in this shape. Rows beyond those given are fillers."""
     # A filler sees one position, because attention to none is NaN.
     lengths = [len(data["input_ids"][row]) for row in rows] + [1] * (shape[0] - len(rows))
-    batch = {"input_ids": padded("input_ids", pad_id)}
+    batch = {"input_ids": pad_column(data["input_ids"], rows, shape, config.pad_token_id or 0)}
     batch["attention_mask"] = (torch.arange(shape[1]) < torch.tensor(lengths)[:, None]).long()
     if "token_type_ids" in data.columns:
-        batch["token_type_ids"] = padded("token_type_ids", 0)
-    if "class" in data.columns:
-        batch["class"] = padded("class", 0, width=1)
-    if class_weights is None:
-        return batch | {"labels": padded("labels", IGNORE, start=1)}
-    labels = padded("labels", IGNORE, width=shape[1] if "ranges" in data.columns else 1)  # for tokens, or the text
-    return batch | {"labels": labels, "weights": torch.from_numpy(class_weights)[labels.clamp(min=0)]}
+        batch["token_type_ids"] = pad_column(data["token_type_ids"], rows, shape, 0)
+    return batch

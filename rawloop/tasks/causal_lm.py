@@ -15,6 +15,7 @@ from rawloop.errors import UsageError
 from rawloop.loss import IGNORE, token_losses, vocab_loss
 from rawloop.run.flags import RecipeFlags
 from rawloop.run.models import new_or_pretrained, positions_of
+from rawloop.tasks.buckets import pad_column, pad_inputs
 from rawloop.tasks.head import has_plain_head, head_bias, skip_head, tolerance
 from rawloop.tasks.lanes import EMPTY, fill_lanes, lane_mask, lay_out
 
@@ -88,8 +89,13 @@ class CausalLoss(nn.Module):
         losses = nn.functional.cross_entropy(logits, labels, reduction="none")
         return seen[0], losses if each else losses.clamp(max=self.cap or torch.inf).sum()
 
+    def collate_padded(self, data: Rows, rows: Sequence[int], shape: tuple[int, int]) -> Batch:
+        """Return a batch of exactly this shape, in which each position is labelled with the next token."""
+        labels = pad_column(data["labels"], rows, shape, IGNORE, start=1)
+        return pad_inputs(data, rows, shape, self.model.config) | {"labels": labels}
+
     def padded(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the summed loss of a batch from `pad_rows`, and each row's part of it. No shape depends on data."""
+        """Return the summed loss of a `collate_padded` batch, and each row's part of it. No shape depends on data."""
         logits = self.model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
         losses = nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch["labels"].flatten(), reduction="none")
         return losses.sum(), losses.view_as(batch["labels"]).sum(1)

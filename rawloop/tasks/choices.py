@@ -15,6 +15,7 @@ from rawloop.data.templates import fill, template_fields
 from rawloop.errors import UsageError
 from rawloop.run.flags import refuse_unused
 from rawloop.run.settings import flag
+from rawloop.tasks.lm_data import LanguageDataFlags, tokenize
 from rawloop.tasks.lm_layouts import LayoutFlags, read_examples
 
 
@@ -83,14 +84,17 @@ def _find_answer(label: Any, choices: list[str], where: str) -> tuple[list[str],
     return choices, choices.index(text)
 
 
-def candidate_examples(questions: Rows) -> Rows:
-    """Return one example for each answer of each question, in order."""
+def candidate_rows(questions: Rows | None, args: LanguageDataFlags, tokenizer: Any, config: Any) -> Rows | None:
+    """Return one row of tokens for each answer of each question, in order; None if they are not multiple choice."""
+    if questions is None or "candidates" not in questions.columns:
+        return None
 
     def produce(counts: Counter[str]) -> Iterator[Columns]:
         for candidates in questions["candidates"]:
             yield {"example": [json.dumps(candidate) for candidate in json.loads(candidates)]}
 
-    return cached_rows(["candidates", questions.digest], produce)
+    examples = cached_rows(["candidates", questions.digest], produce)
+    return tokenize("choices", examples, args, tokenizer, config, add_bos=args.add_bos, add_eos=args.add_eos)
 
 
 def score(

@@ -21,6 +21,7 @@ from rawloop.recipes.samples import reviews
 from rawloop.run.flags import SampleFlags, TrainingFlags, data_sources
 from rawloop.run.models import load_named, positions_of
 from rawloop.run.settings import flag
+from rawloop.tasks.buckets import pad_column
 from rawloop.tasks.causal_lm import CausalLoss
 from rawloop.tasks.lm_data import tokenize
 from rawloop.tasks.scratch_text import config_and_tokenizer
@@ -110,8 +111,12 @@ class DirectorLoss(nn.Module):
             terms = terms.new_zeros(batch["rows"], 3).index_add_(0, batch["target_rows"], terms)
         return self.total(terms.sum(0)), terms.detach()
 
+    def collate_padded(self, data: Rows, rows: Sequence[int], shape: tuple[int, int]) -> Batch:
+        classes = pad_column(data["class"], rows, (shape[0], 1), 0)
+        return self.language.collate_padded(data, rows, shape) | {"class": classes}
+
     def padded(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the summed loss of a batch from `pad_rows`, and each row's terms. No shape depends on data."""
+        """Return the summed loss of a `collate_padded` batch, and each row's terms. No shape depends on data."""
         hidden, labels = [], batch["labels"]
         vocabulary_head = self.language.model.get_output_embeddings()
         with vocabulary_head.register_forward_pre_hook(lambda module, inputs: hidden.append(inputs[0])):

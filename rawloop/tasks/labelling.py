@@ -14,6 +14,7 @@ from rawloop.data.cache import Rows
 from rawloop.loss import IGNORE
 from rawloop.run.flags import TrainingFlags
 from rawloop.run.settings import flag
+from rawloop.tasks.buckets import pad_column, pad_inputs
 from rawloop.tasks.cpu_dropout import use_quick_dropout
 from rawloop.tasks.lanes import EMPTY, fill_lanes, lane_mask, lay_out
 
@@ -34,9 +35,8 @@ def name_classes(config: Any, tokenizer: Any, names: Sequence[str]) -> None:
     config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    config.pad_token_id = config.get_text_config().pad_token_id = (
-        tokenizer.pad_token_id
-    )  # a decoder finds its end by it
+    # A decoder finds the end of its row by this token.
+    config.pad_token_id = config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
 
 class LabelLoss(nn.Module):
@@ -72,8 +72,15 @@ class LabelLoss(nn.Module):
         losses = nn.functional.cross_entropy(logits, batch["labels"], reduction="none")
         return (losses * batch["weights"]).sum(), logits.detach()
 
+    def collate_padded(self, data: Rows, rows: Sequence[int], shape: tuple[int, int]) -> Batch:
+        """Return a batch of exactly this shape; its fillers have no label."""
+        by_token = type(self.model).__name__.endswith("ForTokenClassification")
+        labels = pad_column(data["labels"], rows, shape if by_token else (shape[0], 1), IGNORE)
+        weights = torch.from_numpy(self.weights)[labels.clamp(min=0)]
+        return pad_inputs(data, rows, shape, self.model.config) | {"labels": labels, "weights": weights}
+
     def padded(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the summed loss of a batch from `pad_rows`, and all its logits. No shape depends on data."""
+        """Return the summed loss of a `collate_padded` batch, and all its logits. No shape depends on data."""
         if self.packed:  # it takes a ready-made mask, which spares transformers a host read
             owners = batch["attention_mask"] - 1
             batch = batch | {"attention_mask": lane_mask(owners, owners, causal=False, dtype=self.model.dtype)}

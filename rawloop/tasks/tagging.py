@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -103,7 +104,19 @@ def preview(data: Rows, tokenizer: Any, config: Any) -> None:
     say(f"\n{data.summary()}; {data['ranges'].lengths().sum() // 2:,} trained tokens")
 
 
-def token_ranges(text: str, offsets: list[Range], special: list[int]) -> list[Range | None]:
+def named_spans(
+    text: str, offsets: list[Range], special: list[int], classes: list[int], names: Mapping[int, str]
+) -> list[list[Any]]:
+    """Return `[start, end, class name, text]` for each run of tokens in one class other than 0, in order."""
+    tokens = list(zip(_token_ranges(text, offsets, special), classes, strict=True))
+    return sorted(
+        [start, end, names[label], text[start:end]]
+        for label in set(classes) - {0}
+        for start, end in merge([token for token, found in tokens if token and found == label], text)
+    )
+
+
+def _token_ranges(text: str, offsets: list[Range], special: list[int]) -> list[Range | None]:
     """Return the characters of each token, None for a special one. A leading space does not make it meet a span."""
     ranges: list[Range | None] = []
     for (start, end), is_special in zip(offsets, special, strict=True):
@@ -158,7 +171,7 @@ def _encode(
             counts[f"cut to {max_length} tokens"] += 1
             one = tokenize(text, truncation=True, max_length=max_length)
         marks, labels, ranges = json.loads(batch["marks"][row]), [], []
-        for token in token_ranges(text, one["offset_mapping"], one["special_tokens_mask"]):
+        for token in _token_ranges(text, one["offset_mapping"], one["special_tokens_mask"]):
             met = [mark for mark in marks if token and mark[0] < token[1] and token[0] < mark[1]]
             if token is None or (by_word and not met):
                 labels.append(IGNORE)

@@ -44,8 +44,8 @@ class Draw:
 
 def step_draws(step: int, clips: Rows, batch_size: int, args: VideoFlags, rules: Rules) -> list[Draw]:
     """Return the draws of `step` for all ranks together. They depend on the seed and the step, and on nothing else."""
-    rows = step_rows(step, size=len(clips), batch_size=batch_size, seed=args.seed or 0)
-    random, stride = np.random.RandomState([args.seed or 0, step, 1]), args.sample_accelerate_factor
+    rows = step_rows(step, size=len(clips), batch_size=batch_size, seed=args.seed)
+    random, stride = np.random.RandomState([args.seed, step, 1]), args.sample_accelerate_factor
     # One length for the whole step, so that its clips can share forwards however they are cut.
     lengths = range(args.train_frame_num_range[0], args.train_frame_num_range[-1] + 1, rules.frames_per_latent)
     frames = min(int(random.choice(lengths)), *(most_frames(clips, row, args, rules) for row in rows))

@@ -20,6 +20,7 @@ KEYS_WITHOUT_EFFECT = (
 @dataclass
 class VideoFlags(PrecisionFlags, OptimizerFlags, RunFlags, SourceFlags, ModelFlags):
     WITHOUT_EFFECT: ClassVar[tuple[str, ...]] = KEYS_WITHOUT_EFFECT
+    DEFAULT_IF_EMPTY: ClassVar[tuple[str, ...]] = ("seed",)
 
     pretrained_transformer_path: str | None = flag(None, "A transformer to use instead of the model's.", fixed=True)
     video_folder: str | None = flag(None, "Where the table's paths start. By default beside the table.")
@@ -52,7 +53,7 @@ class VideoFlags(PrecisionFlags, OptimizerFlags, RunFlags, SourceFlags, ModelFla
     per_device_eval_batch_size: int = flag(1, "Clips in one evaluation batch.", low=1)
     learning_rate: float = flag(3e-5, "The peak rate.", fixed=True, low=0)
     scale_lr: bool = flag(False, "Multiply it by the clips in a step.", fixed=True)
-    seed: int | None = flag(42, "Fixes the order of clips and the noise.", fixed=True, low=0, high=2**32 - 1)  # type: ignore[assignment]
+    seed: int = flag(42, "Fixes the order of clips and the noise.", fixed=True, low=0, high=2**32 - 1)
     use_8bit_adam: bool = flag(False, "The same as --optim adamw_8bit. Also spelt --use_8BitAdam.")
     debug: bool = flag(False, "Decode in the main thread.")
     logging_name: str = flag("tensorboard", "The TensorBoard folder in output_dir.")
@@ -67,7 +68,6 @@ class VideoFlags(PrecisionFlags, OptimizerFlags, RunFlags, SourceFlags, ModelFla
         for package in ("diffusers", "av", "PIL", "ftfy", "accelerate"):
             import_extra(package, "This recipe", install="diffusers av pillow ftfy accelerate")
         self._resolve_paths()
-        self.seed = 42 if self.seed is None else self.seed
         self.optim = "adamw_8bit" if self.use_8bit_adam else self.optim
         self.dataloader_num_workers *= not self.debug
         super().__post_init__()

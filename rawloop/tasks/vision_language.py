@@ -18,7 +18,7 @@ from rawloop.tasks.causal_lm import CausalLoss, load_language_model
 from rawloop.tasks.lanes import lay_out
 from rawloop.tasks.vision_data import images_of, process
 from rawloop.tasks.vision_flags import VisionFlags
-from rawloop.tasks.vision_mix import TEXT, Mix, OwnRows
+from rawloop.tasks.vision_mix import FIRST_OWN_KIND, TEXT, Mix, OwnRows
 
 
 def load_model(args: VisionFlags, config: Any, processor: Any) -> Any:
@@ -89,6 +89,10 @@ def collate(mix: Mix, rows: list[int], processor: Any, *, seed: int = 0, step: i
 
 
 class _ImageTextLoss(CausalLoss):
+    def collate_text(self, mix: Mix, rows: list[int]) -> Batch:
+        located = [mix.locate(row) for row in rows]
+        return self._collate(*([source[name][at] for source, at in located] for name in ("input_ids", "labels")))
+
     def _logits(self, batch: Batch) -> Tensor:
         if "arguments" not in batch:
             return super()._logits(batch)
@@ -104,20 +108,21 @@ class VisionLoss(nn.Module):
 
     def __init__(self, model: Any, processor: Any, *, stock: bool) -> None:
         super().__init__()
-        self.model, self.processor = model, processor
-        # In a list, so that the model's parameters are not registered twice.
-        self.language = [_ImageTextLoss(model)] if stock else []
-        self.packed = stock and self.language[0].packed
+        # The model is registered once, under one of the two.
+        self.language = _ImageTextLoss(model) if stock else None
+        self.own = None if stock else model
+        self.processor, self.packed = processor, self.language is not None and self.language.packed
+
+    @property
+    def model(self) -> Any:
+        return self.own if self.language is None else self.language.model
 
     def collate(self, mix: Mix, rows: list[int], *, seed: int = 0, step: int = 0) -> Batch:
         """As `collate`; but a stock model gets its text rows packed, and logits only where there is a target."""
-        if not self.language or isinstance(mix.locate(rows[0])[0], OwnRows):
+        if self.language is None or isinstance(mix.locate(rows[0])[0], OwnRows):
             return collate(mix, rows, self.processor, seed=seed, step=step) | {"rows": len(rows)}
         if mix.kinds[rows[0]] == TEXT:
-            columns = (
-                [source[name][index] for source, index in map(mix.locate, rows)] for name in ("input_ids", "labels")
-            )
-            return self.language[0]._collate(*columns)
+            return self.language.collate_text(mix, rows)
         batch = collate(mix, rows, self.processor)
         batch["arguments"].remove("labels")
         wanted = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE)
@@ -126,11 +131,11 @@ class VisionLoss(nn.Module):
         return batch | places | {"rows": len(rows)}
 
     def forward(self, batch: Batch) -> Tensor:
-        if not self.language or "target_rows" not in batch:
+        if self.language is None or "target_rows" not in batch:
             output = self.model(**{name: batch[name] for name in batch["arguments"]})
             loss = output if isinstance(output, Tensor) else output.loss * batch["targets"]  # transformers' is a mean
             return loss if self.training else torch.stack([loss, torch.full_like(loss, torch.nan)])[None]
-        hidden, losses = self.language[0].hidden_and_loss(batch, each=not self.training)
+        hidden, losses = self.language.hidden_and_loss(batch, each=not self.training)
         if self.training:
             return losses
         head = self.model.get_output_embeddings()
@@ -148,6 +153,17 @@ class VisionLoss(nn.Module):
         tokens = self.model.generate(**inputs, max_new_tokens=max_new_tokens, max_length=None, do_sample=False)
         text = self.processor.tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         return {"prompt": messages[last - 1]["content"], "text": text.strip(), "answer": messages[last]["content"]}
+
+
+@torch.no_grad()
+def sample_answers(summed_loss: VisionLoss, valid: Mix, args: VisionFlags) -> list[dict[str, Any]]:
+    """Answer a few held-out questions, evenly spaced. Every rank must call it."""
+    rows = [] if args.own_model else np.flatnonzero(valid.kinds < FIRST_OWN_KIND).tolist()
+    count = min(args.num_samples, len(rows))
+    summed_loss.eval()
+    answers = [summed_loss.generate(valid, rows[at * len(rows) // count], args.max_new_tokens) for at in range(count)]
+    summed_loss.train()
+    return answers
 
 
 def metric_names(valid: Mix | None, args: VisionFlags) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoProcessor
 
-from rawloop.batches import cut_step
+from rawloop.batches import Batch, cut_step
 from rawloop.data.cache import Rows, short_hash
 from rawloop.data.chat import PLAIN_IMAGE_TEMPLATE, end_of_turn
 from rawloop.data.media import media_folder
@@ -85,6 +85,14 @@ class Mix:
             mine = cut_step(alike, self.lengths, rank=rank, world=world, **options)
             pieces += [(piece or [min(alike, key=lambda row: self.lengths[row])], bool(piece)) for piece in mine]
         return pieces
+
+    def own_targets(self, micro_batches: Sequence[tuple[list[int], bool, Batch]]) -> list[float]:
+        """Return, by source, the targets that the user's collators counted in these `(rows, is real, batch)`."""
+        counts = [0.0] * len(self.sources)
+        for rows, real, batch in micro_batches:
+            if real and self.kinds[rows[0]] >= FIRST_OWN_KIND:
+                counts[self.source_of[rows[0]]] += batch["targets"]
+        return counts
 
     def eval_pieces(self, *, rank: int, world: int, max_rows: int) -> list[tuple[list[int], bool]]:
         """As `cut`, for all rows. The batches do not depend on the number of ranks, so neither do the predictions."""

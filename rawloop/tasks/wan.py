@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from rawloop.batches import Batch, to_device
 from rawloop.errors import UsageError
+from rawloop.run.models import WITHOUT_HUB_KERNELS, load_or_blame
 from rawloop.tasks.video_flags import VideoFlags
 
 
@@ -40,15 +42,7 @@ def load_part(
     if subfolder == "transformer" and args.pretrained_transformer_path:
         name, flag, revision = args.pretrained_transformer_path, "pretrained_transformer_path", None
         subfolder = "transformer" if Path(name, "transformer").expanduser().is_dir() else None
-    path = Path(name).expanduser()
-    if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise UsageError(f"--{flag}: no such folder: {name}")
-    try:
-        return getattr(kind, method)(
-            str(path) if path.exists() else name, subfolder=subfolder, revision=revision, **options
-        )
-    except Exception as error:  # the hub, safetensors and diffusers each raise their own kinds
-        raise UsageError(f"--{flag}: cannot load {name}: {' '.join(str(error).splitlines()[:2])}") from None
+    return load_or_blame(partial(getattr(kind, method), subfolder=subfolder, revision=revision, **options), name, flag)
 
 
 def read_rules(args: VideoFlags) -> Rules:
@@ -60,10 +54,8 @@ def read_rules(args: VideoFlags) -> Rules:
     transformer = load_part(WanTransformer3DModel, args, "transformer", "load_config")
     scheduler = load_part(AnyScheduler, args, "scheduler", "load_config")
     channels = vae.get("z_dim")
-    if transformer.get("_class_name") != "WanTransformer3DModel" or transformer["in_channels"] not in (
-        channels,
-        2 * (channels or 0),
-    ):
+    is_wan = transformer.get("_class_name") == "WanTransformer3DModel" and channels
+    if not is_wan or transformer["in_channels"] not in (channels, 2 * channels):
         raise UsageError("--base_model_path must be a Wan model whose first frame is a clean latent, as Wan2.2-TI2V's.")
 
     in_time, in_space = vae.get("scale_factor_temporal") or 4, vae.get("scale_factor_spatial") or 8
@@ -109,7 +101,8 @@ def load_encoders(args: VideoFlags, device: torch.device, dtype: torch.dtype, *,
 
     config = load_part(diffusers.FlowMatchEulerDiscreteScheduler, args, "scheduler", "load_config")
     vae = load_part(diffusers.AutoencoderKLWan, args, "vae", torch_dtype=torch.float32, use_safetensors=True)
-    text_encoder = load_part(UMT5EncoderModel, args, "text_encoder", dtype=_text_dtype(dtype)) if text else None
+    options: dict[str, Any] = {"dtype": _text_dtype(dtype), **WITHOUT_HUB_KERNELS}
+    text_encoder = load_part(UMT5EncoderModel, args, "text_encoder", **options) if text else None
     pipeline: Any = diffusers.WanImageToVideoPipeline(
         tokenizer=load_part(AutoTokenizer, args, "tokenizer") if text else None,
         text_encoder=text_encoder and text_encoder.requires_grad_(False).to(device),
