@@ -8,6 +8,7 @@ import torch
 from launch import XLA, train
 
 from rawloop import UsageError, xla
+from rawloop.recipes.xla_finetune import parse_args
 from rawloop.tasks.buckets import cut_into_buckets
 
 
@@ -35,6 +36,13 @@ def test_a_missing_or_mismatched_torch_xla_gets_the_install_command(installed, m
 
 def test_help_lists_the_flags_of_the_task():
     assert "--spans_column" in train(XLA, {"task": "toxic-token-classification", "help": []})
+
+
+@pytest.mark.parametrize("spelling", [["--config"], ["--config-path"], []])
+def test_a_file_chooses_the_objective_however_it_is_named(spelling, tmp_path):
+    (tmp_path / "run.yaml").write_text("objective: tag_tokens\nspan_threshold: 0.25\n")
+    args = parse_args(["--length_buckets", "8", "16", "--fsdp", *spelling, str(tmp_path / "run.yaml")])
+    assert (args.objective, args.span_threshold, args.length_buckets) == ("tag_tokens", 0.25, (8, 16))
 
 
 def test_the_guarded_step_is_adamw_or_nothing():

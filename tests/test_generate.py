@@ -7,6 +7,7 @@ from launch import CAUSAL_LM, CLASSIFY, DIRECTOR, GENERATE, TAG_TOKENS, TRANSLAT
 from tiny import tiny_config, write_jsonl
 
 from rawloop.recipes.samples import reviews
+from rawloop.run.models import load_named
 from rawloop.tasks.causal_lm import continue_prompts
 from rawloop.tasks.steering import dexperts_decoding, director_decoding
 
@@ -165,3 +166,7 @@ def test_plain_and_chat_continuations_equal_stock_generate(gpt2_folder, tmp_path
     assert generate(**flags, prompt="ba, be", chat=True) == [{"input": "ba, be", "text": stock("ko ba, be ku")}]
     assert "director_head.safetensors" in refused(GENERATE, flags | {"prompt": "ba", "director_class": 1})
     assert "--temperature has no effect" in refused(GENERATE, flags | {"prompt": "ba", "temperature": 0.5})
+
+
+def test_a_loaded_model_fetches_no_kernels(gpt2_folder):
+    assert not load_named(transformers.AutoModelForCausalLM, str(gpt2_folder), "expert_path").train().use_kernels
