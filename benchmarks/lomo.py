@@ -1,7 +1,8 @@
 """Speed and memory of lomo_finetune beside lomo-optim: SmolLM2-360M in fp32, with activation checkpointing.
 
 Memory is the peak of a whole process, loading and saving included, above that of its imports, in multiples of the
-weights. Pages mapped from files are left out. `--model random` needs no download.
+weights. Pages mapped from files are left out. `--model random` needs no download. `--only plain` runs just
+the loops with that in their name.
 """
 
 import json
@@ -60,7 +61,7 @@ def save_random_model(folder):
 
 
 def main():
-    args = options(__doc__, tokens=256, steps=6, model=MODEL)
+    args = options(__doc__, tokens=256, steps=6, model=MODEL, only="")
     imports = (
         f"{MODEL_IMPORTS}; import runpy, time; runpy.run_path({str(RECIPES / 'lomo_finetune.py')!r}); time.sleep(1)"
     )
@@ -87,6 +88,7 @@ def main():
             contenders["AdamW"] = partial(peer, "adamw", args.steps)
         if args.tokens == ROW_TOKENS and args.device == "cpu":
             contenders["rawloop, plain, each of two shards"] = partial(run_rawloop, folder, "plain", args, ranks=2)
+        contenders = {name: contender for name, contender in contenders.items() if args.only in name}
 
         seconds, memory = {name: [] for name in contenders}, {name: [] for name in contenders}
         for number in range(args.rounds):

@@ -161,7 +161,7 @@ class _Linear(torch.autograd.Function):
         (input,) = ctx.holder.saved_tensors
         rows = grad.reshape(-1, grad.shape[-1])
         return (
-            grad @ ctx.factors.weight if ctx.wants_input else None,
+            (rows @ ctx.factors.weight).view(input.shape) if ctx.wants_input else None,
             ctx.factors.receive(rows, input.detach().reshape(-1, input.shape[-1])),
             rows.sum(0) if ctx.needs_input_grad[2] else None,
             None,

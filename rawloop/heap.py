@@ -22,6 +22,6 @@ def tensors_off_the_heap(enabled: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        if mallopt:  # where glibc's own adaptive thresholds end up
-            mallopt(M_MMAP_THRESHOLD, 2**25)
-            mallopt(M_TRIM_THRESHOLD, 2**26)
+        if mallopt:
+            mallopt(M_MMAP_THRESHOLD, 2**25)  # where glibc's own adaptive threshold ends up
+            mallopt(M_TRIM_THRESHOLD, 2**30)  # or each block of the backward pass would fault its memory in again

@@ -156,7 +156,9 @@ def _backward(
         if (factors := factors_of(weight)) and (factors.pairs or factors.dense is not None):
             taken = Factors(weight)
             taken.pairs, taken.dense, factors.pairs, factors.dense = factors.pairs, factors.dense, [], None
-            gradient = taken if gradient is None else taken.build().add_(_whole(gradient))
+            if gradient is not None:  # a tied weight: its factors can be added into the gradient that exists
+                taken.dense = _whole(gradient) if taken.dense is None else taken.dense.add_(_whole(gradient))
+            gradient = taken
         if gradient is None:
             return
         if world > 1 and not is_sharded(weight):
@@ -182,4 +184,5 @@ def _backward(
 
 def _shares_memory(grad: Tensor) -> bool:
     """Autograd may hand over a view of a gradient that other nodes have yet to read."""
-    return torch._C._storage_Use_Count(grad.untyped_storage()._cdata) > 2  # the tensor, and the handle just made
+    # Three users are no others: the tensor that the node received, `.grad`, and the handle made here.
+    return torch._C._storage_Use_Count(grad.untyped_storage()._cdata) > 3

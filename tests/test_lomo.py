@@ -179,11 +179,11 @@ def test_the_model_is_left_as_it_was_found_even_after_an_error():
 
 def test_a_parameter_used_as_an_input_or_added_through_a_view():
     torch.manual_seed(0)
-    net = nn.ParameterDict({"queries": torch.randn(2, 30), "offset": torch.randn(60)})
+    net = nn.ParameterDict({"queries": torch.randn(2, 30), "offset": torch.randn(60), "shift": torch.randn(2, 30)})
     net.layer = nn.Linear(30, 30)
 
     def loss_of(model):
-        return (model.layer(model.layer(model.queries)) + model.offset.view(2, 30)).square().sum()
+        return (model.layer(model.layer(model.queries)) + model.offset.view(2, 30) + model.shift).square().sum()
 
     expected = copy.deepcopy(net)
     with skip_weight_gradients(net):
