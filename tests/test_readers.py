@@ -8,8 +8,9 @@ import pytest
 
 from rawloop import UsageError
 from rawloop.data import files
-from rawloop.data.prepare import aligned_rows, text_rows
-from rawloop.data.records import Source
+from rawloop.data.columns import Column
+from rawloop.data.prepare import aligned_rows, read_texts, text_rows
+from rawloop.data.records import Source, read_records
 from rawloop.tasks.translation import pair_column
 
 PAIRS = [
@@ -246,3 +247,23 @@ def test_only_what_looks_like_a_hub_name_goes_to_the_hub(tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     names = ["Helsinki-NLP/opus-100", "wmt19", "data/trian", "pairs.csv", "./pairs", "a/b/c", "part-*"]
     assert [name for name in names if Source(name).is_dataset] == names[:2]
+
+
+def test_optional_columns_are_found_below_a_row_of_group_names(tmp_path):
+    (tmp_path / "clips.csv").write_text("File,Details,Details\npath,caption,width\na.mp4,A bird,640\n")
+    columns = [Column("", usual=("path",)), Column("", "width", optional=True), Column("", "height", optional=True)]
+    ((_, cells),) = read_records(Source(str(tmp_path / "clips.csv")), columns)
+    assert cells == ["a.mp4", "640", None]
+
+
+def test_texts_to_run_a_model_on_are_all_kept_and_none_is_an_error(tmp_path):
+    for name, text in {
+        "lines.txt": "a, b\n\n c\n",
+        "table.csv": "id,prompt\n1,a\n2,\n",
+        "none.csv": "prompt\n",
+    }.items():
+        (tmp_path / name).write_text(text)
+    assert read_texts(str(tmp_path / "lines.txt"), None, None) == ["a, b", "", " c"]
+    assert read_texts(str(tmp_path / "table.csv"), None, None) == ["a", ""]
+    with pytest.raises(UsageError, match="holds no text"):
+        read_texts(str(tmp_path / "none.csv"), None, None)

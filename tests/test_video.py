@@ -337,3 +337,10 @@ def test_with_no_arguments_it_learns_to_follow_trajectories(tmp_path):
         VIDEO, {"config": run / "run.yaml", "do_train": False, "eval_data_path": table, "num_samples": 0}, cwd=tmp_path
     )
     assert json.loads(next(run.glob("eval-*/results.json")).read_text())["eval_loss"] > 1.5 * after
+
+
+def test_a_size_is_a_whole_number_and_never_a_guess():
+    record = dict.fromkeys(clips.COLUMNS) | {"path": "a.mp4", "width": "1280.0", "height": 720}
+    assert clips._convert(record, "line 2")["stated_size"] == [1280, 720]
+    with pytest.raises(UsageError, match=r"line 2: .*'1\.280' is not a whole number"):
+        clips._convert(record | {"width": "1.280"}, "line 2")

@@ -53,9 +53,13 @@ def read_texts(path: str, column: str | None, encoding: str | None) -> list[str]
     source = Source(path, encoding=encoding)
     files = [] if source.is_dataset else find_files(path, source.flag)
     if files and column is None and all(suffix_of(file) not in STRUCTURED_SUFFIXES for file in files):
-        return [line for file in files for line in read_lines(file, encoding)]
-    records = read_records(source, [Column("text_column", column, ("prompt", "text", "source"))])
-    return [as_text(value, "input", where, strip=False) for where, (value,) in records]
+        texts = [line for file in files for line in read_lines(file, encoding)]
+    else:
+        records = read_records(source, [Column("text_column", column, ("prompt", "text", "source"))])
+        texts = [as_text(value, "input", where, strip=False) for where, (value,) in records]
+    if not texts:
+        raise UsageError(f"--{source.flag}: {path} holds no text.")
+    return texts
 
 
 def drop_rows(rows: Rows, unwanted: np.ndarray, reason: str) -> Rows:

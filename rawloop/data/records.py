@@ -71,7 +71,8 @@ def read_records(source: Source, columns: Sequence[Column]) -> Iterator[Record]:
         if values is not None:
             yield from _pick_fields(values, columns, origin)
         else:
-            header = first_row(origin, source.encoding) if any(column.optional for column in columns) else []
+            required = [column for column in columns if not column.optional]
+            header = first_row(origin, source.encoding, required) if len(required) < len(columns) else []
             present = [c for c in columns if not c.optional or c.find(header, str(origin)) is not None]
             for line, cells in read_table(origin, present, source.encoding, source.header):
                 if len(present) < len(columns):

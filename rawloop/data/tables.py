@@ -40,11 +40,12 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str | None, head
             yield line, [cells[position] for position in positions]
 
 
-def first_row(path: Path, encoding: str | None) -> list[str]:
-    """Return the first row below any title, without knowing which columns are wanted."""
+def first_row(path: Path, encoding: str | None, columns: Sequence[Column] = ()) -> list[str]:
+    """Return the row that names these columns; failing that, the first row below any title."""
     lines = list(islice(read_lines(path, encoding), HEAD_LINES))
-    delimiter = _sniff_delimiter(path, lines, [])
-    rows = [cells for _, cells in _leading_rows(path, lines, delimiter)]
+    head = _leading_rows(path, lines, _sniff_delimiter(path, lines, columns))
+    named = _named_header(path, head, columns)
+    rows = [head[named[0] - 1][1]] if named else [cells for _, cells in head]
     wide = [cells for cells in rows if sum(bool(cell.strip()) for cell in cells) > 1]
     return [cell.strip().strip('"') for cell in (wide if 2 * len(wide) >= len(rows) > 0 else rows or [[]])[0]]
 

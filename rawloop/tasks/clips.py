@@ -1,6 +1,7 @@
 """A table of clips, captions and tracks, checked against the video files before training."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -97,7 +98,7 @@ def _convert(record: dict[str, Any], where: str) -> dict[str, Any] | str:
     try:
         first, end = map(int, as_list(record["valid_duration"], "valid_duration", where) or [0, 2**31 - 1])
         skipped = int(cell("Obj_Info")[0][1]) if cell("Obj_Info") else 0
-        size = [int(float(record[name] or 0)) for name in ("width", "height")]
+        size = [_pixels(record[name]) for name in ("width", "height")]
         tracks = [np.array(points, float) for points in cell("Track_Traj")]
         if not 0 <= first <= first + skipped < 2**31 or not 0 <= min(size) <= max(size) < 2**16 or end >= 2**31:
             raise ValueError("a number is out of range")
@@ -110,6 +111,13 @@ def _convert(record: dict[str, Any], where: str) -> dict[str, Any] | str:
     tracks_text = json.dumps([points[skipped:].tolist() for points in tracks]) if record["Track_Traj"] else ""
     row = {"path": path, "caption": as_text(caption, "caption", where), "tracks": tracks_text}
     return row | {"start": [first + skipped], "end": [end], "stated_size": size}
+
+
+def _pixels(value: Any) -> int:
+    # pandas writes 1280.0; but 1.280 may have a thousands separator, and 1 would misplace every track.
+    if not (whole := re.fullmatch(r"\s*([0-9]+)(\.0)?\s*", str(value or 0))):
+        raise ValueError(f"{value!r} is not a whole number of pixels")
+    return int(whole[1])
 
 
 def _first_annotation(record: dict[str, Any], where: str, name: str) -> Any:
