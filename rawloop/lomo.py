@@ -184,5 +184,10 @@ def _backward(
 
 def _shares_memory(grad: Tensor) -> bool:
     """Autograd may hand over a view of a gradient that other nodes have yet to read."""
-    # Three users are no others: the tensor that the node received, `.grad`, and the handle made here.
-    return torch._C._storage_Use_Count(grad.untyped_storage()._cdata) > 3
+    # What a lone tensor counts differs between torch's versions. The one that the node received adds one more.
+    alone = _users(torch.empty(1))
+    return _users(grad) > alone + 1
+
+
+def _users(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
