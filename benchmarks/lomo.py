@@ -2,7 +2,7 @@
 
 Memory is the peak of a whole process, loading and saving included, above that of its imports, in multiples of the
 weights. Pages mapped from files are left out. `--model random` needs no download. `--only plain` runs just
-the loops with that in their name.
+the loops whose name ends so.
 """
 
 import json
@@ -88,7 +88,7 @@ def main():
             contenders["AdamW"] = partial(peer, "adamw", args.steps)
         if args.tokens == ROW_TOKENS and args.device == "cpu":
             contenders["rawloop, plain, each of two shards"] = partial(run_rawloop, folder, "plain", args, ranks=2)
-        contenders = {name: contender for name, contender in contenders.items() if args.only in name}
+        contenders = {name: contender for name, contender in contenders.items() if name.endswith(args.only)}
 
         seconds, memory = {name: [] for name in contenders}, {name: [] for name in contenders}
         for number in range(args.rounds):
