@@ -66,7 +66,7 @@ SAME_RECORDS = {
     "extra-columns.csv": table([[1, en, zh, ""] for zh, en in PAIRS], header=("", "target", "source", "notes")),
     "concatenated.csv": table(PAIRS[:2]) + "\ufeff" + table(PAIRS[2:]),
     "table.txt": table(delimiter="|"),
-    "zipped.csv.gz": gzip.compress(table().encode()),
+    "zipped.csv.gz": gzip.compress(table().encode(), mtime=0),
     "lines.jsonl": json_lines(OBJECTS),
     "lines.json": "\n" + json_lines(OBJECTS).replace("\n", "\r\n\r\n"),
     "lines.txt": json_lines(OBJECTS),
@@ -181,7 +181,7 @@ def test_a_legacy_encoding_is_asked_for_and_never_guessed(encoding, text, tmp_pa
         ("a.json", '{"train": [{"zh": 1}], "test": [{"zh": 2}]}', "several lists"),
         ("a.json", "[" * 100_000, "deeper than the limit of 100"),
         ("a.jsonl", '{"zh": "一", "en": "one", "x": ' + "[" * 101 + "]" * 101 + "}", "deeper than the limit of 100"),
-        ("a.csv.gz", gzip.compress(table().encode())[:-20], "Cannot read"),
+        ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-20], "Cannot read"),
         ("a.csv", b"PK\x03\x04....", "Excel workbook"),
     ],
     ids=lambda value: str(value)[:24],
@@ -199,7 +199,7 @@ def test_the_header_flag_settles_doubt(tmp_path):
 
 def test_a_large_cell_is_read_and_a_line_beyond_the_limit_is_refused(tmp_path):
     assert len(read(write(tmp_path / "a.csv", table([["长" * 500_000, "long"]])))[0][0]) == 500_000
-    path = write(tmp_path / "b.csv.gz", gzip.compress(b"zh,en\n" + b"x" * (files.MAX_RECORD_CHARS + 1), 1))
+    path = write(tmp_path / "b.csv.gz", gzip.compress(b"zh,en\n" + b"x" * (files.MAX_RECORD_CHARS + 1), 1, mtime=0))
     with pytest.raises(UsageError, match="line 2: longer than the limit"):
         read(path)
 
