@@ -1,0 +1,47 @@
+"""Copies of the released recipes, and the runs that they stopped midway: see released/README.md."""
+
+import json
+import shutil
+from importlib.util import find_spec
+
+import pytest
+import torch
+from launch import ROOT, logged, train
+
+RELEASED = ROOT / "tests" / "released"
+CASES = json.loads((RELEASED / "cases.json").read_text(encoding="utf-8"))
+NEEDS = {"xla_finetune": "torch_xla", "video_diffusion": "diffusers", "vision_language": "PIL"}
+
+
+@pytest.fixture(params=CASES)
+def case(request, tmp_path):
+    case = CASES[request.param]
+    if not find_spec(needed := NEEDS.get(case["recipe"], "torch")):
+        pytest.skip(f"needs {needed}")
+    shutil.copytree(RELEASED / "inputs", tmp_path / "inputs")
+    return case
+
+
+def assert_logged_as_then(case, folder):
+    for name, expected in case["logged"].items():
+        torch.testing.assert_close([[*line] for line in logged(folder, name)], expected, rtol=2e-4, atol=0)
+
+
+def test_a_released_recipe_trains_to_the_same_losses(case, tmp_path):
+    ranks = 1 if case["recipe"] == "xla_finetune" else 2
+    train(RELEASED / "recipes" / f"{case['recipe']}.py", case["flags"] | {"output_dir": "run"}, ranks, cwd=tmp_path)
+    assert_logged_as_then(case, tmp_path / "run")
+
+
+@pytest.mark.parametrize("recipes", [RELEASED / "recipes", ROOT / "recipes"], ids=["released", "current"])
+def test_the_same_command_finds_and_continues_a_released_run(recipes, case, tmp_path):
+    folder = shutil.copytree(RELEASED / "stopped" / case["folder"], tmp_path / "runs" / case["folder"])
+    assert "after step 2" in train(recipes / f"{case['recipe']}.py", case["flags"], cwd=tmp_path)
+    assert_logged_as_then(case, folder)
+
+
+def test_the_released_generate_answers_as_the_current_one():
+    model = RELEASED / "stopped" / CASES["director"]["folder"] / "checkpoint-2"
+    flags = {"model_name_or_path": model, "prompt": ["ba", "be bi"], "director_class": 1, "max_new_tokens": 4}
+    released, current = (train(folder / "recipes" / "generate.py", flags) for folder in (RELEASED, ROOT))
+    assert released == current and released.count('"text"') == 2
