@@ -14,15 +14,19 @@ from transformers import AutoTokenizer
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def main():
-    args = options(__doc__, "tasks", epochs=1)
-    rows = [
+def first_tasks(path):
+    return [
         {
             "prompt": f"{task['instruction']}\n{task['instances'][0]['input']}\n",
             "completion": task["instances"][0]["output"],
         }
-        for task in read_jsonl(args.tasks)[:32]
+        for task in read_jsonl(path)[:32]
     ]
+
+
+def main():
+    args = options(__doc__, "tasks", epochs=1)
+    rows = first_tasks(args.tasks)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     lengths = [min(sum(len(tokenizer(text)["input_ids"]) for text in row.values()) + 1, 512) for row in rows]
     with tempfile.TemporaryDirectory() as name:

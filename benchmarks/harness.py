@@ -86,6 +86,11 @@ def _status_gb(pid, field):
     return next((int(line.split()[1]) * 1024 / 1e9 for line in lines if line.startswith(field)), 0.0)
 
 
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
 def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
 

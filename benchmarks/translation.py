@@ -17,8 +17,8 @@ from harness import compare, draw_chart, options, run_peer, run_recipe, spread
 
 from rawloop.data.prepare import aligned_rows
 from rawloop.data.records import Source
-from rawloop.tasks.scratch_mbart import train_tokenizer
-from rawloop.tasks.translation import set_languages
+from rawloop.text.scratch_mbart import train_tokenizer
+from rawloop.text.translation import set_languages
 
 WIDTH, LAYERS, FEED_FORWARD, VOCABULARY, BATCH = 512, 6, 2048, 64_000, 32
 

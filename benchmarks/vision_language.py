@@ -20,10 +20,6 @@ MODEL, BATCH = "HuggingFaceTB/SmolVLM-256M-Instruct", 8
 
 def run_rawloop(folder, args, tokens):
     shutil.rmtree(folder / "run", ignore_errors=True)
-    datasets = {"vqa": {"data_path": str(folder / "vqa.json"), "weight": 3}}
-    datasets["text"] = {"data_path": str(folder / "text.json"), "weight": 1}
-    model = {"pretrained": MODEL, "freeze": ["*.vision_model.*"], "processor": {"do_image_splitting": False}}
-    (folder / "stage.yaml").write_text(json.dumps({"model": model, "datasets": datasets}))
     flags = {"config": folder / "stage.yaml", "per_device_train_batch_size": BATCH, "max_steps": args.steps}
     usage = run_process(
         recipe_command("vision_language.py", folder, flags | {"save_strategy": "no"}), threads=args.threads
@@ -32,30 +28,41 @@ def run_rawloop(folder, args, tokens):
     return usage | {"seconds": [line["seconds_per_step"] for line in lines[1:]], "tokens": tokens}
 
 
-def main():
-    args = options(__doc__, "vqa", "tasks", steps=4)
+def prepare(folder, vqa_folder, tasks):
+    """Write both datasets and stage.yaml to `folder`, and return the rows of each."""
     vqa = [
         {
-            "image": str(Path(args.vqa, "images", row["image_name"]).resolve()),
+            "image": str(Path(vqa_folder, "images", row["image_name"]).resolve()),
             "question": row["question"].strip(),
             "answer": str(row["answer"]).strip(),
         }
-        for row in json.loads(Path(args.vqa, "trainset.json").read_text(encoding="utf-8"))
+        for row in json.loads(Path(vqa_folder, "trainset.json").read_text(encoding="utf-8"))
     ]
     text = [
         {
             "question": f"{task['instruction']}\n{task['instances'][0]['input']}".strip(),
             "answer": task["instances"][0]["output"].strip(),
         }
-        for task in read_jsonl(args.tasks)
+        for task in read_jsonl(tasks)
     ]
     text = [row for row in text if len(row["question"] + row["answer"]) < 1000]  # so that no row needs cutting
-    mix = partial(mixed_rows, sizes=[len(vqa), len(text)], weights=[3, 1], batch_size=BATCH, seed=42)
-    in_order = [(vqa + text)[row] for step in range(args.steps) for row in mix(step)]
+    for file, rows in {"vqa": vqa, "text": text}.items():
+        (folder / f"{file}.json").write_text(json.dumps(rows))
+    datasets = {"vqa": {"data_path": str(folder / "vqa.json"), "weight": 3}}
+    datasets["text"] = {"data_path": str(folder / "text.json"), "weight": 1}
+    model = {"pretrained": MODEL, "freeze": ["*.vision_model.*"], "processor": {"do_image_splitting": False}}
+    (folder / "stage.yaml").write_text(json.dumps({"model": model, "datasets": datasets}))
+    return vqa, text
+
+
+def main():
+    args = options(__doc__, "vqa", "tasks", steps=4)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for file, rows in {"vqa": vqa, "text": text, "in_order": in_order}.items():
-            (folder / f"{file}.json").write_text(json.dumps(rows))
+        vqa, text = prepare(folder, args.vqa, args.tasks)
+        mix = partial(mixed_rows, sizes=[len(vqa), len(text)], weights=[3, 1], batch_size=BATCH, seed=42)
+        in_order = [(vqa + text)[row] for step in range(args.steps) for row in mix(step)]
+        (folder / "in_order.json").write_text(json.dumps(in_order))
         from vision_language_trainer import collate, load_processor
 
         processor = load_processor(MODEL)

@@ -1,38 +1,64 @@
 """Explicit helpers for people who write their own PyTorch training loop."""
 
-from rawloop.batches import mixed_rows, seed_step, step_batches, step_rows
+from rawloop.batches import cut_step, eval_rows, mixed_rows, prefetch, seed_step, step_batches, step_rows
 from rawloop.checkpoint import load_checkpoint, save_checkpoint
-from rawloop.distributed import any_rank, ddp_setup, replicate, shard, sync_gradients
-from rawloop.errors import UsageError
-from rawloop.factors import skip_weight_gradients
-from rawloop.lomo import lomo_backward
-from rawloop.lomo_rules import AdaLomo, Lomo
-from rawloop.loss import vocab_loss
+from rawloop.distributed import (
+    any_rank,
+    ddp_setup,
+    gather_in_order,
+    rank_and_world,
+    replicate,
+    shard,
+    sum_over_ranks,
+    sync_gradients,
+)
+from rawloop.errors import UsageError, say
+from rawloop.lomo.backward import lomo_backward
+from rawloop.lomo.factors import skip_weight_gradients
+from rawloop.lomo.rules import AdaLomo, Lomo
+from rawloop.loss import map_logits, sum_over_logits, token_logprobs, vocab_loss
 from rawloop.optim import clip_gradients, decay_param_groups, set_lr, warmup_schedule
-from rawloop.precision import autocast_dtype
+from rawloop.packing import Packed, pack, sum_by_row, to_device
+from rawloop.precision import autocast_dtype, count_skip
 from rawloop.signals import watch_signals
+from rawloop.version import __version__ as __version__
 
 __all__ = [
     "AdaLomo",
     "Lomo",
+    "Packed",
     "UsageError",
     "any_rank",
     "autocast_dtype",
     "clip_gradients",
+    "count_skip",
+    "cut_step",
     "ddp_setup",
     "decay_param_groups",
+    "eval_rows",
+    "gather_in_order",
     "load_checkpoint",
     "lomo_backward",
+    "map_logits",
     "mixed_rows",
+    "pack",
+    "prefetch",
+    "rank_and_world",
     "replicate",
     "save_checkpoint",
+    "say",
     "seed_step",
     "set_lr",
     "shard",
     "skip_weight_gradients",
     "step_batches",
     "step_rows",
+    "sum_by_row",
+    "sum_over_logits",
+    "sum_over_ranks",
     "sync_gradients",
+    "to_device",
+    "token_logprobs",
     "vocab_loss",
     "warmup_schedule",
     "watch_signals",

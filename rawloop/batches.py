@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from rawloop.errors import UsageError
+from rawloop.packing import to_device as to_device
 
 T = TypeVar("T")
 Batch = dict[str, Any]
-Collate = Callable[[list[int]], Batch]
 
 # On a CPU one more forward and backward costs about as much as this many tokens: every weight is read again, and
 # every gradient added to. On an accelerator, fewer and larger calls always win.
@@ -117,7 +117,7 @@ def _cheapest_cuts(descending: np.ndarray, max_rows: int) -> list[int]:
 
 def step_batches(
     lengths: np.ndarray,
-    collate: Collate,
+    collate: Callable[[list[int]], T],
     steps: Iterable[int],
     *,
     batch_size: int,
@@ -129,21 +129,21 @@ def step_batches(
     packed: bool = False,
     workers: int = 0,
     rows_of: Callable[[int], list[int]] | None = None,
-) -> Iterator[tuple[int, list[int], list[Batch]]]:
+) -> Iterator[tuple[int, list[int], list[T]]]:
     """Yield `(step, the step's row numbers on all ranks, this rank's micro-batches on the device)`.
 
-    `lengths` has one entry for each row of the data. `collate` turns at most `max_rows` row numbers into a dict of
-    tensors; given none, it must return a filler of zero weight. Say `packed` if it wastes nothing on rows of unequal
-    length. `workers` threads collate the coming steps. `rows_of(step)`, such as `mixed_rows`, replaces `step_rows`.
+    `lengths` has one entry for each row of the data. `collate` turns at most `max_rows` row numbers into a `Packed` or
+    a dict of tensors; given none, it must return a filler of zero weight. Say `packed` if the model needs no
+    padding. `workers` threads collate the coming steps. `rows_of(step)`, such as `mixed_rows`, replaces `step_rows`.
     """
     lengths = np.asarray(lengths)
 
-    def prepare(step: int) -> tuple[int, list[int], list[Batch]]:
+    def prepare(step: int) -> tuple[int, list[int], list[T]]:
         rows = rows_of(step) if rows_of else step_rows(step, size=len(lengths), batch_size=batch_size, seed=seed)
         pieces = cut_step(rows, lengths, rank=rank, world=world, max_rows=max_rows, packed=packed, device=device)
         return step, rows, [collate(piece) for piece in pieces]
 
-    for step, rows, micro_batches in ahead(prepare, steps, workers):
+    for step, rows, micro_batches in prefetch(prepare, steps, workers):
         yield step, rows, [to_device(batch, device) for batch in micro_batches]
 
 
@@ -157,18 +157,7 @@ def eval_rows(lengths: np.ndarray, *, max_rows: int, rank: int, world: int) -> l
     return [order[start + rank * max_rows : start + (rank + 1) * max_rows] for start in starts]
 
 
-def to_device(batch: Batch, device: torch.device) -> Batch:
-    """Move a batch's tensors; to a GPU, without waiting for the copy."""
-
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        if device.type == "cuda" and tensor.device.type == "cpu":
-            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
-
-    return {name: move(value) if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
-
-
-def ahead(prepare: Callable[[int], T], steps: Iterable[int], workers: int) -> Iterator[T]:
+def prefetch(prepare: Callable[[int], T], steps: Iterable[int], workers: int) -> Iterator[T]:
     """Yield `prepare(step)` for each step, while `workers` threads prepare the coming ones."""
     # Threads, because loader processes die of the very signal that asks the run to finish its step and save.
     if workers == 0:
@@ -181,3 +170,6 @@ def ahead(prepare: Callable[[int], T], steps: Iterable[int], workers: int) -> It
             if len(pending) > workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
+
+
+ahead = prefetch  # the name that recipes copied from 0.1 import

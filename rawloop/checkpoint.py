@@ -1,14 +1,14 @@
-"""Save and restore a model, its optimizer and whatever else has a `state_dict`, on any number of ranks."""
+"""Save and restore a model, its optimizer and any other state of a loop, on any number of ranks."""
 
 import copy
 import json
 import math
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,27 +17,24 @@ from torch.nn.parallel import DistributedDataParallel
 from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError
 from rawloop.folders import find_checkpoint, publish, read_manifest, rotate
+from rawloop.state import restore, snapshot
 from rawloop.tensorfile import from_json, gathered, in_file_order, read_shapes, read_tensor, to_json, write_tensors
 
 WEIGHTS, STATE_TENSORS, STATE_TREE = "model.safetensors", "state.safetensors", "state.json"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"  # the only name that its from_pretrained looks for
 # These choose a kernel, not a result, so they follow the machine that resumes.
 KERNEL_OPTIONS = ("fused", "foreach", "capturable")
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> Any: ...
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 
 def save_checkpoint(
     output_dir: str | os.PathLike[str],
     step: int,
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     beside: Mapping[str, nn.Module] | None = None,
-    state: Mapping[str, Stateful] | None = None,
+    state: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
     settings: Mapping[str, Any] | None = None,
     keep: int | None = None,
@@ -45,10 +42,11 @@ def save_checkpoint(
 ) -> Path:
     """Write `output_dir/checkpoint-<step>`, whole or not at all, and return its path. Every rank must call it.
 
-    `beside` names modules trained with the model, such as an extra head; each gets its own `<name>.safetensors`.
-    `state` names other things to restore, such as a scaler or a scheduler; rank 0's copy is the one saved. `settings`
-    is JSON data for `load_checkpoint` to compare. With `keep`, older checkpoints are deleted afterwards, except the
-    one with the highest `score`.
+    `optimizer` may be a list of several. `beside` names modules trained with the model, such as an extra head; each
+    gets its own `<name>.safetensors`. `state` names other things to restore: anything with a `state_dict`, tensors,
+    numbers, a `torch.Generator`, and dicts and lists of those. Rank 0's copy is the one saved. `settings` is JSON data
+    for `load_checkpoint` to compare. With `keep`, older checkpoints are deleted afterwards, except the one with the
+    highest `score`.
     """
     if not isinstance(step, int) or step < 0 or (keep is not None and keep < 1):
         raise UsageError(f"step must be a whole number and keep at least 1 or None, but got {step!r} and {keep!r}.")
@@ -65,10 +63,10 @@ def write_folder(
     folder: Path,
     manifest: dict[str, Any],
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     beside: Mapping[str, nn.Module] | None = None,
-    state: Mapping[str, Stateful] | None = None,
+    state: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
 ) -> None:
     """Write a checkpoint, or with no optimizer and state an export, to exactly `folder`. Every rank must call it."""
@@ -77,9 +75,9 @@ def write_folder(
     tensors: dict[str, Tensor] = {}
     tree: dict[str, Any] = {}
     if state:
-        tree["state"] = {name: to_json(item.state_dict(), name, tensors) for name, item in state.items()}
-    if optimizer is not None:
-        tree["optimizer"] = _optimizer_to_json(modules, optimizer, tensors)
+        tree["state"] = {name: to_json(snapshot(item), name, tensors) for name, item in state.items()}
+    for key, one in _optimizers_by_key(optimizer).items():
+        tree[key] = _optimizer_to_json(modules, one, tensors)
     if tree:
         files[STATE_TENSORS] = in_file_order(tensors)
     values = gathered(tensor for layout in files.values() for tensor in layout.values())
@@ -107,16 +105,17 @@ def write_folder(
 def load_checkpoint(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     beside: Mapping[str, nn.Module] | None = None,
-    state: Mapping[str, Stateful] | None = None,
+    state: Mapping[str, Any] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> int:
     """Restore in place and return the step saved, or 0 if there is no checkpoint yet. Every rank must call it.
 
     `path` is one checkpoint, or a folder of them, whose newest whole one is used. A checkpoint that does not fit the
-    model, the optimizer or `settings` is refused before anything changes.
+    model, the optimizer or `settings` is refused before anything changes. A number cannot change in place, so it is
+    replaced in the `state` dict: read it from there.
     """
     folder = on_rank_zero(partial(find_checkpoint, Path(path)))
     if folder is None:
@@ -131,21 +130,37 @@ def load_checkpoint(
     tree = json.loads((folder / STATE_TREE).read_text(encoding="utf-8")) if STATE_TREE in manifest["files"] else {}
     absent = [name for name in modules if name not in manifest["files"]]
     absent += [name for name in state or {} if name not in tree.get("state", {})]
-    if optimizer is not None and "optimizer" not in tree:
-        absent.append("optimizer")
+    optimizers = _optimizers_by_key(optimizer)
+    absent += [key for key in optimizers if key not in tree]
     if absent:
         raise UsageError(f"{folder} was saved without {' and '.join(absent)}, so it cannot be resumed exactly.")
 
     weights = {folder / name: _match_weights(folder / name, module) for name, module in modules.items()}
-    if optimizer is not None:
-        _load_optimizer(folder, tree["optimizer"], modules, optimizer)
+    for key, one in optimizers.items():
+        _match_optimizer(folder, tree[key], modules, one)
+    for key, one in optimizers.items():
+        _load_optimizer(folder, tree[key], modules, one)
+        if "version" not in manifest:  # 0.1 did not note the rates that groups were given, and treated them as equal
+            for group in one.param_groups:
+                group["given_lr"] = float(one.defaults.get("lr", 0))
     with torch.no_grad():
         for file, tensors in weights.items():
             for name, tensor in tensors.items():
                 tensor.copy_(read_tensor(file, name, like=tensor, copy=False))
-    for name, item in (state or {}).items():
-        item.load_state_dict(from_json(tree["state"][name], partial(read_tensor, folder / STATE_TENSORS)))
+    if state:
+        _load_state(folder / STATE_TENSORS, tree["state"], state)
     return manifest["step"]
+
+
+def _load_state(file: Path, saved: dict[str, Any], state: Mapping[str, Any]) -> None:
+    # Tensors that are sharded now, such as an average of sharded weights, must be read as shards.
+    present: dict[str, Tensor] = {}
+    for name, item in state.items():
+        to_json(snapshot(item), name, present)
+    for name, item in state.items():
+        restored = restore(item, from_json(saved[name], lambda key: read_tensor(file, key, like=present.get(key))))
+        if restored is not item:
+            cast(MutableMapping[str, Any], state)[name] = restored
 
 
 def refuse_changes(folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
@@ -232,6 +247,11 @@ def _write_config(model: Any, folder: Path) -> None:
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
+def _optimizers_by_key(optimizer: Optimizers) -> dict[str, torch.optim.Optimizer]:
+    several: Any = optimizer if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]
+    return {f"optimizer {number}" if number > 1 else "optimizer": one for number, one in enumerate(several, 1)}
+
+
 def _group_names(modules: dict[str, nn.Module], optimizer: torch.optim.Optimizer) -> list[list[str]]:
     names = {
         id(parameter): _plain_name(name) if file in (WEIGHTS, DIFFUSERS_WEIGHTS) else f"{file}:{_plain_name(name)}"
@@ -239,7 +259,10 @@ def _group_names(modules: dict[str, nn.Module], optimizer: torch.optim.Optimizer
         for name, parameter in module.named_parameters()
     }
     if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
-        raise UsageError("The optimizer holds parameters that are not the model's. Build it after sharding the model.")
+        raise UsageError(
+            "The optimizer holds parameters that are not the model's. Pass any other trained module as `beside`, and "
+            "build the optimizer after sharding."
+        )
     return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
 
 
@@ -258,7 +281,7 @@ def _optimizer_to_json(
     return {"class": type(optimizer).__name__, "groups": groups, "state": state}
 
 
-def _load_optimizer(
+def _match_optimizer(
     folder: Path, saved: dict[str, Any], modules: dict[str, nn.Module], optimizer: torch.optim.Optimizer
 ) -> None:
     group_names = _group_names(modules, optimizer)
@@ -267,7 +290,11 @@ def _load_optimizer(
     if [set(group["params"]) for group in saved["groups"]] != [set(names) for names in group_names]:
         raise UsageError(f"{folder} was saved with other parameter groups, or with other parameters frozen.")
 
-    fetch = partial(read_tensor, folder / STATE_TENSORS)
+
+def _load_optimizer(
+    folder: Path, saved: dict[str, Any], modules: dict[str, nn.Module], optimizer: torch.optim.Optimizer
+) -> None:
+    group_names, fetch = _group_names(modules, optimizer), partial(read_tensor, folder / STATE_TENSORS)
     groups, state = [], {}
     parameters: list[Tensor] = []
     for group, saved_group, names in zip(optimizer.param_groups, saved["groups"], group_names, strict=True):

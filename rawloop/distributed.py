@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -159,16 +160,20 @@ def replicate(net: nn.Module, device: torch.device) -> nn.Module:
     # Looking for unused parameters allows skipped layers. It also stops DDP from regrouping its buckets after the
     # first step, which on three or more ranks would make a resumed run add gradients in another order.
     wrap = partial(DistributedDataParallel, find_unused_parameters=True, gradient_as_bucket_view=True)
-    # C++ advises against that once in each process, past Python's warning filters. Let it say so to nobody.
-    stderr = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-            wrap(nn.LayerNorm(1, device=device))(torch.zeros(1, device=device))
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
+    _spend_unused_parameter_advice(wrap(nn.LayerNorm(1, device=device)), torch.zeros(1, device=device))
     return wrap(net)
+
+
+def _spend_unused_parameter_advice(dummy: nn.Module, inputs: Tensor) -> None:
+    """DDP advises against that search once in each process. Let it do so on a dummy, and ignore that one warning."""
+
+    def forward(_: float) -> float:
+        dummy(inputs)
+        return 0.0
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
+        torch.zeros(1, device="cpu").apply_(forward)  # inside a tensor method, warnings from C++ become Python's own
 
 
 def repeated_blocks(net: nn.Module) -> list[nn.Module]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rawloop.errors import UsageError, say
+from rawloop.version import __version__
 
 FORMAT = 1
 MANIFEST = "rawloop.json"
@@ -26,7 +27,8 @@ def publish(folder: Path, write: Callable[[Path], None], manifest: dict[str, Any
         staging.mkdir(parents=True)
         write(staging)
         files = {name: _measure(staging / name) for name in _file_names(staging)}
-        (staging / MANIFEST).write_text(json.dumps({"format": FORMAT, **manifest, "files": files}), encoding="utf-8")
+        record = {"format": FORMAT, "version": __version__, **manifest, "files": files}
+        (staging / MANIFEST).write_text(json.dumps(record), encoding="utf-8")
         for path in [*staging.rglob("*"), staging]:
             _flush(path)
         replaced = _move_away(folder) if os.path.lexists(folder) else None

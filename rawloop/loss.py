@@ -1,17 +1,89 @@
-"""Cross-entropy over a vocabulary, a slice of rows at a time."""
+"""Any function of a vocabulary's logits, computed a slice of targets at a time so that they never fill memory."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.checkpoint import checkpoint
 
 from rawloop.errors import UsageError
-from rawloop.factors import factors_of
+from rawloop.packing import IGNORE as IGNORE
 
-IGNORE = -100
-# Logits held at once. Each slice reads the whole vocabulary matrix again, so smaller is not free.
+# Logits in one slice. Each slice reads the whole vocabulary matrix again, so smaller is not free.
 CPU_LOGITS, ACCELERATOR_LOGITS = 2**25, 2**27
+OfLogits = Callable[[Tensor, slice], Tensor]  # takes `[n, vocabulary]` logits, and which n targets they are for
+
+
+@dataclass
+class Head:
+    """A model's output layer, and how the model then scales and caps that layer's result."""
+
+    layer: Any
+    scale: float = 1.0
+    cap: float | None = None
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.layer.bias
+
+    def is_linear(self) -> bool:
+        """Whether the logits are `finish(hidden @ layer.weight.T + bias)`."""
+        return type(self.layer).forward is nn.Linear.forward
+
+    def slice_size(self) -> int:
+        return _slice_size(self.layer.weight)
+
+    def finish(self, product: Tensor) -> Tensor:
+        logits = _at_least_fp32(product) if self.scale == 1 else _at_least_fp32(product) * self.scale
+        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """Return all the logits of these hidden states, in fp32 or wider."""
+        return self.finish(F.linear(hidden, self.layer.weight, self.bias) if self.is_linear() else self.layer(hidden))
+
+
+def map_logits(function: OfLogits, hidden: Tensor, head: Head | nn.Linear) -> Tensor:
+    """Return `function(logits, part)` for each slice of `hidden`, joined: one entry for each row of `hidden`.
+
+    The result has a gradient. If there are several slices, the backward pass computes their logits a second time.
+    """
+    output = head if isinstance(head, Head) else Head(head)
+    parts = _slices(len(hidden), output.slice_size())
+
+    def one_slice(rows: Tensor, part: slice) -> Tensor:
+        return function(output(rows), part)
+
+    if len(parts) == 1 or not torch.is_grad_enabled():
+        results = [one_slice(hidden[part], part) for part in parts]
+    else:
+        pieces = zip(hidden.split([part.stop - part.start for part in parts]), parts, strict=True)
+        results = [checkpoint(one_slice, rows, part, use_reentrant=False) for rows, part in pieces]
+    if results[0].ndim == 0:
+        raise UsageError('The function of the logits must give a value for each target, as reduction="none" does.')
+    return torch.cat(results)
+
+
+def sum_over_logits(loss_of: OfLogits, hidden: Tensor, head: Head | nn.Linear) -> Tensor:
+    """Return the sum of all that `loss_of(logits, part)` gives for each slice of `hidden`.
+
+    It equals `map_logits(...).sum()` but is quicker, because each slice's gradient is taken at once and its logits are
+    computed only once. `loss_of` may use other trained weights too; then it is called again, as in `map_logits`.
+    """
+    output = head if isinstance(head, Head) else Head(head)
+    if output.is_linear():
+        total = _sum_with_gradients(loss_of, hidden, output.layer.weight, output.bias, output.finish, None)
+        if total is not None:
+            return total
+    return map_logits(lambda logits, part: loss_of(logits, part).sum()[None], hidden, output).sum()
+
+
+def token_logprobs(hidden: Tensor, head: Head | nn.Linear, targets: Tensor) -> Tensor:
+    """Return the log-probability of each target, with a gradient."""
+    return map_logits(lambda logits, part: -F.cross_entropy(logits, targets[part], reduction="none"), hidden, head)
 
 
 def vocab_loss(
@@ -31,105 +103,121 @@ def vocab_loss(
     """
     if hidden.shape[:-1] != targets.shape:
         raise UsageError(f"hidden {tuple(hidden.shape)} needs one target a row, but got {tuple(targets.shape)}.")
+    targets = targets.reshape(-1)
+
+    def loss_of(logits: Tensor, part: slice) -> Tensor:
+        losses = F.cross_entropy(logits, targets[part], reduction="none", label_smoothing=label_smoothing)
+        return losses if cap is None else losses.clamp(max=cap)
+
+    total = _sum_with_gradients(loss_of, hidden.reshape(-1, hidden.shape[-1]), weight, bias, _at_least_fp32, chunk_rows)
+    assert total is not None
+    return total
+
+
+def _at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _slice_size(weight: Tensor) -> int:
+    return max(1, (CPU_LOGITS if weight.is_cpu else ACCELERATOR_LOGITS) // len(weight))
+
+
+def _slices(count: int, size: int) -> list[slice]:
+    """Return equal slices of at most `size`. No rows still give one, so that a filler reaches the head's weight."""
+    pieces = max(1, -(-count // size))
+    return [slice(count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces)]
+
+
+def _sum_with_gradients(
+    loss_of: OfLogits,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    finish: Callable[[Tensor], Tensor],
+    size: int | None,
+) -> Tensor | None:
+    """Return the summed loss with its gradients already worked out, or None if `loss_of` uses other trained weights."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    chunk_rows = chunk_rows or rows_per_chunk(weight)
-    factors = factors_of(weight) if dtype == weight.dtype and torch.is_grad_enabled() else None
-    if factors is not None:
-        factors.expected_size += targets.numel() * sum(weight.shape)
-        if targets.numel() < weight.shape[1]:  # all the logits are smaller than the gradient that they stand for
-            chunk_rows = weight.shape[1]
-    options = (label_smoothing, cap, chunk_rows, dtype, torch.is_grad_enabled(), factors)
-    with torch.autocast(device, enabled=False):
-        return _VocabLoss.apply(hidden.reshape(-1, hidden.shape[-1]), weight, bias, targets.reshape(-1), options)
+    wants_hidden, wants_weight, wants_bias = (
+        torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias)
+    )
+    wants_any = wants_hidden or wants_weight or wants_bias
+    # The one hook for LOMO, which may offer to take the weight's gradient as two small factors instead.
+    factors = getattr(weight, "gradient_factors", None) if wants_weight and dtype == weight.dtype else None
+    receive = factors.offer(len(hidden)) if factors else None
+    matrix, shift = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
+    losses, hidden_grads, bias_grads = [], [], []
+    weight_grad: Any = None
+
+    for part in [slice(0, len(hidden))] if receive else _slices(len(hidden), size or _slice_size(weight)):
+        rows = hidden[part].detach().to(dtype).requires_grad_(wants_any)
+        product = F.linear(rows, matrix, shift)
+        edge: Any = get_gradient_edge(product) if wants_any else None  # taken now: `loss_of` may work in place
+        loss = loss_of(finish(product), part).sum()
+        del product
+        if _has_other_leaf(loss, rows):
+            return None
+        losses.append(loss.detach())
+        if not wants_any:
+            continue
+        if not loss.requires_grad:
+            raise UsageError("The loss has no gradient with respect to the logits. Was something in it detached?")
+        (grad,), rows = torch.autograd.grad(loss, [edge]), rows.detach()
+        if wants_hidden:
+            hidden_grads.append(grad @ matrix)
+        if wants_bias:
+            bias_grads.append(_at_least_fp32(grad).sum(0))
+        if receive:
+            weight_grad = grad, rows
+        elif wants_weight and weight_grad is None:
+            weight_grad = _at_least_fp32(grad.T @ rows)
+        elif wants_weight and weight_grad.dtype == dtype:
+            weight_grad.addmm_(grad.T, rows)
+        elif wants_weight:
+            weight_grad += grad.T @ rows
+        del grad
+
+    # The gradients are kept in fp32, where multiplying them by an fp16 loss scale cannot overflow.
+    hidden_grad = _at_least_fp32(torch.cat(hidden_grads)) if wants_hidden else None
+    grads = hidden_grad, weight_grad, torch.stack(bias_grads).sum(0) if wants_bias else None
+    return _KnownGradients.apply(hidden, weight, bias, (torch.stack(losses).sum(), grads, receive))
 
 
-def rows_per_chunk(weight: Tensor) -> int:
-    return max(1, (CPU_LOGITS if weight.device.type == "cpu" else ACCELERATOR_LOGITS) // len(weight))
+def _has_other_leaf(loss: Tensor, leaf: Tensor) -> bool:
+    waiting: list[Any] = [loss.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if getattr(node, "variable", leaf) is not leaf:
+            return True
+        following = {next_node for next_node, _ in getattr(node, "next_functions", ())} - seen
+        seen |= following
+        waiting += following
+    return False
 
 
-@torch.no_grad()
-def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, *, bias: Tensor | None = None) -> Tensor:
-    """Return each row's own cross-entropy, for evaluation: no gradients, and again a slice at a time."""
-    size = rows_per_chunk(weight)
-    slices = zip(hidden.split(size), targets.split(size), strict=True)
-    return torch.cat([F.cross_entropy(F.linear(rows, weight, bias).float(), t, reduction="none") for rows, t in slices])
+class _KnownGradients(torch.autograd.Function):
+    """Puts a value into the graph of `hidden`, `weight` and `bias`, given its gradient with respect to each."""
 
-
-class _VocabLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: Any) -> Tensor:
-        smoothing, cap, chunk_rows, dtype, training, ctx.factors = options
-        wants_hidden, wants_weight, wants_bias = (training and wanted for wanted in ctx.needs_input_grad[:3])
-        as_factors = wants_weight and ctx.factors is not None and len(hidden) < min(weight.shape[1], chunk_rows + 1)
-        wide = torch.promote_types(dtype, torch.float32)
-        matrix, vocabulary = weight.to(dtype), len(weight)
-        pieces = max(1, -(-len(hidden) // chunk_rows))
-        buffer = hidden.new_empty((-(-len(hidden) // pieces), vocabulary), dtype=wide)
-        total = hidden.new_zeros((), dtype=wide)
-        hidden_grads: list[Tensor] = []
-        weight_grad: Tensor | None = None
-        bias_grad = hidden.new_zeros(vocabulary, dtype=wide) if wants_bias else None
-
-        for rows, wanted in zip(hidden.to(dtype).tensor_split(pieces), targets.tensor_split(pieces), strict=True):
-            counted = (wanted != IGNORE).unsqueeze(1)
-            wanted = wanted.unsqueeze(1) * counted
-            logits = buffer[: len(rows)]
-            if dtype == wide:
-                torch.mm(rows, matrix.T, out=logits)
-            else:
-                logits.copy_(rows @ matrix.T)
-            if bias is not None:
-                logits += bias
-
-            # Everything from here on reuses the one buffer: logits, then their exponentials, then their gradient.
-            logits -= logits.amax(1, keepdim=True)
-            aimed = logits.gather(1, wanted)
-            if smoothing:
-                aimed = (1 - smoothing) * aimed + smoothing * logits.mean(1, keepdim=True)
-            normaliser = logits.exp_().sum(1, keepdim=True)
-            losses = normaliser.log() - aimed
-            total += ((losses if cap is None else losses.clamp(max=cap)) * counted).sum()
-            if cap is not None:
-                counted = counted & (losses <= cap)
-            if not (wants_hidden or wants_weight or wants_bias):
-                continue
-
-            grad = logits.mul_(counted / normaliser)
-            if smoothing:
-                grad -= counted.to(wide) * (smoothing / vocabulary)
-            grad.scatter_add_(1, wanted, counted.to(wide) * (smoothing - 1))
-            if bias_grad is not None:
-                bias_grad += grad.sum(0)
-            grad = grad.to(dtype)
-            if wants_hidden:
-                hidden_grads.append(grad @ matrix)
-            if as_factors:
-                weight_grad = grad
-            elif wants_weight and weight_grad is None:
-                weight_grad = (grad.T @ rows).to(wide)
-            elif weight_grad is not None and dtype == wide:
-                weight_grad.addmm_(grad.T, rows)
-            elif weight_grad is not None:
-                weight_grad += grad.T @ rows
-
-        ctx.grads = [torch.cat(hidden_grads).to(wide) if wants_hidden else None, weight_grad, bias_grad]
-        ctx.rows = hidden.detach().to(dtype) if as_factors else None
-        return total
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, known: Any) -> Tensor:
+        total, ctx.grads, ctx.receive = known
+        return total.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.grads is None:
-            raise RuntimeError("Backward through vocab_loss a second time needs retain_graph=True the first time.")
+            raise RuntimeError("Backward through this loss a second time needs retain_graph=True the first time.")
         hidden_grad, weight_grad, bias_grad = ctx.grads
         multiply = torch.mul
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             # Letting go of them lets autograd keep these very tensors as `.grad` instead of copying them.
             ctx.grads, multiply = None, Tensor.mul_  # type: ignore[assignment]
-        if ctx.rows is not None:
-            weight_grad = ctx.factors.receive(weight_grad, ctx.rows * scale)
+        if ctx.receive:
+            weight_grad = ctx.receive(weight_grad[0], weight_grad[1] * scale)
         elif weight_grad is not None:
             weight_grad = multiply(weight_grad, scale)
         hidden_grad, bias_grad = (grad if grad is None else multiply(grad, scale) for grad in (hidden_grad, bias_grad))
-        return hidden_grad, weight_grad, bias_grad, None, None
+        return hidden_grad, weight_grad, bias_grad, None

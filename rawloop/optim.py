@@ -77,13 +77,34 @@ def warmup_schedule(step: int, *, peak: float, warmup: int, total: int, kind: st
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
-    """Set every group's rate to `lr` times its `lr_scale`."""
-    for group in optimizer.param_groups:
-        rate = lr * group.get("lr_scale", 1.0)
+    """Set the optimizer's rate to `lr`, keeping the proportions between its groups: see `rate_factors`."""
+    for group, factor in zip(optimizer.param_groups, rate_factors(optimizer), strict=True):
         if isinstance(group["lr"], Tensor):
-            group["lr"].fill_(rate)
+            group["lr"].fill_(lr * factor)
         else:
-            group["lr"] = rate
+            group["lr"] = lr * factor
+
+
+def rate_factors(optimizer: torch.optim.Optimizer) -> list[float]:
+    """Return each group's factor on the rate: its `lr_scale`, or else the `lr` that it was given over the main one.
+
+    The main rate is the optimizer's own `lr` if some group has it, and otherwise the largest that was given.
+    """
+    groups = optimizer.param_groups
+    for group in groups:
+        if "given_lr" not in group:  # `lr` is about to be overwritten. Kept in the group, this goes into checkpoints.
+            group["given_lr"] = float(group["lr"])
+    scales = [group.get("lr_scale", 1.0) for group in groups]
+    given = {group["given_lr"] for group, scale in zip(groups, scales, strict=True) if scale == 1}
+    if len(given) < 2:
+        return scales
+    main = default if (default := float(optimizer.defaults.get("lr", -1))) in given else max(given)
+    if main == 0:
+        raise UsageError(
+            f"A group has the rate {max(given):g} but the optimizer's own is 0, so set_lr cannot keep their "
+            "proportion. Build the optimizer with its peak rate, or give that group an lr_scale."
+        )
+    return [group["given_lr"] / main if scale == 1 else scale for group, scale in zip(groups, scales, strict=True)]
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rawloop.distributed import repeated_blocks
 from rawloop.errors import UsageError
+from rawloop.optim import rate_factors
 
 INSTALL = "pip install torch==2.9.0 torch_xla==2.9.0 (on a TPU: 'torch_xla[tpu]==2.9.0')"
 
@@ -103,8 +104,8 @@ def step_if(finite: Tensor, optimizer: torch.optim.Optimizer, lr: Tensor) -> Non
 
     Both arguments stay on the device. The state is the optimizer's own, so any other recipe can continue from it.
     """
-    for group in optimizer.param_groups:
-        rate = lr * group.get("lr_scale", 1.0)
+    for group, factor in zip(optimizer.param_groups, rate_factors(optimizer), strict=True):
+        rate = lr * factor
         for weight in (weight for weight in group["params"] if weight.grad is not None):
             direction, state = weight.grad, optimizer.state.get(weight)
             if state:

@@ -9,40 +9,16 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 
-from rawloop import (
-    any_rank,
-    autocast_dtype,
-    clip_gradients,
-    ddp_setup,
-    decay_param_groups,
-    load_checkpoint,
-    replicate,
-    save_checkpoint,
-    seed_step,
-    set_lr,
-    shard,
-    step_batches,
-    sync_gradients,
-    warmup_schedule,
-    watch_signals,
-)
-from rawloop.batches import eval_rows, to_device
+import rawloop as rl
+from rawloop import run
 from rawloop.data.cache import Rows
-from rawloop.distributed import gather_in_order, rank_and_world
-from rawloop.errors import say
-from rawloop.precision import count_skip
-from rawloop.run.log import Log
-from rawloop.run.models import apply_model_flags, build_optimizer
-from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
-from rawloop.run.plan import best_score, due, plan_run
-from rawloop.run.settings import flag, parse_settings
-from rawloop.tasks import director, lm_data
-from rawloop.tasks.causal_lm import load_language_model
-from rawloop.tasks.director import TERMS, DirectorLoss
-from rawloop.tasks.sampling import sample_steered
-from rawloop.tasks.steering import HEAD_NAME, director_head
+from rawloop.run import flag
+from rawloop.text import director, hidden_states, lm_data, load_decoder, output_head, sample_steered, use_row_attention
+from rawloop.text.steering import HEAD_NAME, continue_steered, director_head
 
 
 @dataclass
@@ -50,56 +26,121 @@ class Args(director.DirectorFlags):
     objective: Literal["director"] = flag("director", "Lets a preset say which recipe it is for.")
 
 
+class Loss(nn.Module):
+    """One micro-batch's summed loss and its three terms; in evaluation, each row's. Change what is trained here.
+
+    Every term is a mean over the same targets, so one divisor serves all three.
+    """
+
+    def __init__(self, model: Any, class_head: nn.Linear, gamma: float) -> None:
+        super().__init__()
+        self.model, self.head, self.class_head, self.gamma = model, output_head(model), class_head, gamma
+
+    def forward(self, batch: rl.Packed, row_classes: Tensor) -> Tensor:
+        hidden, classes = hidden_states(self.model, batch), row_classes[batch.target_rows]
+
+        def language_loss(logits: Tensor, part: slice) -> Tensor:  # gets a slice at a time, to save memory
+            return F.cross_entropy(logits, batch.targets[part], reduction="none")
+
+        def class_losses(logits: Tensor, part: slice) -> Tensor:
+            at_target = logits.gather(1, batch.targets[part, None])[:, 0]
+            class_loss = F.binary_cross_entropy_with_logits(at_target, classes[part], reduction="none")
+            # Tokens that did not occur are pulled toward "no opinion".
+            others = (logits.sigmoid() - 0.5).square().sum(1) - (at_target.sigmoid() - 0.5).square()
+            return torch.stack([class_loss, others / (logits.shape[1] - 1)], dim=1)
+
+        both = rl.map_logits(class_losses, hidden, self.class_head)
+        if self.training:
+            language, both = rl.sum_over_logits(language_loss, hidden, self.head), both.sum(0)
+        else:
+            language = rl.sum_by_row(rl.map_logits(language_loss, hidden, self.head), batch)
+            both = rl.sum_by_row(both, batch)
+        class_loss, norm_loss = both.unbind(-1)
+        return torch.stack([language + self.gamma * class_loss + norm_loss, language, class_loss, norm_loss], dim=-1)
+
+    def generate(self, prompts: list[list[int]], **options: Any) -> list[list[int]]:
+        return continue_steered(self.model, self.class_head, prompts, **options)
+
+
+def classes_of(data: Rows, rows: list[int], device: torch.device) -> Tensor:
+    return rl.to_device(torch.tensor([float(data["class"][row][0]) for row in rows]), device)
+
+
+def build_optimizer(groups: list[dict[str, Any]], args: Args) -> torch.optim.Optimizer:
+    if args.optim == "sgd":
+        return torch.optim.SGD(groups, lr=args.learning_rate)
+    betas = args.adam_beta1, args.adam_beta2
+    if args.optim == "adamw_8bit":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon)
+    return torch.optim.AdamW(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon, fused=True)
+
+
 @torch.no_grad()
 def evaluate(
-    summed_loss: DirectorLoss, valid: Rows, args: Args, device: torch.device, dtype: torch.dtype
+    objective: Loss, valid: Rows, args: Args, device: torch.device, dtype: torch.dtype
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Return the metrics, and the predictions in input order. Every rank must call it."""
-    rank, world = rank_and_world()
-    batches = eval_rows(valid["input_ids"].lengths(), max_rows=args.per_device_eval_batch_size, rank=rank, world=world)
-    summed_loss.eval()
+    rank, world = rl.rank_and_world()
+    batches = rl.eval_rows(
+        valid["input_ids"].lengths(), max_rows=args.per_device_eval_batch_size, rank=rank, world=world
+    )
+    objective.eval()
     outputs: dict[int, list[float]] = {}
     for rows in batches:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            _, terms = summed_loss(to_device(summed_loss.collate(valid, rows), device))
+            terms = objective(rl.pack(valid, rows).to(device), classes_of(valid, rows, device))
         outputs.update(zip(rows, terms.tolist(), strict=True))
-    summed_loss.train()
+    objective.train()
 
-    return summed_loss.score(gather_in_order(outputs), valid)
+    return director.score(rl.gather_in_order(outputs), valid["targets"].scalars().tolist())
+
+
+def sample(objective: Loss, judge: Any, tokenizer: Any, args: Args) -> list[dict[str, Any]]:
+    """Return generations steered toward each class, for the log. Every rank must call it."""
+    options: dict[str, Any] = {"count": args.num_samples, "max_new_tokens": args.max_new_tokens, "seed": args.seed}
+    generate = partial(objective.generate, gamma=args.director_gamma_generate)
+    objective.eval()
+    samples = sample_steered(generate, judge, tokenizer, prompts=args.sample_prompts, **options)
+    objective.train()
+    return samples
 
 
 def main(args: Args) -> None:
-    rank, world, device = ddp_setup(timeout=args.ddp_timeout)
-    dtype = autocast_dtype(args.mixed_precision, device)
+    rank, world, device = rl.ddp_setup(timeout=args.ddp_timeout)
+    dtype = rl.autocast_dtype(args.mixed_precision, device)
     train, valid, tokenizer, config = director.load_data(args)
     data = train or valid
     if args.preview:
         return lm_data.preview(data, tokenizer)
     judge = args.director_eval_classifier and director.load_judge(args.director_eval_classifier)
-    say(f"{world} x {device.type}, {dtype}")
-    plan = plan_run(args, __file__, train=train, valid=valid, metrics=director.METRICS)
+    rl.say(f"{world} x {device.type}, {dtype}")
+    plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=director.METRICS)
 
     torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
-    model = load_language_model(args, config, tokenizer)
+    model = load_decoder(args.model_name_or_path, config, tokenizer, revision=args.revision, will_train=args.do_train)
+    model.requires_grad_(not args.director_frozen)
+    packed = use_row_attention(model)
     head, _ = director_head(model, args.model_name_or_path)
     beside = {HEAD_NAME: head}  # a file of its own, so that the model stays an ordinary one
-    summed_loss = DirectorLoss(model, head, gamma=args.director_gamma_train, frozen=args.director_frozen)
-    apply_model_flags(model, args)
-    net = shard(summed_loss, device) if args.fsdp else replicate(summed_loss, device)  # FSDP2 or DDP
-    if args.fsdp:
-        register_fsdp_forward_method(net, "generate")
-    optimizer = build_optimizer(decay_param_groups(summed_loss, args.weight_decay), args)
+    objective = Loss(model, head, args.director_gamma_train)
+    run.apply_model_flags(model, args)
+    net = rl.shard(objective, device) if args.fsdp else rl.replicate(objective, device)  # FSDP2 or DDP
+    register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
+    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), args)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    log = Log(args, plan)
+    log = run.Log(args, plan)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     if plan.checkpoint and args.do_train:
-        load_checkpoint(plan.checkpoint, model, optimizer, beside=beside, state=state)
+        rl.load_checkpoint(plan.checkpoint, model, optimizer, beside=beside, state=state)
     elif plan.checkpoint:
-        load_checkpoint(plan.checkpoint, model, beside=beside)
+        rl.load_checkpoint(plan.checkpoint, model, beside=beside)
 
-    batches = step_batches(
+    target_counts = data["targets"].scalars()
+    batches = rl.step_batches(
         data["input_ids"].lengths(),
-        partial(summed_loss.collate, data),
+        partial(rl.pack, data),
         range(plan.start, plan.total),
         batch_size=plan.batch_size,
         max_rows=args.per_device_train_batch_size,
@@ -107,66 +148,67 @@ def main(args: Args) -> None:
         rank=rank,
         world=world,
         device=device,
-        packed=summed_loss.language.packed,
+        packed=packed,
         workers=args.dataloader_num_workers,
     )
-    stop_requested = watch_signals()
+    stop_requested = rl.watch_signals()
     skipped = 0
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
 
     for step, rows, micro_batches in batches:
-        seed_step(args.seed, step, rank)
-        targets = summed_loss.weight(data, rows)  # over all ranks and micro-batches, so the cut cannot matter
+        rl.seed_step(args.seed, step, rank)
+        targets = target_counts[rows].sum().item()  # over all ranks and micro-batches, so the cut cannot matter
         for batch in micro_batches:
-            with sync_gradients(net, batch is micro_batches[-1]):
+            with rl.sync_gradients(net, batch is micro_batches[-1]):
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                    loss, terms = net(batch)
+                    loss, *terms = net(batch, classes_of(data, batch.rows, device))
                 scaler.scale(loss * world / targets).backward()  # ranks average their gradients; shares must add up
-            log.add(loss, targets=batch["targets"], rows=batch["rows"], **dict(zip(TERMS, terms[0], strict=True)))
+            named_terms = dict(zip(director.TERMS, terms, strict=True))
+            log.add(loss, targets=len(batch.targets), rows=len(batch.rows), **named_terms)
 
         scaler.unscale_(optimizer)
-        norm = clip_gradients(summed_loss.parameters(), args.max_grad_norm)
-        lr = warmup_schedule(
+        norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
+        lr = rl.warmup_schedule(
             step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type
         )
-        broken, signalled = any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
+        broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
         done = step + 1
         if not broken:
-            set_lr(optimizer, lr)
+            rl.set_lr(optimizer, lr)
             optimizer.step()
         optimizer.zero_grad()
 
         log.advance()
-        if broken or due(done, args.logging_steps, plan.total):
+        if broken or run.due(done, args.logging_steps, plan.total):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        skipped = count_skip(skipped, done, scaler.get_scale()) if broken else 0
+        skipped = rl.count_skip(skipped, done, scaler.get_scale()) if broken else 0
         scaler.update()
         metrics = {}
-        if due(done, plan.eval_every, plan.total):
-            metrics, predictions = evaluate(summed_loss, valid, args, device, dtype)
+        if run.due(done, plan.eval_every, plan.total):
+            metrics, predictions = evaluate(objective, valid, args, device, dtype)
             log.evaluation(done, metrics)
-            log.samples(done, sample_steered(summed_loss, judge, tokenizer, args))
-        score = best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
+            log.samples(done, sample(objective, judge, tokenizer, args))
+        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
         stop = signalled or (done == args.stop_after_step and done < plan.total)
-        if stop or score is not None or due(done, plan.save_every, plan.total):
+        if stop or score is not None or run.due(done, plan.save_every, plan.total):
             options = {"state": state, "tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
-            save_checkpoint(plan.output_dir, done, model, optimizer, beside=beside, score=score, **options)
+            rl.save_checkpoint(plan.output_dir, done, model, optimizer, beside=beside, score=score, **options)
         if stop:
             log.close()
-            raise stop_run(plan, done, signalled=signalled)
+            raise run.stop_run(plan, done, signalled=signalled)
 
-    went_back = restore_best(plan, model, beside=beside)
+    went_back = run.restore_best(plan, model, beside=beside)
     if args.do_train:
-        export_model(plan, model, tokenizer, beside=beside)
+        run.export_model(plan, model, tokenizer, beside=beside)
     if valid and args.do_eval and (went_back or not metrics):
-        metrics, predictions = evaluate(summed_loss, valid, args, device, dtype)
+        metrics, predictions = evaluate(objective, valid, args, device, dtype)
         log.evaluation(plan.total, metrics)
-        log.samples(plan.total, sample_steered(summed_loss, judge, tokenizer, args))
+        log.samples(plan.total, sample(objective, judge, tokenizer, args))
     log.close()
-    finish_run(plan, metrics, predictions)
+    run.finish_run(plan, metrics, predictions)
 
 
 if __name__ == "__main__":
-    with clean_exit():
-        main(parse_settings(Args))
+    with run.clean_exit():
+        main(run.parse_settings(Args))

@@ -16,18 +16,13 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer
 
-from rawloop import UsageError, ddp_setup
+from rawloop import UsageError, ddp_setup, say
 from rawloop.data.prepare import read_texts
 from rawloop.data.templates import fill
-from rawloop.errors import say
-from rawloop.run.flags import refuse_unused
-from rawloop.run.log import json_line
-from rawloop.run.models import load_named, positions_of
-from rawloop.run.outputs import clean_exit
-from rawloop.run.settings import flag, parse_settings
-from rawloop.tasks.causal_lm import continue_prompts, prompt_tokens
-from rawloop.tasks.steering import HEAD_NAME, dexperts_decoding, director_decoding, director_head
-from rawloop.tasks.tagging import named_spans
+from rawloop.run import clean_exit, flag, json_line, load_named, parse_settings, positions_of, refuse_unused
+from rawloop.text import continue_prompts, prompt_tokens
+from rawloop.text.steering import HEAD_NAME, dexperts_decoding, director_decoding, director_head
+from rawloop.text.tagging import named_spans
 
 Answer = Callable[[list[str]], list[dict[str, Any]]]
 CAUSAL_FLAGS = ("chat", "control_code", "expert_path", "director_class")

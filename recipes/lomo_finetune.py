@@ -11,42 +11,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import AutoTokenizer
 
-from rawloop import (
-    AdaLomo,
-    Lomo,
-    UsageError,
-    any_rank,
-    autocast_dtype,
-    ddp_setup,
-    decay_param_groups,
-    load_checkpoint,
-    lomo_backward,
-    save_checkpoint,
-    seed_step,
-    set_lr,
-    shard,
-    skip_weight_gradients,
-    step_batches,
-    warmup_schedule,
-    watch_signals,
-)
-from rawloop.batches import eval_rows, to_device
+import rawloop as rl
+from rawloop import run
 from rawloop.data.cache import Rows
-from rawloop.distributed import gather_in_order, rank_and_world
-from rawloop.errors import say
 from rawloop.heap import tensors_off_the_heap
-from rawloop.precision import count_skip
-from rawloop.run.flags import refuse_unused
-from rawloop.run.log import Log
-from rawloop.run.models import apply_model_flags, from_pretrained
-from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
-from rawloop.run.plan import best_score, due, plan_run
-from rawloop.run.settings import flag, parse_settings
-from rawloop.tasks import choices, lm_data
-from rawloop.tasks.causal_lm import CausalLoss, load_language_model
-from rawloop.tasks.own_rows import collated_source
+from rawloop.run import flag
+from rawloop.text import choices, hidden_states, lm_data, load_decoder, output_head, own_rows, use_row_attention
 
 DEFAULT_RATES = {"lomo": 0.03, "adalomo": 5e-4}
 DEFAULT_SCRATCH_RATES = {"lomo": 0.3, "adalomo": 0.02}
@@ -97,13 +71,13 @@ class Args(choices.ChoiceFlags, lm_data.LanguageDataFlags):
             self.learning_rate = default_rate
         super().__post_init__()
         if self.gradient_accumulation_steps != 1:
-            raise UsageError(f"--gradient_accumulation_steps: {ONE_FORWARD}")
+            raise rl.UsageError(f"--gradient_accumulation_steps: {ONE_FORWARD}")
         if not (self.train_dataset or self.eval_dataset):
-            refuse_unused(self, "without --train_dataset", "collator")
+            run.refuse_unused(self, "without --train_dataset", "collator")
         elif self.model_name_or_path is None:
-            raise UsageError("--train_dataset and --eval_dataset need --model_name_or_path, for its tokenizer.")
+            raise rl.UsageError("--train_dataset and --eval_dataset need --model_name_or_path, for its tokenizer.")
         elif (self.data_path and not self.train_dataset) or (self.eval_data_path and not self.eval_dataset):
-            raise UsageError(
+            raise rl.UsageError(
                 "With your own datasets, --data_path goes to --train_dataset and --eval_data_path to --eval_dataset."
             )
         if self.run_name is None:
@@ -129,73 +103,98 @@ def load_data(args: Args) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
     sources = None
     if args.train_dataset or args.eval_dataset:
-        tokenizer = from_pretrained(AutoTokenizer, args)
+        tokenizer = run.from_pretrained(AutoTokenizer, args)
         own = [
             ("train_dataset", args.train_dataset, args.data_path),
             ("eval_dataset", args.eval_dataset, args.eval_data_path),
         ]
-        sources = [spec and collated_source(spec, args.collator, name, tokenizer, path) for name, spec, path in own]
+        sources = [
+            spec and own_rows.collated_source(spec, args.collator, name, tokenizer, path) for name, spec, path in own
+        ]
     train, valid, tokenizer, config = lm_data.load_data(args, choices.read_choices_or_examples, sources)
     return lm_data.train_on_everything(train) if train and args.train_on_inputs else train, valid, tokenizer, config
 
 
+class Loss(nn.Module):
+    """One batch's summed loss; in evaluation, each row's. Change what is trained here."""
+
+    def __init__(self, model: Any, cap: float) -> None:
+        super().__init__()
+        self.model, self.head, self.cap = model, output_head(model), cap
+
+    def forward(self, batch: rl.Packed) -> Tensor:
+        hidden = hidden_states(self.model, batch)  # [targets, width]: only where there is a token to predict
+
+        def loss_of(logits: Tensor, part: slice) -> Tensor:  # gets a slice at a time, so logits never fill memory
+            return F.cross_entropy(logits, batch.targets[part], reduction="none").clamp(max=self.cap)
+
+        if self.training:
+            return rl.sum_over_logits(loss_of, hidden, self.head)
+        return -rl.sum_by_row(rl.token_logprobs(hidden, self.head, batch.targets), batch)
+
+
 @torch.no_grad()
 def evaluate(
-    summed_loss: CausalLoss, valid: Rows, candidates: Rows | None, args: Args, device: torch.device
+    objective: Loss, valid: Rows, candidates: Rows | None, args: Args, device: torch.device
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Return the metrics, and the predictions in input order. Every rank must call it."""
-    rank, world = rank_and_world()
+    rank, world = rl.rank_and_world()
     scored = candidates or valid  # for multiple choice, each possible answer is a row
     outputs: dict[int, float] = {}
-    summed_loss.eval()
-    batches = eval_rows(scored["input_ids"].lengths(), max_rows=args.per_device_eval_batch_size, rank=rank, world=world)
+    objective.eval()
+    batches = rl.eval_rows(
+        scored["input_ids"].lengths(), max_rows=args.per_device_eval_batch_size, rank=rank, world=world
+    )
     for rows in batches:
-        losses = summed_loss(to_device(summed_loss.collate(scored, rows), device))
+        losses = objective(rl.pack(scored, rows).to(device))
         outputs.update(zip(rows, losses.tolist(), strict=True))
-    summed_loss.train()
-    sums, counts = gather_in_order(outputs), scored["targets"].scalars().tolist()
+    objective.train()
+    sums, counts = rl.gather_in_order(outputs), scored["targets"].scalars().tolist()
     if candidates:
         return choices.score(valid, sums, counts, per_token=args.length_normalization)
     return lm_data.score(sums, counts)
 
 
 def main(args: Args) -> None:
-    rank, world, device = ddp_setup(timeout=args.ddp_timeout)
-    dtype = autocast_dtype("no" if args.dtype == "fp32" else args.dtype, device)
+    rank, world, device = rl.ddp_setup(timeout=args.ddp_timeout)
+    dtype = rl.autocast_dtype("no" if args.dtype == "fp32" else args.dtype, device)
     train, valid, tokenizer, config = load_data(args)
     data = train or valid
     if args.preview:
         return lm_data.preview(data, tokenizer)
     candidates = choices.candidate_rows(valid, args, tokenizer, config)
-    say(f"{world} x {device.type}, {dtype} weights, {args.optim}")
+    rl.say(f"{world} x {device.type}, {dtype} weights, {args.optim}")
     metric_names = ["eval_loss", "eval_accuracy" if candidates else "eval_perplexity"]
-    plan = plan_run(args, __file__, train=train, valid=valid, metrics=metric_names)
+    plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metric_names)
     if plan.batch_size > args.per_device_train_batch_size * world:
-        raise UsageError(f"A step of {plan.batch_size} rows does not fit in one forward on each rank. {ONE_FORWARD}")
+        raise rl.UsageError(f"A step of {plan.batch_size} rows does not fit in one forward on each rank. {ONE_FORWARD}")
 
     torch.manual_seed(args.seed)  # nothing broadcasts the weights, so every rank must build the same ones
     # In the type that they are stored in, weights stay mapped from their file until their block is sharded.
-    model = load_language_model(args, config, tokenizer, dtype="auto" if args.fsdp else dtype)
-    summed_loss = CausalLoss(model, cap=args.clip_loss_value or None)
-    apply_model_flags(model, args)
+    loading: Any = {"dtype": "auto" if args.fsdp else dtype, "revision": args.revision, "will_train": args.do_train}
+    model = load_decoder(args.model_name_or_path, config, tokenizer, **loading)
+    use_row_attention(model)
+    objective = Loss(model, cap=args.clip_loss_value or math.inf)
+    run.apply_model_flags(model, args)
     if args.fsdp:
         # FSDP would hold the vocabulary matrices whole for the entire step anyway, and add buffers of their size.
         vocabulary = [model.get_input_embeddings().weight, model.get_output_embeddings().weight]
         with tensors_off_the_heap(device.type == "cpu"):
-            shard(summed_loss, device, dtype=dtype, keep_whole=vocabulary)
+            rl.shard(objective, device, dtype=dtype, keep_whole=vocabulary)
     else:
-        summed_loss.to(device)  # no DDP: its buckets are a full set of gradients. lomo_backward reduces each in turn.
-    groups = decay_param_groups(model, args.weight_decay)
-    optimizer = AdaLomo(groups, seed=args.seed) if args.optim == "adalomo" else Lomo(groups, seed=args.seed)
-    log = Log(args, plan)
+        objective.to(device)  # no DDP: its buckets are a full set of gradients. lomo_backward reduces each in turn.
+    groups = rl.decay_param_groups(objective, args.weight_decay)
+    optimizer = (rl.AdaLomo if args.optim == "adalomo" else rl.Lomo)(groups, lr=args.learning_rate, seed=args.seed)
+    log = run.Log(args, plan)
     if plan.checkpoint and args.do_train:
-        load_checkpoint(plan.checkpoint, model, optimizer, state={"log": log})
+        rl.load_checkpoint(plan.checkpoint, model, optimizer, state={"log": log})
     elif plan.checkpoint:
-        load_checkpoint(plan.checkpoint, model)
+        rl.load_checkpoint(plan.checkpoint, model)
 
-    batches = step_batches(
+    target_counts = data["targets"].scalars()
+    batches = rl.step_batches(
         data["input_ids"].lengths(),
-        partial(summed_loss.collate, data),
+        partial(rl.pack, data),
         range(plan.start, plan.total),
         batch_size=plan.batch_size,
         max_rows=args.per_device_train_batch_size,
@@ -206,58 +205,58 @@ def main(args: Args) -> None:
         packed=True,  # never cut, even for a model that needs padding
         workers=args.dataloader_num_workers,
     )
-    stop_requested = watch_signals()
+    stop_requested = rl.watch_signals()
     skipped = 0
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
 
     for step, rows, (batch,) in batches:
-        seed_step(args.seed, step, rank)
-        targets = summed_loss.weight(data, rows)  # over all ranks, so their number cannot matter
-        lr = warmup_schedule(
+        rl.seed_step(args.seed, step, rank)
+        targets = target_counts[rows].sum().item()  # over all ranks, so their number cannot matter
+        lr = rl.warmup_schedule(
             step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type
         )
-        set_lr(optimizer, lr)
+        rl.set_lr(optimizer, lr)
         done, loss_scale = step + 1, optimizer.loss_scale
-        logging = due(done, args.logging_steps, plan.total)
-        with skip_weight_gradients(model):
+        logging = run.due(done, args.logging_steps, plan.total)
+        with rl.skip_weight_gradients(model):
             with tensors_off_the_heap(device.type == "cpu" and args.gradient_checkpointing):
-                loss = summed_loss(batch)
+                loss = objective(batch)
             clipping = {"max_norm": args.max_grad_norm, "clip_value": args.clip_grad_value}
             # Backward and update in one. Ranks average their gradients, so the shares must add up.
             with tensors_off_the_heap(device.type == "cpu" and args.fsdp):
-                norm = lomo_backward(loss * world / targets, optimizer, measure=logging, **clipping)
+                norm = rl.lomo_backward(loss * world / targets, optimizer, measure=logging, **clipping)
         broken = norm is not None and not math.isfinite(norm)
-        (signalled,) = any_rank(stop_requested())
+        (signalled,) = rl.any_rank(stop_requested())
 
-        log.add(loss, targets=batch["targets"], rows=batch["rows"])
+        log.add(loss, targets=len(batch.targets), rows=len(batch.rows))
         log.advance()
         if norm is not None and (broken or logging):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        skipped = count_skip(skipped, done, loss_scale) if broken else 0
+        skipped = rl.count_skip(skipped, done, loss_scale) if broken else 0
         metrics = {}
-        if due(done, plan.eval_every, plan.total):
-            metrics, predictions = evaluate(summed_loss, valid, candidates, args, device)
+        if run.due(done, plan.eval_every, plan.total):
+            metrics, predictions = evaluate(objective, valid, candidates, args, device)
             log.evaluation(done, metrics)
-        score = best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
+        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
         stop = signalled or (done == args.stop_after_step and done < plan.total)
-        if stop or score is not None or due(done, plan.save_every, plan.total):
+        if stop or score is not None or run.due(done, plan.save_every, plan.total):
             options = {"tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
-            save_checkpoint(plan.output_dir, done, model, optimizer, state={"log": log}, score=score, **options)
+            rl.save_checkpoint(plan.output_dir, done, model, optimizer, state={"log": log}, score=score, **options)
         if stop:
             log.close()
-            raise stop_run(plan, done, signalled=signalled)
+            raise run.stop_run(plan, done, signalled=signalled)
 
-    went_back = restore_best(plan, model)
+    went_back = run.restore_best(plan, model)
     if args.do_train:
-        export_model(plan, model, tokenizer)
+        run.export_model(plan, model, tokenizer)
     if valid and args.do_eval and (went_back or not metrics):
-        metrics, predictions = evaluate(summed_loss, valid, candidates, args, device)
+        metrics, predictions = evaluate(objective, valid, candidates, args, device)
         log.evaluation(plan.total, metrics)
     log.close()
-    finish_run(plan, metrics, predictions)
+    run.finish_run(plan, metrics, predictions)
 
 
 if __name__ == "__main__":
-    with clean_exit():
-        main(parse_settings(Args))
+    with run.clean_exit():
+        main(run.parse_settings(Args))

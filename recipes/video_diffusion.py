@@ -11,79 +11,83 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 
-from rawloop import (
-    UsageError,
-    any_rank,
-    autocast_dtype,
-    clip_gradients,
-    ddp_setup,
-    decay_param_groups,
-    load_checkpoint,
-    replicate,
-    save_checkpoint,
-    seed_step,
-    set_lr,
-    shard,
-    sync_gradients,
-    warmup_schedule,
-    watch_signals,
-)
-from rawloop.batches import ahead, cut_step, eval_rows
+import rawloop as rl
+from rawloop import run, video
 from rawloop.data.cache import Rows
-from rawloop.distributed import gather_in_order, rank_and_world
-from rawloop.errors import say
-from rawloop.precision import count_skip, has_bf16
-from rawloop.recipes.samples import shapes
-from rawloop.run.log import Log
-from rawloop.run.models import apply_model_flags, build_optimizer
-from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
-from rawloop.run.plan import best_score, due, plan_run
-from rawloop.run.settings import flag, parse_settings
-from rawloop.tasks import clips, wan
-from rawloop.tasks.video_batches import collate, encode_clip, fill_cache, fixed_draw, read_clip, step_draws
-from rawloop.tasks.video_flags import VideoFlags
-from rawloop.tasks.video_samples import write_samples
+from rawloop.precision import has_bf16
+from rawloop.run import flag
+from rawloop.samples import shapes
 
 EVAL_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # before the shift
 
 
 @dataclass
-class Args(VideoFlags):
+class Args(video.VideoFlags):
     objective: Literal["video_diffusion"] = flag("video_diffusion", "Lets a preset say which recipe it is for.")
 
 
 def parse_args(argv: list[str]) -> Args:
-    args = parse_settings(Args, argv)
-    return args if args.model_name_or_path else parse_settings(Args, ["--config", "wan_shapes", *argv])
+    args = run.parse_settings(Args, argv)
+    return args if args.model_name_or_path else run.parse_settings(Args, ["--config", "wan_shapes", *argv])
+
+
+class Loss(nn.Module):
+    """Each clip's flow-matching error: the mean square over its noisy frames. Change what is trained here."""
+
+    def __init__(self, model: Any, shift: float, timesteps: int) -> None:
+        super().__init__()
+        self.model, self.shift, self.timesteps = model, shift, timesteps
+
+    def forward(self, batch: dict[str, Tensor]) -> Tensor:
+        clean, noise = batch["latents"], batch["noise"]  # [clips, channels, frames, height, width]
+        level = batch["level"].view(-1, 1, 1, 1, 1)
+        sigma = self.shift * level / (1 + (self.shift - 1) * level)
+        # As in sampling, the first frame is given clean.
+        sigmas = torch.cat([torch.zeros_like(sigma), sigma.expand(-1, -1, clean.shape[2] - 1, -1, -1)], dim=2)
+        noisy = (1 - sigmas) * clean + sigmas * noise
+        velocity = video.predict_velocity(self.model, noisy, sigmas, batch, self.timesteps)
+        return (velocity - (noise - clean))[:, :, 1:].square().flatten(1).mean(1)
+
+    def generate(self, *inputs: Any, **options: Any) -> np.ndarray:
+        return video.generate_clip(self.model, *inputs, **options)
+
+
+def build_optimizer(groups: list[dict[str, Any]], args: Args) -> torch.optim.Optimizer:
+    if args.optim == "sgd":
+        return torch.optim.SGD(groups, lr=args.learning_rate)
+    betas = args.adam_beta1, args.adam_beta2
+    if args.optim == "adamw_8bit":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon)
+    return torch.optim.AdamW(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon, fused=True)
 
 
 @torch.no_grad()
 def evaluate(
-    flow_loss: wan.FlowLoss,
-    valid: Rows,
-    args: Args,
-    encoders: Any,
-    cache: Path | None,
-    device: torch.device,
-    dtype: torch.dtype,
+    objective: Loss, valid: Rows, form: Any, encoders: Any, cache: Path | None, max_rows: int, dtype: torch.dtype
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Return the mean loss at fixed levels and noise, and each clip's, in input order. Every rank must call it."""
-    rank, world = rank_and_world()
+    (rank, world), device = rl.rank_and_world(), objective.model.device
     outputs: dict[int, list[float]] = {}
-    flow_loss.eval()
-    for rows in eval_rows(np.ones(len(valid)), max_rows=args.per_device_eval_batch_size, rank=rank, world=world):
-        draws = [fixed_draw(row, args) for row in rows or [0]]  # a short rank runs a filler
-        encoded = [encode_clip(read_clip(valid, draw, args, flow_loss.rules, cache), encoders, args) for draw in draws]
+    objective.eval()
+    for rows in rl.eval_rows(np.ones(len(valid)), max_rows=max_rows, rank=rank, world=world):
+        draws = [
+            video.fixed_draw(row, form.fewest_frames, form.stride) for row in rows or [0]
+        ]  # a short rank runs a filler
+        read = [video.read_clip(valid, draw, form, cache) for draw in draws]
+        encoded = [video.encode_clip(clip, encoders, form.text_length) for clip in read]
         losses = []
         for level in EVAL_LEVELS:
-            batch = collate(encoded, [replace(draw, level=level) for draw in draws], device)
+            batch = video.collate(encoded, [replace(draw, level=level) for draw in draws], device)
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                losses.append(flow_loss(batch))
+                losses.append(objective(batch))
         outputs.update(zip(rows, torch.stack(losses, dim=1).tolist(), strict=False))
-    flow_loss.train()
-    by_level = np.array(gather_in_order(outputs))
+    objective.train()
+    by_level = np.array(rl.gather_in_order(outputs))
     return {"eval_loss": float(by_level.mean())}, [
         {"video_path": valid["path"][row], "loss": float(losses.mean()), "loss_by_level": losses.tolist()}
         for row, losses in enumerate(by_level)
@@ -91,58 +95,75 @@ def evaluate(
 
 
 def main(args: Args) -> None:
-    rank, world, device = ddp_setup(timeout=args.ddp_timeout)
+    rank, world, device = rl.ddp_setup(timeout=args.ddp_timeout)
     if args.mixed_precision == "bf16" and not has_bf16(device):
-        raise UsageError(
+        raise rl.UsageError(
             f"This {device.type} has no bf16. Use --mixed_precision {'no' if device.type == 'cpu' else 'fp16'}."
         )
-    dtype = autocast_dtype(args.mixed_precision, device)
+    dtype = rl.autocast_dtype(args.mixed_precision, device)
     if args.allow_tf32 and device.type == "cuda":
         torch.set_float32_matmul_precision("high")
     if args.model_name_or_path is None:
         args.model_name_or_path, args.data_path, args.eval_data_path = shapes.build_sample()
-    rules = wan.read_rules(args)
-    train, valid = clips.load_data(args)
-    data = train or valid
+    rules = video.read_rules(args)
+    train, valid = video.load_data(args)
+    data, form = train or valid, video.clip_format(args, rules)
     if args.preview:
-        return clips.preview(data, args)
-    say(f"{world} x {device.type}, {dtype}, {'with' if args.use_trajectories else 'without'} trajectories")
-    plan = plan_run(args, __file__, train=train, valid=valid, metrics=["eval_loss"])
+        return video.preview(data, form)
+    rl.say(f"{world} x {device.type}, {dtype}, {'with' if args.use_trajectories else 'without'} trajectories")
+    plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=["eval_loss"])
 
-    cache = fill_cache([*filter(None, [train, valid])], args, rules, device, dtype) if args.cache_latents else None
-    encoders = None if cache else wan.load_encoders(args, device, dtype)
-    model = wan.load_transformer(args, rules)
-    flow_loss = wan.FlowLoss(model, rules)
-    apply_model_flags(model, args)
-    net = shard(flow_loss, device) if args.fsdp else replicate(flow_loss, device)  # FSDP2 or DDP
-    if args.fsdp:
-        register_fsdp_forward_method(net, "generate")
-    optimizer = build_optimizer(decay_param_groups(model, args.weight_decay), args)
+    cache = (
+        video.fill_cache([*filter(None, [train, valid])], args, rules, device, dtype) if args.cache_latents else None
+    )
+    encoders = None if cache else video.load_encoders(args, device, dtype)
+    model = video.load_transformer(args, rules)
+    objective = Loss(model, rules.shift, rules.timesteps)
+    run.apply_model_flags(model, args)
+    net = rl.shard(objective, device) if args.fsdp else rl.replicate(objective, device)  # FSDP2 or DDP
+    register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
+    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), args)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    log = Log(args, plan, tensorboard_folder=args.logging_name)
+    log = run.Log(args, plan, tensorboard_folder=args.logging_name)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     if plan.checkpoint and args.do_train:
-        load_checkpoint(plan.checkpoint, model, optimizer, state=state)
+        rl.load_checkpoint(plan.checkpoint, model, optimizer, state=state)
     elif plan.checkpoint:
-        load_checkpoint(plan.checkpoint, model)
+        rl.load_checkpoint(plan.checkpoint, model)
 
     def prepare(step: int) -> tuple[int, list[tuple[list[Any], list[dict[str, Any]], int]]]:
-        draws = step_draws(step, data, plan.batch_size, args, rules)  # for all ranks, so their number cannot matter
+        draws = video.step_draws(  # for all ranks, so their number cannot matter
+            step,
+            data,
+            form,
+            batch_size=plan.batch_size,
+            seed=args.seed,
+            levels=args.train_sampling_steps,
+            faster_chance=args.faster_motion_prob,
+            blank_caption_chance=args.text_mask_ratio,
+            blank_image_chance=args.noised_image_dropout,
+        )
         cut: dict[str, Any] = {"rank": rank, "world": world, "max_rows": args.per_device_train_batch_size}
         micro_batches = []
-        for places in cut_step([*range(len(draws))], np.ones(len(draws)), packed=True, device=device, **cut):
+        for places in rl.cut_step([*range(len(draws))], np.ones(len(draws)), packed=True, device=device, **cut):
             mine = [draws[place] for place in places or [0]]  # a short rank runs a filler
-            micro_batches.append((mine, [read_clip(data, draw, args, rules, cache) for draw in mine], len(places)))
+            micro_batches.append((mine, [video.read_clip(data, draw, form, cache) for draw in mine], len(places)))
         return step, micro_batches
 
     def validate(done: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        metrics, predictions = evaluate(flow_loss, valid, args, encoders, cache, device, dtype)
+        metrics, predictions = evaluate(objective, valid, form, encoders, cache, args.per_device_eval_batch_size, dtype)
         log.evaluation(done, metrics)
-        folder = plan.output_dir / "validation" / f"step-{done}"
-        write_samples(folder, flow_loss, valid, args, encoders, cache, device, dtype)
+        if args.num_samples:
+            folder = plan.output_dir / "validation" / f"step-{done}"
+            pipeline = encoders or video.load_encoders(args, device, dtype, text=False)
+            options: Any = {"count": args.num_samples, "dtype": dtype, "guidance_scale": args.guidance_scale}
+            options["num_inference_steps"] = args.num_inference_steps
+            objective.eval()
+            video.write_samples(folder, objective.generate, valid, form, pipeline, cache, **options)
+            objective.train()
         return metrics, predictions
 
-    stop_requested = watch_signals()
+    stop_requested = rl.watch_signals()
     peak = args.learning_rate * (plan.batch_size if args.scale_lr else 1)
     skipped = 0
     metrics: dict[str, float] = {}
@@ -151,54 +172,54 @@ def main(args: Args) -> None:
         validate(0)
         log.restart_clock()
 
-    for step, micro_batches in ahead(prepare, range(plan.start, plan.total), args.dataloader_num_workers):
-        seed_step(args.seed, step, rank)
+    for step, micro_batches in rl.prefetch(prepare, range(plan.start, plan.total), args.dataloader_num_workers):
+        rl.seed_step(args.seed, step, rank)
         for index, (draws, read, real) in enumerate(micro_batches, 1):
-            batch = collate([encode_clip(clip, encoders, args) for clip in read], draws, device)
-            with sync_gradients(net, index == len(micro_batches)):
+            batch = video.collate([video.encode_clip(clip, encoders, form.text_length) for clip in read], draws, device)
+            with rl.sync_gradients(net, index == len(micro_batches)):
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                     loss = net(batch)[:real].sum()  # a step's clips are equally long, so each is one target
                 scaler.scale(loss * world / plan.batch_size).backward()  # ranks average gradients; shares must add up
             log.add(loss, targets=real, rows=real)
 
         scaler.unscale_(optimizer)
-        norm = clip_gradients(model.parameters(), args.max_grad_norm)
-        lr = warmup_schedule(step, peak=peak, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type)
-        broken, signalled = any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
+        norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
+        lr = rl.warmup_schedule(step, peak=peak, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type)
+        broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
         done = step + 1
         if not broken:
-            set_lr(optimizer, lr)
+            rl.set_lr(optimizer, lr)
             optimizer.step()
         optimizer.zero_grad()
 
         log.advance()
-        if broken or due(done, args.logging_steps, plan.total):
+        if broken or run.due(done, args.logging_steps, plan.total):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        skipped = count_skip(skipped, done, scaler.get_scale()) if broken else 0
+        skipped = rl.count_skip(skipped, done, scaler.get_scale()) if broken else 0
         scaler.update()
         metrics = {}
-        if due(done, plan.eval_every, plan.total):
+        if run.due(done, plan.eval_every, plan.total):
             metrics, predictions = validate(done)
-        score = best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
+        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
         stop = signalled or (done == args.stop_after_step and done < plan.total)
-        if stop or score is not None or due(done, plan.save_every, plan.total):
+        if stop or score is not None or run.due(done, plan.save_every, plan.total):
             options: dict[str, Any] = {"state": state, "settings": plan.settings, "keep": args.save_total_limit}
-            save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
+            rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
         if stop:
             log.close()
-            raise stop_run(plan, done, signalled=signalled)
+            raise run.stop_run(plan, done, signalled=signalled)
 
-    went_back = restore_best(plan, model)
+    went_back = run.restore_best(plan, model)
     if args.do_train:
-        export_model(plan, model)
+        run.export_model(plan, model)
     if valid and args.do_eval and (went_back or not metrics):
         metrics, predictions = validate(plan.total)
     log.close()
-    finish_run(plan, metrics, predictions)
+    run.finish_run(plan, metrics, predictions)
     if metrics and args.num_samples:
-        say(f"Sampled clips are in {plan.output_dir / 'validation'}")
+        rl.say(f"Sampled clips are in {plan.output_dir / 'validation'}")
 
 
 if __name__ == "__main__":
-    with clean_exit():
+    with run.clean_exit():
         main(parse_args(sys.argv[1:]))

@@ -8,46 +8,36 @@ python recipes/xla_finetune.py --task causal_lm --model_name_or_path openai-comm
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from rawloop import (
-    any_rank,
-    clip_gradients,
-    decay_param_groups,
-    load_checkpoint,
-    save_checkpoint,
-    seed_step,
-    step_rows,
-    warmup_schedule,
-    watch_signals,
-)
-from rawloop.batches import Batch, ahead
+import rawloop as rl
+from rawloop import run
+from rawloop.batches import Batch
 from rawloop.data.cache import Rows
-from rawloop.distributed import rank_and_world, repeated_blocks
-from rawloop.errors import say
-from rawloop.loss import IGNORE
-from rawloop.precision import count_skip
-from rawloop.run.flags import SampleFlags, TrainingFlags, refuse_unused
-from rawloop.run.log import Log
-from rawloop.run.models import apply_model_flags, build_optimizer, new_or_pretrained, positions_of
-from rawloop.run.objectives import parse_task
-from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
-from rawloop.run.plan import best_score, due, plan_run
-from rawloop.run.settings import flag
-from rawloop.tasks import classify, director, lm_data, tagging
-from rawloop.tasks.buckets import choose_buckets, cut_into_buckets
-from rawloop.tasks.causal_lm import CausalLoss, load_language_model
-from rawloop.tasks.labelling import LabelLoss
-from rawloop.tasks.sampling import sample_replies, sample_steered
-from rawloop.tasks.steering import HEAD_NAME, director_head
+from rawloop.distributed import repeated_blocks
+from rawloop.run import flag
+from rawloop.text import (
+    classify,
+    continue_prompts,
+    director,
+    labels_of,
+    lm_data,
+    load_decoder,
+    sample_replies,
+    sample_steered,
+    tagging,
+)
+from rawloop.text.buckets import choose_buckets, cut_into_buckets, pad_rows, padded_logits, padded_logits_and_states
+from rawloop.text.steering import HEAD_NAME, continue_steered, director_head
 from rawloop.xla import allocate_state, move_keeping_ties, step_if, stop_fusion_between_blocks, xla_setup
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or the compiler warns at each program that GSPMD is old
@@ -63,7 +53,7 @@ TASKS: dict[str, Any] = {"classify": classify, "tag_tokens": tagging, "causal_lm
 FLAGS: dict[str, tuple[type, ...]] = {
     "classify": (classify.ClassifyFlags,),
     "tag_tokens": (tagging.TaggingFlags,),
-    "causal_lm": (SampleFlags, lm_data.LanguageDataFlags, TrainingFlags),
+    "causal_lm": (run.SampleFlags, lm_data.LanguageDataFlags, run.TrainingFlags),
     "director": (director.DirectorFlags,),
 }
 
@@ -81,23 +71,69 @@ class XlaFlags:
 
 
 def parse_args(argv: list[str]) -> Any:
-    args = parse_task(XlaFlags, FLAGS, argv)
-    refuse_unused(args, "under XLA", "torch_compile", "ddp_timeout")
+    args = run.parse_task(XlaFlags, FLAGS, argv)
+    run.refuse_unused(args, "under XLA", "torch_compile", "ddp_timeout")
     return args
+
+
+class LabelLoss(nn.Module):
+    """A classifier's or a tagger's summed loss, and all its logits. In these losses no shape depends on the data."""
+
+    class_weights: Tensor
+
+    def __init__(self, model: Any, class_weights: Sequence[float], *, by_token: bool) -> None:
+        super().__init__()
+        self.model, self.labels = model, "token" if by_token else "row"
+        self.weights_on_host = torch.tensor(class_weights or [1.0] * model.config.num_labels)
+        self.register_buffer("class_weights", self.weights_on_host.clone())
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        logits, labels = padded_logits(self.model, batch), batch["labels"].flatten()
+        losses = F.cross_entropy(logits.flatten(0, -2), labels, weight=self.class_weights, reduction="none")
+        return losses.sum(), logits.detach()
+
+    def divisor(self, data: Rows, rows: Sequence[int]) -> float:
+        return self.weights_on_host[labels_of(data, rows)].double().sum().item()
+
+
+class LanguageLoss(nn.Module):
+    """A language model's summed loss, and each row's part of it. Given a `class_head`, DIRECTOR's terms follow."""
+
+    def __init__(self, model: Any, class_head: nn.Linear | None = None, gamma: float = 0.0) -> None:
+        super().__init__()
+        self.model, self.labels, self.class_head, self.gamma = model, "next", class_head, gamma
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        (logits, hidden), labels = padded_logits_and_states(self.model, batch), batch["labels"]
+        language = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+        terms = [language]
+        if self.class_head is not None:
+            logits = self.class_head(hidden).float()
+            at_target, classes = logits.gather(2, labels.clamp(min=0)[..., None])[..., 0], batch["class"].float()
+            class_loss = F.binary_cross_entropy_with_logits(at_target, classes.expand_as(labels), reduction="none")
+            # Tokens that did not occur are pulled toward "no opinion".
+            others = (logits.sigmoid() - 0.5).square().sum(2) - (at_target.sigmoid() - 0.5).square()
+            norm_loss = others / (logits.shape[2] - 1)
+            terms = [language + self.gamma * class_loss + norm_loss, language, class_loss, norm_loss]
+        by_row = (torch.stack(terms, dim=2) * (labels >= 0)[..., None]).sum(1)
+        return by_row[:, 0].sum(), by_row.detach()
+
+    def divisor(self, data: Rows, rows: Sequence[int]) -> float:
+        return sum(int(data["targets"][row][0]) for row in rows)
 
 
 def build_loss(args: Any, config: Any, tokenizer: Any, resuming: bool) -> tuple[Any, Any, dict[str, Any]]:
     """Return the module that computes the loss, the model in it, and what is saved beside the model."""
     if args.objective in ("classify", "tag_tokens"):
-        kind = AutoModelForSequenceClassification if args.objective == "classify" else AutoModelForTokenClassification
-        model = new_or_pretrained(kind, args, config, has_checkpoint=resuming)
-        return LabelLoss(model, args.class_weights), model, {}
-    model = load_language_model(args, config, tokenizer)
+        by_token = args.objective == "tag_tokens"
+        kind = AutoModelForTokenClassification if by_token else AutoModelForSequenceClassification
+        model = run.new_or_pretrained(kind, args, config, has_checkpoint=resuming)
+        return LabelLoss(model, args.class_weights, by_token=by_token), model, {}
+    model = load_decoder(args.model_name_or_path, config, tokenizer, revision=args.revision, will_train=args.do_train)
     if args.objective == "causal_lm":
-        return CausalLoss(model), model, {}
-    head, _ = director_head(model, args.model_name_or_path)
-    summed_loss = director.DirectorLoss(model, head, gamma=args.director_gamma_train, frozen=args.director_frozen)
-    return summed_loss, model, {HEAD_NAME: head}
+        return LanguageLoss(model), model, {}
+    head, _ = director_head(model.requires_grad_(not args.director_frozen), args.model_name_or_path)
+    return LanguageLoss(model, head, args.director_gamma_train), model, {HEAD_NAME: head}
 
 
 def split_over_devices(tensor: Tensor) -> None:
@@ -105,7 +141,7 @@ def split_over_devices(tensor: Tensor) -> None:
         xs.mark_sharding(tensor, xs.get_global_mesh(), ("data", *[None] * (tensor.ndim - 1)))
 
 
-def shard_blocks(net: torch.nn.Module) -> None:
+def shard_blocks(net: nn.Module) -> None:
     """Shard every weight, and have the compiler gather them block by block while the rows stay where they are."""
     for weight in net.parameters():
         split_over_devices(weight)
@@ -116,9 +152,10 @@ def shard_blocks(net: torch.nn.Module) -> None:
 
 def send_rows(net: Any, data: Rows, rows: list[int], shape: tuple[int, int]) -> Batch:
     """Return a batch whose rows are spread over all devices. Each host pads and sends only its own."""
-    host, hosts = rank_and_world()
+    host, hosts = rl.rank_and_world()
     height = shape[0] // hosts
-    batch = net.collate_padded(data, rows[host * height : (host + 1) * height], (height, shape[1]))
+    mine = rows[host * height : (host + 1) * height]
+    batch = pad_rows(data, mine, (height, shape[1]), net.model.config, labels=net.labels)
     by_rows = xs.ShardingSpec(xs.get_global_mesh(), ("data", None), minibatch=True)
     return xm.send_cpu_data_to_device(batch, torch_xla.device(), by_rows)
 
@@ -134,7 +171,7 @@ def evaluate(
     net.eval()
     for rows, shape in cut_into_buckets(range(len(valid)), valid["input_ids"].lengths(), **cut):
         with torch.autocast("xla", torch.bfloat16, enabled=dtype != torch.float32):
-            loss, output = net.padded(send_rows(net, valid, rows, shape))
+            loss, output = net(send_rows(net, valid, rows, shape))
         torch_xla.sync()
         total += loss.item()
         by_row.update(zip(rows, output.cpu(), strict=False))  # fillers come last, and are left out
@@ -142,21 +179,21 @@ def evaluate(
 
     outputs = [by_row[row] for row in range(len(valid))]
     if args.objective == "causal_lm":
-        return lm_data.score(torch.stack(outputs).tolist(), valid["targets"].scalars().tolist())
+        return lm_data.score(torch.cat(outputs).tolist(), valid["targets"].scalars().tolist())
     if args.objective == "director":
-        return net.score(torch.stack(outputs).tolist(), valid)
+        return director.score(torch.stack(outputs).tolist(), valid["targets"].scalars().tolist())
     if args.objective == "classify":
         metrics, predictions = classify.score(valid, torch.stack(outputs).softmax(-1).tolist(), config)
     else:
         labelled = zip(outputs, valid["labels"], strict=True)
-        classes = [logits[: len(labels)][labels != IGNORE].argmax(-1).tolist() for logits, labels in labelled]
+        classes = [logits[: len(labels)][labels >= 0].argmax(-1).tolist() for logits, labels in labelled]
         metrics, predictions = tagging.score(valid, classes, config)
-    return {"eval_loss": total / net.weight(valid, range(len(valid))), **metrics}, predictions
+    return {"eval_loss": total / net.divisor(valid, range(len(valid))), **metrics}, predictions
 
 
 def main(args: Any) -> None:
     mesh, device = xla_setup()
-    (host, _), devices = rank_and_world(), int(mesh.size())
+    (host, _), devices = rl.rank_and_world(), int(mesh.size())
     on_tpu = torch_xla.runtime.device_type() == "TPU"
     half = args.mixed_precision == "bf16" or (args.mixed_precision == "auto" and on_tpu)
     dtype = torch.bfloat16 if half else torch.float32
@@ -167,31 +204,33 @@ def main(args: Any) -> None:
         preview: Callable[..., None] = partial(task.preview, config=config) if labelling else lm_data.preview
         return preview(data, tokenizer)
     judge = task is director and args.director_eval_classifier and director.load_judge(args.director_eval_classifier)
-    buckets = choose_buckets(args.length_buckets, [train, valid], positions_of(config))
-    say(f"{devices} x XLA {torch_xla.runtime.device_type()}, {dtype}, rows padded to {', '.join(map(str, buckets))}")
+    buckets = choose_buckets(args.length_buckets, [train, valid], run.positions_of(config))
+    rl.say(f"{devices} x XLA {torch_xla.runtime.device_type()}, {dtype}, rows padded to {', '.join(map(str, buckets))}")
     metric_names = classify.metric_names(config) if task is classify else task.METRICS
-    plan = plan_run(args, __file__, train=train, valid=valid, metrics=metric_names, world=devices)
+    plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metric_names, world=devices)
 
     torch.manual_seed(args.seed)  # every host must build the same weights
     net, model, beside = build_loss(args, config, tokenizer, bool(plan.checkpoint))
     model.set_attn_implementation("eager")  # the default reads its mask back to the host, and fails under autocast
-    apply_model_flags(model, args)
+    run.apply_model_flags(model, args)
     if args.gradient_checkpointing:  # torch's own would be optimised away, and would not repeat XLA's dropout
         model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=checkpoint)
     move_keeping_ties(net, device)
     if torch_xla.runtime.device_type() == "CPU":
         stop_fusion_between_blocks(net, device)
-    optimizer = build_optimizer(decay_param_groups(net, args.weight_decay), args)
-    log = Log(args, plan)
+    groups, betas = rl.decay_param_groups(net, args.weight_decay), (args.adam_beta1, args.adam_beta2)
+    adamw = partial(torch.optim.AdamW, betas=betas, eps=args.adam_epsilon)
+    optimizer = (torch.optim.SGD if args.optim == "sgd" else adamw)(groups, lr=args.learning_rate)
+    log = run.Log(args, plan)
     state: dict[str, Any] = {"scaler": torch.amp.GradScaler(enabled=False), "log": log}  # as under torchrun
     if plan.checkpoint and args.do_train:
-        load_checkpoint(plan.checkpoint, model, optimizer, beside=beside, state=state)
+        rl.load_checkpoint(plan.checkpoint, model, optimizer, beside=beside, state=state)
     elif plan.checkpoint:
-        load_checkpoint(plan.checkpoint, model, beside=beside)
+        rl.load_checkpoint(plan.checkpoint, model, beside=beside)
     if args.fsdp:
         shard_blocks(net)
     # Traced but never run. It shows which weights get a gradient, so that every step can start from the same tensors.
-    net.padded(send_rows(net, data, [], (devices, buckets[0])))[0].backward()
+    net(send_rows(net, data, [], (devices, buckets[0])))[0].backward()
     for tensor in allocate_state(optimizer):
         if args.fsdp:
             split_over_devices(tensor)
@@ -200,76 +239,76 @@ def main(args: Any) -> None:
     lengths = data["input_ids"].lengths()
 
     def prepare(step: int) -> tuple[int, float, Tensor, list[tuple[list[int], Batch]]]:
-        rows = step_rows(step, size=len(data), batch_size=plan.batch_size, seed=args.seed)
+        rows = rl.step_rows(step, size=len(data), batch_size=plan.batch_size, seed=args.seed)
         pieces = cut_into_buckets(
             rows, lengths, buckets=buckets, max_rows=args.per_device_train_batch_size, devices=devices
         )
-        lr = warmup_schedule(
+        lr = rl.warmup_schedule(
             step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type
         )
         # Sent as data: a plain number that is 0 or 1 becomes part of the program, which is then compiled again.
-        lr_and_targets = torch.tensor([lr, net.weight(data, rows)], dtype=torch.float32)
+        lr_and_targets = torch.tensor([lr, net.divisor(data, rows)], dtype=torch.float32)
         batches = [(piece, send_rows(net, data, piece, shape)) for piece, shape in pieces]
         return step, lr, lr_and_targets, batches
 
-    stop_requested = watch_signals()
+    stop_requested = rl.watch_signals()
     skipped = 0
     unread: list[tuple[int, float, Tensor, list[tuple[list[int], dict[str, Tensor]]]]] = []
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
 
-    steps = ahead(prepare, range(plan.start, plan.total), args.dataloader_num_workers)
+    steps = rl.prefetch(prepare, range(plan.start, plan.total), args.dataloader_num_workers)
     for step, lr, lr_and_targets, micro_batches in steps:
-        seed_step(args.seed, step)
+        rl.seed_step(args.seed, step)
         torch_xla.manual_seed(torch.initial_seed())
         lr_and_targets = lr_and_targets.to(device)
         losses = []
         for rows, batch in micro_batches:
             with torch.autocast("xla", torch.bfloat16, enabled=dtype != torch.float32):
-                loss, output = net.padded(batch)
+                loss, output = net(batch)
             (loss / lr_and_targets[1]).backward()  # one program on all devices: the compiler adds up their gradients
-            terms = dict(zip(director.TERMS, output.sum(0), strict=True)) if task is director else {}
+            terms = dict(zip(director.TERMS, output.sum(0)[1:], strict=True)) if task is director else {}
             losses.append((rows, {"loss": loss.detach(), **terms}))
             del loss, output
             torch_xla.sync()  # one program for each bucket, and one for the update, whatever a step is made of
 
-        norm = clip_gradients(net.parameters(), args.max_grad_norm)
+        norm = rl.clip_gradients(net.parameters(), args.max_grad_norm)
         step_if(norm.isfinite(), optimizer, lr_and_targets[0])
         torch_xla.sync()
         done = step + 1
         unread.append((done, lr, norm, losses))
 
         log.advance()
-        (signalled,) = any_rank(stop_requested())  # between hosts; the devices are not asked
+        (signalled,) = rl.any_rank(stop_requested())  # between hosts; the devices are not asked
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         cadences = (args.logging_steps, plan.eval_every, plan.save_every)
-        while unread and (stop or any(due(done, every, plan.total) for every in cadences)):  # the only host reads
+        while unread and (stop or any(run.due(done, every, plan.total) for every in cadences)):  # the only host reads
             at, lr, norm, losses = unread.pop(0)
             for rows, sums in losses:
                 sums = {name: value.cpu() for name, value in sums.items()}
                 if host == 0:  # these are already sums over all hosts
-                    log.add(**sums, targets=net.weight(data, rows), rows=len(rows), micro_batches=devices)
+                    log.add(**sums, targets=net.divisor(data, rows), rows=len(rows), micro_batches=devices)
             broken = not math.isfinite(grad_norm := norm.item())
-            if broken or due(at, args.logging_steps, plan.total):
+            if broken or run.due(at, args.logging_steps, plan.total):
                 compiles, nanoseconds, _ = xla_metrics.metric_data("CompileTime")
                 compiling = {"compiles": compiles, "compile_seconds": nanoseconds / 1e9}
                 log.training(at, learning_rate=lr, grad_norm=grad_norm, skipped=broken, **compiling)
-            skipped = count_skip(skipped, at, 1) if broken else 0
+            skipped = rl.count_skip(skipped, at, 1) if broken else 0
         metrics = {}
-        if due(done, plan.eval_every, plan.total):
+        if run.due(done, plan.eval_every, plan.total):
             metrics, predictions = evaluate(net, valid, args, config, buckets, dtype)
             log.evaluation(done, metrics)
-        score = best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
-        if stop or score is not None or due(done, plan.save_every, plan.total):
+        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
+        if stop or score is not None or run.due(done, plan.save_every, plan.total):
             options = {"state": state, "tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
-            save_checkpoint(plan.output_dir, done, model, optimizer, beside=beside, score=score, **options)
+            rl.save_checkpoint(plan.output_dir, done, model, optimizer, beside=beside, score=score, **options)
         if stop:
             log.close()
-            raise stop_run(plan, done, signalled=signalled)
+            raise run.stop_run(plan, done, signalled=signalled)
 
-    went_back = restore_best(plan, model, beside=beside)
+    went_back = run.restore_best(plan, model, beside=beside)
     if args.do_train:
-        export_model(plan, model, tokenizer, beside=beside)
+        run.export_model(plan, model, tokenizer, beside=beside)
     if valid and args.do_eval and (went_back or not metrics):
         metrics, predictions = evaluate(net, valid, args, config, buckets, dtype)
         log.evaluation(plan.total, metrics)
@@ -279,14 +318,19 @@ def main(args: Any) -> None:
         move_keeping_ties(net, torch.device("cpu"))
         for block in repeated_blocks(net):
             block._forward_hooks.clear()
+        net.eval()
+        options = {"prompts": args.sample_prompts, "count": args.num_samples, "seed": args.seed}
+        options["max_new_tokens"] = args.max_new_tokens
         if task is director:
-            log.samples(plan.total, sample_steered(net, judge, tokenizer, args))
+            generate = partial(continue_steered, model, net.class_head, gamma=args.director_gamma_generate)
+            log.samples(plan.total, sample_steered(generate, judge or None, tokenizer, **options))
         else:
-            log.samples(plan.total, sample_replies(net, valid, tokenizer, args))
+            generate, stops = partial(continue_prompts, model), model.generation_config.eos_token_id
+            log.samples(plan.total, sample_replies(generate, valid, tokenizer, stops=stops, **options))
     log.close()
-    finish_run(plan, metrics, predictions)
+    run.finish_run(plan, metrics, predictions)
 
 
 if __name__ == "__main__":
-    with clean_exit():
+    with run.clean_exit():
         main(parse_args(sys.argv[1:]))

@@ -9,7 +9,7 @@ from launch import XLA, train
 
 from rawloop import UsageError, xla
 from rawloop.recipes.xla_finetune import parse_args
-from rawloop.tasks.buckets import cut_into_buckets
+from rawloop.text.buckets import cut_into_buckets
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -8,12 +8,12 @@ from launch import CAUSAL_LM, read_jsonl, refused, train
 from tiny import WORDS, byte_tokenizer, random_pairs, tiny_config, write_jsonl
 
 from rawloop import UsageError
-from rawloop.data.chat import encode_chat, end_of_turn
 from rawloop.data.templates import fill
 from rawloop.recipes.causal_lm import Args
-from rawloop.recipes.samples import reviews
+from rawloop.samples import reviews
 from rawloop.tasks import lm_data, lm_layouts
 from rawloop.tasks.causal_lm import CausalLoss
+from rawloop.text.chat import encode_chat, end_of_turn
 
 
 def marked(tokens, trained, tokenizer):

@@ -6,10 +6,10 @@ import transformers
 from launch import CAUSAL_LM, CLASSIFY, DIRECTOR, GENERATE, TAG_TOKENS, TRANSLATE, read_jsonl, refused, train
 from tiny import tiny_config, write_jsonl
 
-from rawloop.recipes.samples import reviews
 from rawloop.run.models import load_named
+from rawloop.samples import reviews
 from rawloop.tasks.causal_lm import continue_prompts
-from rawloop.tasks.steering import dexperts_decoding, director_decoding
+from rawloop.text.steering import dexperts_decoding, director_decoding
 
 PROMPTS = [[5, 6, 7, 8], [9]]
 

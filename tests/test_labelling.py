@@ -8,11 +8,11 @@ from launch import CLASSIFY, read_jsonl, refused, train
 from tiny import save_tiny, tiny_config, write_jsonl
 
 from rawloop import UsageError
-from rawloop.data.labels import f1_scores
-from rawloop.data.spans import parse_spans, span_f1
 from rawloop.tasks import classify, tagging
 from rawloop.tasks.cpu_dropout import quick_dropout
 from rawloop.tasks.labelling import LAYER_STACKS, LabelLoss
+from rawloop.text.labels import f1_scores
+from rawloop.text.spans import parse_spans, span_f1
 
 
 @pytest.mark.parametrize("per_token", [False, True])

@@ -11,7 +11,7 @@ from rawloop.data import files
 from rawloop.data.columns import Column
 from rawloop.data.prepare import aligned_rows, read_texts, text_rows
 from rawloop.data.records import Source, read_records
-from rawloop.tasks.translation import pair_column
+from rawloop.text.translation import pair_column
 
 PAIRS = [
     ["你好，世界。", "Hello, world."],

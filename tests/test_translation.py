@@ -18,10 +18,10 @@ from tiny import (
 )
 
 from rawloop.recipes.mbart_translate import Args
-from rawloop.recipes.samples import zh_en
 from rawloop.run.settings import parse_settings
-from rawloop.tasks.scratch_mbart import train_tokenizer
-from rawloop.tasks.translation import text_metrics
+from rawloop.samples import zh_en
+from rawloop.text.scratch_mbart import train_tokenizer
+from rawloop.text.translation import text_metrics
 
 WITHOUT_RAWLOOP = """
 import json, sys

@@ -13,11 +13,11 @@ from PIL import Image
 
 from rawloop import UsageError
 from rawloop.data.cache import cache_dir
-from rawloop.data.video import read_frames, write_mp4
-from rawloop.recipes.samples import shapes
 from rawloop.recipes.video_diffusion import parse_args
+from rawloop.samples import shapes
 from rawloop.tasks import clips, video_batches, wan
-from rawloop.tasks.trajectories import draw_tracks, object_colour
+from rawloop.video.files import read_frames, write_mp4
+from rawloop.video.trajectories import draw_tracks, object_colour
 
 CPU = torch.device("cpu")
 

@@ -17,11 +17,11 @@ from tiny import random_pairs, save_tiny_vision, write_jsonl
 
 from rawloop import UsageError, mixed_rows
 from rawloop.data.cache import cache_dir
-from rawloop.data.images import read_image
 from rawloop.recipes.vision_language import Args
 from rawloop.run.sections import parse_sections
 from rawloop.tasks import vision_mix
-from rawloop.tasks.vision_flags import MODEL_SECTION, DatasetFlags
+from rawloop.vision.flags import MODEL_SECTION, DatasetFlags
+from rawloop.vision.images import read_image
 
 PAIRS = [(pair["zh"], pair["en"]) for pair in random_pairs(14, longest=9)]
 QUESTIONS = [{"image": f"{at}.png", "question": asked, "answer": told} for at, (asked, told) in enumerate(PAIRS[:5])]

@@ -6,11 +6,11 @@ import random
 import torch
 import transformers
 
-from rawloop.data.chat import PLAIN_IMAGE_TEMPLATE
 from rawloop.data.columns import Column
 from rawloop.data.prepare import text_rows
 from rawloop.data.records import Source
-from rawloop.tasks.scratch_text import train_tokenizer
+from rawloop.text.chat import PLAIN_IMAGE_TEMPLATE
+from rawloop.text.scratch_text import train_tokenizer
 
 WORDS = [first + second for first in "bdfgk" for second in "aeiou"]
 PIECES = [("▁" + word, -2.0) for word in WORDS] + [("▁", -5.0)]

@@ -7,14 +7,13 @@ import ast
 import sys
 from pathlib import Path
 
-from rawloop import recipes
 from rawloop.command.check import CHECKS, check_script
 from rawloop.errors import UsageError, suggest
-from rawloop.run.settings import presets
+from rawloop.run.settings import RECIPES, presets
 
 
 def recipe_files() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(recipes.__path__[0]).glob("[!_]*.py"))}
+    return {path.stem: path for path in sorted(RECIPES.glob("[!_]*.py"))}
 
 
 def list_recipes() -> None:

@@ -17,17 +17,17 @@ import numpy as np
 
 from rawloop.errors import UsageError
 
-Columns = Mapping[str, Sequence[Any]]  # each entry is a text or a list of integers
-VERSION = 1  # raise it when a reader changes what it yields
+Columns = Mapping[str, Sequence[Any]]  # each entry is a text, a number or a list of numbers
+VERSION = 2  # raise it when a reader changes what it yields
 
 
 @dataclass(frozen=True)
 class Ragged:
-    """One column: texts or integer arrays, stored end to end."""
+    """One column: texts or arrays of numbers, stored end to end."""
 
     values: np.ndarray
     offsets: np.ndarray
-    picked: np.ndarray | None = None
+    picked: np.ndarray | None = None  # the numbers of the rows that `select` kept; None for all
 
     def __len__(self) -> int:
         return len(self.offsets) - 1 if self.picked is None else len(self.picked)
@@ -41,7 +41,7 @@ class Ragged:
         return (self[row] for row in range(len(self)))
 
     def scalars(self) -> np.ndarray:
-        """Return a column that has one integer in each row as a plain array."""
+        """Return a column that has one number in each row as a plain array."""
         return self.values if self.picked is None else self.values[self.picked]
 
     def lengths(self) -> np.ndarray:
@@ -145,12 +145,17 @@ def _build(folder: Path, produce: Callable[[Counter[str]], Iterable[Columns]]) -
             for name, items in batch.items():
                 if not items:
                     continue
-                values, lengths = _flatten(items)
+                values, lengths = _flatten(name, items)
                 if name not in dtypes:
                     dtypes[name] = values.dtype.name
                     for part in ("values", "offsets"):
-                        files[f"{name}.{part}"] = stack.enter_context((folder / f"{name}.{part}").open("wb"))
+                        files[f"{name}.{part}"] = stack.enter_context((folder / f"{name}.{part}").open("w+b"))
                     files[f"{name}.offsets"].write(bytes(8))
+                if values.dtype != dtypes[name]:
+                    wide = _common_type(name, values.dtype, np.dtype(dtypes[name]))
+                    if wide != dtypes[name]:
+                        _widen(files[f"{name}.values"], dtypes[name], wide)
+                    values, dtypes[name] = values.astype(wide), wide.name
                 for part, array in (("values", values), ("offsets", ends[name] + np.cumsum(lengths))):
                     files[f"{name}.{part}"].write(array.data)
                     digest.update(array.data)
@@ -163,13 +168,32 @@ def _build(folder: Path, produce: Callable[[Counter[str]], Iterable[Columns]]) -
     (folder / "index.json").write_text(json.dumps(index))
 
 
-def _flatten(items: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+def _flatten(name: str, items: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Return a column's values end to end, in a type that keeps each of them, and the length of each row."""
     if isinstance(items[0], str):
         items = [item.encode() for item in items]
-        values = np.frombuffer(b"".join(items), np.uint8)
-    else:
-        values = np.fromiter(chain.from_iterable(items), np.int32)
-    return values, np.fromiter(map(len, items), np.int64)
+        return np.frombuffer(b"".join(items), np.uint8), np.fromiter(map(len, items), np.int64)
+    items = [item if hasattr(item, "__len__") else [item] for item in items]
+    values = np.array([*chain.from_iterable(items)] or np.zeros(0, np.int32))
+    if values.dtype.kind not in "biuf" or values.ndim != 1:
+        raise UsageError(f"The column {name!r} must hold texts, numbers or lists of numbers.")
+    narrow = values.dtype.kind != "f" and values.min(initial=0) >= -(2**31) and values.max(initial=0) < 2**31
+    dtype = np.int32 if narrow else np.int64 if values.dtype.kind == "i" else np.float64
+    return values.astype(dtype), np.fromiter(map(len, items), np.int64)
+
+
+def _common_type(name: str, first: np.dtype, second: np.dtype) -> np.dtype:
+    if np.uint8 in (first, second):
+        raise UsageError(f"The column {name!r} holds both texts and numbers.")
+    return np.promote_types(first, second)
+
+
+def _widen(file: IO[bytes], narrow: str, wide: np.dtype) -> None:
+    """A column that began with small whole numbers has met another kind, so what was written is converted."""
+    file.seek(0)
+    values = np.frombuffer(file.read(), narrow).astype(wide)
+    file.seek(0)
+    file.write(values.data)
 
 
 def _open(folder: Path) -> Rows:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -172,6 +173,14 @@ def as_text(value: Any, name: str, where: str, *, strip: bool = True) -> str:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
     raise UsageError(f"{where}: the {name} should be text, but is {str(value)[:60]}.")
+
+
+def as_number(value: Any, name: str, where: str) -> float:
+    """Return a field as a finite number. A table's cell holds it as text."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(number := float(value)):
+            return number
+    raise UsageError(f"{where}: the {name} should be a number, but is {str(value)[:60]!r}.")
 
 
 def as_list(value: Any, name: str, where: str) -> list[Any]:

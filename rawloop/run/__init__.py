@@ -1,1 +1,46 @@
 """What stands around a recipe's loop and is written once: flags, the plan of a run, model loading and the log."""
+
+from rawloop.run.flags import SampleFlags, TrainingFlags, data_sources, refuse_unused
+from rawloop.run.identity import claim_folder
+from rawloop.run.log import Log, json_line
+from rawloop.run.models import (
+    apply_model_flags,
+    from_pretrained,
+    length_limit,
+    load_named,
+    new_or_pretrained,
+    positions_of,
+)
+from rawloop.run.objectives import parse_task
+from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
+from rawloop.run.plan import best_score, due, plan_run
+from rawloop.run.sections import parse_sections
+from rawloop.run.settings import flag, parse_settings
+
+__all__ = [
+    "Log",
+    "SampleFlags",
+    "TrainingFlags",
+    "apply_model_flags",
+    "best_score",
+    "claim_folder",
+    "clean_exit",
+    "data_sources",
+    "due",
+    "export_model",
+    "finish_run",
+    "flag",
+    "from_pretrained",
+    "json_line",
+    "length_limit",
+    "load_named",
+    "new_or_pretrained",
+    "parse_sections",
+    "parse_settings",
+    "parse_task",
+    "plan_run",
+    "positions_of",
+    "refuse_unused",
+    "restore_best",
+    "stop_run",
+]

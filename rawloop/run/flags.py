@@ -151,6 +151,7 @@ class RunFlags(Flags):
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = flag((), "Where to log, besides metrics.jsonl.")
     project: str = flag("rawloop", "The wandb project.")
     ddp_timeout: float = flag(1800.0, "Seconds that a rank waits for the others.", low=1)
+    resume_edited: bool = flag(False, "Continue a run although this script's code has been edited since.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

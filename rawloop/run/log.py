@@ -46,9 +46,9 @@ class Log:
 
     def add(self, loss: Tensor, *, targets: float, rows: int, **terms: Tensor | float) -> None:
         """Count one micro-batch: its summed loss and any `terms` of it, its own targets and rows. No host read."""
-        counts = {"loss": loss.detach(), "targets": targets, "rows": rows, "micro_batches": 1}
+        counts = {"loss": loss, "targets": targets, "rows": rows, "micro_batches": 1}
         for name, value in (counts | terms).items():
-            self.sums[name] = self.sums.get(name, 0) + value
+            self.sums[name] = self.sums.get(name, 0) + (value.detach() if isinstance(value, Tensor) else value)
 
     def restart_clock(self) -> None:
         """Leave the time until now out of the next line's throughput."""

@@ -1,4 +1,4 @@
-"""Load stock transformers classes with plain errors, and apply the model and optimizer flags to them."""
+"""Load stock transformers classes with plain errors, and apply the model flags to them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -52,20 +52,33 @@ def new_or_pretrained(
     auto_class: Any, args: RecipeFlags, config: Any, *, has_checkpoint: bool = False, dtype: Any = torch.float32
 ) -> Any:
     """Return the named model, or a random one if the flags name none. Seed torch first."""
-    if args.model_name_or_path is None:
-        return auto_class.from_config(config, dtype=torch.float32 if dtype == "auto" else dtype)
+    model, untrained = load_weights(auto_class, args.model_name_or_path, config, revision=args.revision, dtype=dtype)
+    if not has_checkpoint:
+        report_untrained(untrained, will_train=args.do_train)
+    return model
+
+
+def load_weights(
+    auto_class: Any, name: str | None, config: Any, *, revision: str | None = None, dtype: Any = torch.float32
+) -> tuple[Any, list[str]]:
+    """Return the named model or a random one, and the names of the tensors that a named one had no values for."""
+    transformers.logging.disable_progress_bar()
+    if name is None:
+        return auto_class.from_config(config, dtype=torch.float32 if dtype == "auto" else dtype), []
     # The library's own report is a long table, and a new head is the normal case here.
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
-    model, report = from_pretrained(auto_class, args, config=config, **options)
+    model, report = load_named(auto_class, name, "model_name_or_path", revision=revision, config=config, **options)
     transformers.logging.set_verbosity(verbosity)
-    new = sorted({*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])})
-    if new and not has_checkpoint:
-        if not args.do_train:
-            raise UsageError(f"--model_name_or_path has no trained {new[0]}, so there is nothing to evaluate.")
-        say(f"{len(new)} tensor(s) start from random values: {', '.join(new[:6])}")
-    return model
+    return model, sorted({*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])})
+
+
+def report_untrained(names: list[str], *, will_train: bool) -> None:
+    if names and not will_train:
+        raise UsageError(f"--model_name_or_path has no trained {names[0]}, so there is nothing to evaluate.")
+    if names:
+        say(f"{len(names)} tensor(s) start from random values: {', '.join(names[:6])}")
 
 
 def scratch_heads(width: int) -> int:
@@ -98,9 +111,6 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
             is_rate = "drop" in name or (name == "p" and isinstance(module, nn.modules.dropout._DropoutNd))
             if args.disable_dropout and is_rate and isinstance(value, float):
                 setattr(module, name, 0.0)
-        if hasattr(module, "warn_if_padding_and_no_attention_mask"):
-            # Padding that follows a causal row needs no mask, and looking for it would wait for the device.
-            module.warn_if_padding_and_no_attention_mask = lambda *_: None
         if args.fsdp and vars(module).get("layerdrop"):
             raise UsageError("This model skips layers at random, which hangs --fsdp. Add --disable_dropout.")
     if args.gradient_checkpointing and hasattr(model, "enable_gradient_checkpointing"):  # diffusers
@@ -117,7 +127,7 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
 
 
 def build_optimizer(groups: list[dict[str, Any]], args: OptimizerFlags) -> torch.optim.Optimizer:
-    """Return the optimizer that the flags name. Its rate is 0 until the loop sets it."""
+    """For recipes copied from 0.1; newer ones build their own. Its rate is 0 until the loop sets it."""
     if args.optim == "sgd":
         return torch.optim.SGD(groups, lr=0.0)
     options: dict[str, Any] = {"lr": 0.0, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}

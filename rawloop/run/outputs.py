@@ -19,8 +19,9 @@ from rawloop.checkpoint import load_checkpoint, write_folder
 from rawloop.distributed import on_rank_zero
 from rawloop.errors import UsageError, say
 from rawloop.folders import best_checkpoint, write_atomically
+from rawloop.run.lock import EXPORT, RESULTS, unlock_folder
 from rawloop.run.log import format_metrics, json_line
-from rawloop.run.plan import EXPORT, RESULTS, Plan
+from rawloop.run.plan import Plan
 
 STOPPED = 75  # EX_TEMPFAIL: the same command can be run again
 SECONDS_TO_LET_RANK_ZERO_SPEAK = 10
@@ -53,6 +54,7 @@ def finish_run(plan: Plan, metrics: Mapping[str, float], predictions: Sequence[M
         write_atomically(plan.output_dir / RESULTS, json.dumps({"step": plan.total, **metrics}) + "\n")
 
     on_rank_zero(write)
+    unlock_folder(plan.output_dir)
     if metrics:
         say(f"Final: {format_metrics(metrics)}")
     if plan.total:
@@ -62,6 +64,7 @@ def finish_run(plan: Plan, metrics: Mapping[str, float], predictions: Sequence[M
 def stop_run(plan: Plan, done: int, *, signalled: bool) -> SystemExit:
     """Say where the run stopped, and return the exit to raise: an error status only if a signal asked for it."""
     say(f"Stopped after step {done} of {plan.total}, saved in {plan.output_dir}. Run it again to continue.")
+    unlock_folder(plan.output_dir)
     return SystemExit(STOPPED if signalled else 0)
 
 

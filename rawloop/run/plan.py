@@ -1,12 +1,8 @@
 """Settle a run's numbers before the model loads: its folder, where it resumes, its batch, length and cadence."""
 
 import dataclasses
-import fcntl
 import json
 import math
-import os
-import re
-import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -15,16 +11,15 @@ from typing import Any
 
 import yaml
 
-from rawloop.checkpoint import refuse_changes
 from rawloop.data.cache import short_hash
 from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, say, suggest
 from rawloop.folders import find_checkpoint, list_checkpoints, read_manifest, write_atomically
 from rawloop.run.flags import RunFlags
+from rawloop.run.identity import choose_folder, identify, refuse_other_run, summarise_data
+from rawloop.run.lock import EXPORT, LOCK, RESULTS, RUN_FILE, lock_folder, unlock_folder
 
 DEFAULT_EPOCHS = 3
-LOCK, RUN_FILE, RESULTS, EXPORT = ".lock", "run.yaml", "results.json", "model"
-OUTPUTS = (RUN_FILE, RESULTS, EXPORT, "metrics.jsonl", "predictions.jsonl", "samples.jsonl")
 
 
 @dataclass(frozen=True)
@@ -62,8 +57,9 @@ def plan_run(
 ) -> Plan:
     """Claim the run's folder and return its plan; exit if the run is already finished. Every rank must call it.
 
-    `train` and `valid` have a length, a `digest` of their content and a `summary()`, or are None. `metrics` names what
-    evaluation reports. `world` is the number of devices, if that is not the number of ranks.
+    `recipe` is the script's path. `train` and `valid` are anything with a length, or None; `Rows`, lists and tensors
+    are also compared by content on resuming. `metrics` names what evaluation reports. `world` is the number of devices,
+    if that is not the number of ranks.
     """
     if valid is None and (args.metric_for_best_model or not args.do_train):
         wish = "--metric_for_best_model" if args.do_train else "--do_train false"
@@ -78,14 +74,14 @@ def plan_run(
 
 
 def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Plan | None:
-    settings = {f.name: getattr(args, f.name) for f in dataclasses.fields(args) if f.metadata.get("fixed")}
-    # Data is compared by content, so it may move, but not change.
-    settings |= {"data_path": _describe_content(train), "eval_data_path": _describe_content(valid)}
-    folder = Path(args.output_dir).expanduser() if args.output_dir else _default_folder(args, recipe, settings)
+    settings = identify(args, recipe, data_path=train, eval_data_path=valid)
+    asked_batch = args.global_batch_size or args.per_device_train_batch_size * args.gradient_accumulation_steps
+    take_edited = args.resume_edited or not args.do_train  # evaluating changes nothing in the run
+    folder = choose_folder(args, recipe, settings, take_edited=take_edited, batch=asked_batch)
     if not args.do_train:
         return _plan_evaluation(args, folder, settings, valid)
 
-    _claim(folder)
+    lock_folder(folder)
     checkpoint = _choose_checkpoint(args, folder)
     previous = checkpoint or (folder / EXPORT if read_manifest(folder / EXPORT) else None)
     manifest = (read_manifest(previous) if previous else None) or {"step": 0, "settings": {}}
@@ -93,7 +89,7 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
     batch_size = _batch_size(args, saved.get("global_batch_size"), world)
     settings["global_batch_size"] = batch_size
     if previous:
-        refuse_changes(previous, saved, settings)
+        refuse_other_run(previous, args, settings)
 
     epoch = Fraction(len(train), batch_size)
     total = args.max_steps or math.ceil(Fraction(str(args.num_train_epochs or DEFAULT_EPOCHS)) * epoch)
@@ -106,12 +102,14 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         )
     if _finished_at(folder) == total:
         say(f"This run is finished: {total} steps, and the model is in {folder / EXPORT}")
+        unlock_folder(folder)
         return None
     if total > earlier_total and checkpoint is None:
         raise UsageError(f"{folder} has a finished model but no checkpoint to continue from. Use another --output_dir.")
     start = manifest["step"] if checkpoint else 0
     if args.stop_after_step is not None and args.stop_after_step <= start < total:
         say(f"{checkpoint} is already at step {start}. Raise or leave out --stop_after_step to go on.")
+        unlock_folder(folder)
         return None
 
     _write_run_file(dataclasses.replace(args, global_batch_size=batch_size, gradient_accumulation_steps=1), folder)
@@ -139,50 +137,17 @@ def _plan_evaluation(args: RunFlags, folder: Path, settings: dict[str, Any], val
     if weights is None and getattr(args, "model_name_or_path", "") is None:
         raise UsageError("--do_train false needs weights: give --model_name_or_path, or a trained run's --output_dir.")
     if read_manifest(folder / EXPORT) or list_checkpoints(folder):
-        folder /= f"eval-{short_hash([dataclasses.asdict(args), valid.digest, weights])[:8]}"
-    _claim(folder)
+        folder /= f"eval-{short_hash([dataclasses.asdict(args), settings, weights])[:8]}"
+    lock_folder(folder)
     _write_run_file(args, folder)
     _summarise("evaluation", valid)
     say(f"Evaluating {weights or getattr(args, 'model_name_or_path', 'the model')}, results in {folder}")
     return Plan(folder, weights, 0, 0, 0, 1, None, None, settings)
 
 
-def _describe_content(rows: Any) -> str | None:
-    return None if rows is None else f"{len(rows)} rows, whose text and tokens hash to {rows.digest[:12]}"
-
-
 def _summarise(name: str, rows: Any) -> None:
     if rows is not None:
-        say(f"{name}: {rows.summary()}")
-
-
-def _default_folder(args: RunFlags, recipe: str, settings: dict[str, Any]) -> Path:
-    # Defaults are left out of the hash, so that a flag added later does not move existing runs. So are the ranks.
-    defaults = {field.name: field.default for field in dataclasses.fields(args)}
-    chosen = {name: value for name, value in settings.items() if value != defaults.get(name)}
-    batch = args.global_batch_size or args.per_device_train_batch_size * args.gradient_accumulation_steps
-    name = re.sub(r"[^\w.-]+", "_", args.run_name or "")[:60]
-    return Path("runs") / "-".join(filter(None, [Path(recipe).stem, name, short_hash([chosen, batch])[:8]]))
-
-
-def _claim(folder: Path) -> None:
-    """Lock the folder until this process ends, however it ends."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        taken = [*(folder / name for name in OUTPUTS if (folder / name).exists()), *list_checkpoints(folder).values()]
-        if taken and not (folder / LOCK).exists() and not any(map(read_manifest, taken)):
-            raise UsageError(f"--output_dir holds {taken[0]}, which rawloop did not write. Use another folder.")
-        descriptor = os.open(folder / LOCK, os.O_WRONLY | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise UsageError(f"--output_dir: cannot write to {folder}: {error.strerror}.") from None
-    for _ in range(30):  # a run that was just killed may take a moment to let go
-        try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.1)
-        except OSError as error:
-            return say(f"Cannot lock {folder} ({error.strerror}): make sure that no other run uses it.")
-    raise UsageError(f"--output_dir {folder} is in use by another run. Stop that one, or use another folder.")
+        say(f"{name}: {summarise_data(rows)}")
 
 
 def _named_checkpoint(args: RunFlags, folder: Path) -> Path:
@@ -240,4 +205,5 @@ def _finished_at(folder: Path) -> int | None:
 
 def _write_run_file(args: RunFlags, folder: Path) -> None:
     values = dataclasses.asdict(args) | {"output_dir": args.output_dir or str(folder)}
+    values["resume_edited"] = False  # or repeating the run from this file would let every later edit through
     write_atomically(folder / RUN_FILE, yaml.safe_dump(json.loads(json.dumps(values, default=str)), sort_keys=False))

@@ -13,7 +13,6 @@ from typing import Any, Literal, TypeVar
 
 import yaml
 
-from rawloop import recipes
 from rawloop.data.files import read_text
 from rawloop.errors import UsageError, say, suggest
 
@@ -21,6 +20,9 @@ T = TypeVar("T")
 Raw = str | list[str] | dict[str, Any] | None
 Entry = tuple[str, Raw, str]  # a name as written, its text, and where it stands
 
+# A wheel has the recipes inside the package, and a checkout has them beside it.
+_PACKAGE = Path(__file__).resolve().parents[1]
+RECIPES = (_PACKAGE if (_PACKAGE / "recipes" / "configs").is_dir() else _PACKAGE.parent) / "recipes"
 ALIASES = {
     "dataset_name": "data_path",
     "train_file": "data_path",
@@ -81,7 +83,7 @@ def flag(
 
 def presets() -> dict[str, Path]:
     """Return the YAML presets that come with rawloop, by name."""
-    return {path.stem: path for path in sorted(Path(recipes.__path__[0]).glob("configs/*.yaml"))}
+    return {path.stem: path for path in sorted(RECIPES.glob("configs/*.yaml"))}
 
 
 def parse_settings(settings_class: type[T], argv: Sequence[str] | None = None) -> T:

@@ -1,1 +1,1 @@
-"""Plain functions for one objective each: encoding, the summed loss and metrics. No loops."""
+"""Only for recipes copied from rawloop 0.1: their names, as thin adapters. Nothing else in rawloop imports this."""

@@ -1,1 +1,1 @@
-"""Small data sets that the recipes train on when given none. All are generated here."""
+"""For recipes copied from 0.1. The samples now live in `rawloop.samples`."""

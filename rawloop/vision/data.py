@@ -10,16 +10,16 @@ from typing import Any
 from tqdm import tqdm
 
 from rawloop.data.cache import Columns, Rows
-from rawloop.data.chat import Messages, as_messages, encode_chat, render_chat
 from rawloop.data.columns import Column, loosely
-from rawloop.data.images import read_image
 from rawloop.data.media import checked_rows, file_hash
 from rawloop.data.prepare import as_list, as_text, converted_rows, tokenizer_key
 from rawloop.data.records import Source, field_names
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import UsageError
 from rawloop.loss import IGNORE
-from rawloop.tasks.vision_flags import DatasetFlags
+from rawloop.text.chat import Messages, as_messages, encode_chat, render_chat
+from rawloop.vision.flags import DatasetFlags
+from rawloop.vision.images import read_image
 
 IMAGE_NAMES = ("image", "images", "image_name", "image_path", "file_name")
 QUESTION_NAMES = ("question", "prompt", "instruction")

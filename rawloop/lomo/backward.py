@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rawloop.distributed import any_rank, is_sharded, local_part, rank_and_world, sum_over_ranks
 from rawloop.errors import UsageError
-from rawloop.factors import Factors, factors_of
-from rawloop.lomo_rules import AdaLomo, Lomo
+from rawloop.lomo.factors import Factors, factors_of
+from rawloop.lomo.rules import AdaLomo, Lomo
 from rawloop.optim import sum_of_squares
 
 Gradient = Tensor | Factors

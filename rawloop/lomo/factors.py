@@ -4,7 +4,7 @@ A linear layer's gradient is `g.T @ x`, with one row of `g` and of `x` for each 
 with one-hot rows for `g`, which are kept as token numbers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -27,6 +27,11 @@ class Factors:
         self.expected_size = 0  # counted during the forward
         self.pairs: list[Pair] = []
         self.dense: Tensor | None = None
+
+    def offer(self, tokens: int) -> Callable[[Tensor, Tensor], Tensor | None] | None:
+        """For the loss over a vocabulary: return `receive` if the logits of so many tokens are worth keeping."""
+        self.expected_size += tokens * sum(self.weight.shape)
+        return self.receive if tokens < self.weight.shape[1] else None  # or they outweigh the gradient itself
 
     def receive(self, left: Tensor, right: Tensor) -> Tensor | None:
         """Take one use's share, and return what autograd should get instead."""
@@ -74,7 +79,7 @@ class Factors:
 
 
 def factors_of(weight: Tensor) -> Factors | None:
-    return getattr(weight, "_factors", None)
+    return getattr(weight, "gradient_factors", None)
 
 
 def _add_product(target: Tensor, pair: Pair, alpha: float) -> Tensor:
@@ -106,13 +111,13 @@ def skip_weight_gradients(model: nn.Module) -> Iterator[None]:
             if weight is not None and weight.requires_grad and weight.element_size() >= 4 and not is_sharded(weight):
                 layers.append(layer)
                 layer.forward = partial(_lookup if plain_lookup else _linear, layer)
-                weight._factors = Factors(weight)
+                weight.gradient_factors = Factors(weight)
     try:
         yield
     finally:
         for layer in layers:
             del layer.forward
-            vars(layer.weight).pop("_factors", None)
+            vars(layer.weight).pop("gradient_factors", None)
 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:

@@ -5,10 +5,10 @@ from typing import Any
 
 import transformers
 
-from rawloop.data.chat import PLAIN_IMAGE_TEMPLATE
 from rawloop.errors import say
 from rawloop.run.flags import RecipeFlags
-from rawloop.tasks.scratch_text import scratch_config, train_tokenizer
+from rawloop.text.chat import PLAIN_IMAGE_TEMPLATE
+from rawloop.text.scratch_text import scratch_config, train_tokenizer
 
 IMAGE_SIZE, PATCH_SIZE = 32, 8
 

@@ -3,22 +3,22 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 from rawloop.data.cache import Columns, Rows, cached_rows
-from rawloop.data.chat import as_messages
 from rawloop.data.columns import Column, loosely
 from rawloop.data.files import find_files, read_lines, suffix_of
-from rawloop.data.labels import as_label, class_number
-from rawloop.data.prepare import as_list, as_text, converted_rows, source_key
+from rawloop.data.prepare import as_list, as_number, as_text, converted_rows, source_key
 from rawloop.data.records import Source, field_names
 from rawloop.data.templates import fill, parse_filter, template_fields
 from rawloop.errors import UsageError
 from rawloop.run.flags import Flags, refuse_unused
 from rawloop.run.settings import flag
+from rawloop.text.chat import as_messages
+from rawloop.text.labels import as_label, class_number
 
 Layout = Literal["auto", "blocks", "text", "input_ids", "prompt_completion", "messages", "turns"]
 TEXT_NAMES = ("text", "content", "document")
@@ -28,6 +28,7 @@ PAIR_FORMATS = {
     ("prompt", "response"): ("{prompt}", "{response}"),
     ("instruction", "input", "output"): ("{instruction}\n{input}\n", "{output}"),
     ("instruction", "output"): ("{instruction}\n", "{output}"),
+    ("question", "answer"): ("{question}\n", "{answer}"),
 }
 PIECE_CHARS = 20_000
 
@@ -63,11 +64,15 @@ class LayoutFlags(Flags):
             refuse_unused(self, "unless a format holds {label}", "label_names")
 
 
-def read_examples(source: Source, args: LayoutFlags) -> tuple[str, Rows]:
-    """Return a source's layout, and its rows with one column, `example`."""
+def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()) -> tuple[str, Rows]:
+    """Return a source's layout, and its rows with the column `example` and a column for each field in `numbers`."""
     names = field_names(source)
     known = {loosely(name) for name in names}
     layout = _recognise(args, known)
+    if numbers and layout == "blocks":
+        raise UsageError(f"Texts are joined into blocks, which have no {numbers[0]}. Keep them apart: --layout text.")
+    if taken := set(numbers) & {"example", "input_ids", "labels", "targets"}:
+        raise UsageError(f"The field {min(taken)} cannot be kept, because rawloop makes a column of that name.")
     if _is_plain_text(source, args, layout, known):
         return "blocks", cached_rows(["plain text", source_key(source)], partial(_plain_pieces, source))
 
@@ -85,16 +90,18 @@ def read_examples(source: Source, args: LayoutFlags) -> tuple[str, Rows]:
     filter_field, passes = parse_filter(args.row_filter) if args.row_filter else (None, None)
     named_by = "text_format" if args.text_format else "prompt_format" if args.prompt_format else "layout"
     columns = {name: Column(named_by, name) for name in fields}
+    columns |= {name: Column("", usual=(name,)) for name in numbers if name not in columns}
     if filter_field:
         columns.setdefault(filter_field, Column("row_filter", filter_field))
 
-    def example(record: dict[str, Any], where: str) -> dict[str, str] | str:
+    def example(record: dict[str, Any], where: str) -> dict[str, Any] | str:
         if passes and filter_field and not passes(record[filter_field], where):
             return "left out by --row_filter"
         value = convert(record, where)
-        return {"example": json.dumps(value, ensure_ascii=False)} if value else "dropped for an empty text"
+        kept = {name: as_number(record[name], name, where) for name in numbers}
+        return {"example": json.dumps(value, ensure_ascii=False), **kept} if value else "dropped for an empty text"
 
-    key = [layout, {name: getattr(args, name) for name in LayoutFlags.__annotations__}]
+    key = [layout, numbers, {name: getattr(args, name) for name in LayoutFlags.__annotations__}]
     return layout, converted_rows(source, columns, example, key)
 
 
@@ -102,10 +109,12 @@ def _recognise(args: LayoutFlags, known: set[str]) -> str:
     if args.layout != "auto":
         return args.layout
     by_flags = {"prompt_completion": args.prompt_format, "turns": args.turn_markers, "text": args.text_format}
+    # A question and its answer beside a text are often just about that text, which is then what is trained.
+    pairs = [fields for fields in PAIR_FORMATS if "question" not in fields or not known & set(TEXT_NAMES)]
     by_fields = {
         "input_ids": "input_ids" in known,
         "messages": known & {"messages", "conversations"},
-        "prompt_completion": any(known.issuperset(fields) for fields in PAIR_FORMATS),
+        "prompt_completion": any(known.issuperset(fields) for fields in pairs),
     }
     return next((layout for layout, fits in [*by_flags.items(), *by_fields.items()] if fits), "blocks")
 

@@ -1,0 +1,119 @@
+"""Attention over a flat sequence, in which each token sees only its own row."""
+
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rawloop.dropout import is_quicker, quick_dropout
+
+# Neighbouring rows share one call, under a small mask, while they fit in this many tokens. A call for each short row
+# would cost more than the products that the mask wastes.
+CPU_GROUP_TOKENS, ACCELERATOR_GROUP_TOKENS = 128, 1024
+
+
+class FlatRows(Protocol):
+    lengths: list[int]
+    token_rows: Tensor
+    position_ids: Tensor
+
+
+class RowLayout:
+    """Says that row r of the queries attends to row r of the keys, and cuts both into groups of whole rows.
+
+    A row may have more keys than queries, as in cross-attention or after a prefix. Causality and windows go by
+    `position_ids`, so a row whose positions go on from a prefix sees all of that prefix.
+    """
+
+    def __init__(self, queries: FlatRows, keys: FlatRows) -> None:
+        self.query_rows, self.query_positions = queries.token_rows, queries.position_ids
+        self.key_rows, self.key_positions = keys.token_rows, keys.position_ids
+        limit = CPU_GROUP_TOKENS if self.query_rows.is_cpu else ACCELERATOR_GROUP_TOKENS
+        groups: list[tuple[int, int, int]] = []  # the queries, keys and rows in each
+        for query_count, key_count in zip(queries.lengths, keys.lengths, strict=True):
+            fits = groups and max(groups[-1][0] + query_count, groups[-1][1] + key_count) <= limit
+            before = groups.pop() if fits else (0, 0, 0)
+            groups.append((before[0] + query_count, before[1] + key_count, before[2] + 1))
+        self.query_counts, self.key_counts, self.row_counts = map(list, zip(*groups, strict=True))
+        self.masks: dict[tuple[bool, int | None, torch.dtype], list[Tensor | None]] = {}
+
+    def group_masks(self, causal: bool, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
+        """Return each group's additive mask, or None if it is one row that needs none. All layers share them."""
+        if (causal, window, dtype) not in self.masks:
+            queries = torch.stack([self.query_rows, self.query_positions]).split(self.query_counts, dim=1)
+            keys = torch.stack([self.key_rows, self.key_positions]).split(self.key_counts, dim=1)
+            self.masks[causal, window, dtype] = [
+                _mask(*group, causal, window, dtype) for group in zip(queries, keys, self.row_counts, strict=True)
+            ]
+        return self.masks[causal, window, dtype]
+
+
+def _mask(
+    queries: Tensor, keys: Tensor, rows: int, causal: bool, window: int | None, dtype: torch.dtype
+) -> Tensor | None:
+    if rows == 1 and (not causal or (queries.shape == keys.shape and keys.shape[1] <= (window or keys.shape[1]))):
+        return None
+    (query_rows, query_positions), (key_rows, key_positions) = queries[:, :, None], keys
+    visible = query_rows == key_rows
+    if causal:
+        visible &= key_positions <= query_positions
+    if causal and window:
+        visible &= key_positions > query_positions - window
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def attend_by_row(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: RowLayout,
+    *,
+    causal: bool,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    window: int | None = None,
+    softcap: float | None = None,
+    relative_bias: Tensor | None = None,
+) -> Tensor:
+    """Take `[1, heads, tokens, size]` tensors, and return the attention's output as `[1, tokens, heads, size]`.
+
+    Keys and values may have fewer heads than the queries. With `causal`, a token sees the last `window` tokens, itself
+    included. `relative_bias` is added to the scores; it depends only on distance, and covers the largest group.
+    """
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    by_formula = softcap is not None or is_quicker(query, dropout)
+    if key.shape[1] != query.shape[1] and (by_formula or not query.is_cpu):
+        # CUDA's kernel for masks and for fp32 takes no grouped heads, and its stand-in holds all the scores.
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+
+    def split(tensor: Tensor, counts: list[int]) -> list[Tensor]:
+        # Splitting with tokens first gives gradients the memory order that the projections need.
+        return [part.transpose(1, 2) for part in tensor.transpose(1, 2).split(counts, dim=1)]
+
+    outputs = []
+    groups = split(query, layout.query_counts), split(key, layout.key_counts), split(value, layout.key_counts)
+    for q, k, v, mask in zip(*groups, layout.group_masks(causal, window, dtype), strict=True):
+        if mask is None and causal and (by_formula or relative_bias is not None):
+            mask = torch.full((q.shape[2], k.shape[2]), -torch.inf, dtype=dtype, device=q.device).triu(1)
+        if relative_bias is not None:
+            mask = relative_bias[..., : q.shape[2], : k.shape[2]] + (0 if mask is None else mask)
+        if by_formula:
+            output = _by_formula(q, k, v, mask, scale or q.shape[-1] ** -0.5, dropout, softcap)
+        else:
+            is_causal, grouped = causal and mask is None, q.shape[1] != k.shape[1]
+            output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=grouped)
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def _by_formula(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float, softcap: float | None
+) -> Tensor:
+    """torch's fused kernels cannot cap the scores, and on a CPU they have no dropout."""
+    scores = (q * scale) @ k.transpose(2, 3)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    weights = (scores if mask is None else scores + mask).softmax(-1, torch.promote_types(q.dtype, torch.float32))
+    return quick_dropout(weights.to(v.dtype), dropout) @ v

@@ -1,0 +1,111 @@
+"""A micro-batch as one flat sequence: its rows end to end, with no padding."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rawloop.attention import RowLayout
+from rawloop.errors import UsageError
+
+IGNORE = -100  # the label of a token that is not trained
+T = TypeVar("T")
+
+
+@dataclass
+class Packed:
+    """Rows end to end. A target is what the model must predict at one position: the next token, or a class."""
+
+    rows: list[int]  # their numbers in the data; empty for a filler
+    lengths: list[int]  # the tokens in each
+    # One entry for each token:
+    input_ids: Tensor
+    position_ids: Tensor  # they start again from 0 in each row
+    token_rows: Tensor  # the token's row, as an index into `rows`
+    # One entry for each target:
+    targets: Tensor
+    target_positions: Tensor  # where in `input_ids` it is predicted
+    target_rows: Tensor  # its row, as an index into `rows`
+    # Only for some models:
+    source: "Packed | None" = None  # what the encoder of an encoder-decoder reads
+    token_type_ids: Tensor | None = None
+    padded_inputs: dict[str, Any] = field(default_factory=dict)  # a processor's output, given to the model as it is
+
+    def to(self, device: torch.device | str) -> "Packed":
+        device = torch.device(device)
+        return replace(self, **{part.name: to_device(getattr(self, part.name), device) for part in fields(self)})
+
+    @cached_property
+    def layout(self) -> RowLayout:
+        """Which tokens may attend to which."""
+        return RowLayout(self, self)
+
+    def padded_index(self) -> Tensor:
+        """Return where each token would be in a padded `[rows, longest row]` tensor that is then flattened."""
+        return self.token_rows * max(self.lengths) + self.position_ids
+
+    def pad(self, values: Tensor, fill: int = 0) -> Tensor:
+        """Turn `[tokens, ...]` into `[rows, longest row, ...]`, with `fill` after the end of each row."""
+        shape = len(self.lengths), max(self.lengths), *values.shape[1:]
+        return values.new_full(shape, fill).flatten(0, 1).index_copy(0, self.padded_index(), values).view(shape)
+
+
+def pack(data: Any, rows: Sequence[int]) -> Packed:
+    """Return these rows, laid out so that each position predicts the next token.
+
+    `data["input_ids"][row]` is a row's tokens, and `data["labels"][row]` is the same with -100 for each token that is
+    not trained. Given no rows, it returns a filler: one token and no target, for a rank that has nothing else to run.
+    """
+    inputs, targets = [], []
+    for row in rows:
+        tokens, labels = data["input_ids"][row], np.asarray(data["labels"][row])
+        if len(tokens) != len(labels) or not len(tokens):
+            raise UsageError(f"Row {row} has {len(tokens)} input_ids and {len(labels)} labels. It needs one of each.")
+        # Nothing is predicted from a row's last trained token or from what follows it, so those are left out.
+        end = int(np.flatnonzero(labels != IGNORE).max(initial=1))
+        inputs.append(tokens[:end])
+        targets.append(labels[1 : end + 1])
+    return pack_aligned(inputs, targets, rows)
+
+
+def pack_aligned(inputs: Sequence[Any], targets: Sequence[Any], rows: Sequence[int]) -> Packed:
+    """As `pack`, but `targets[r][t]` is predicted at `inputs[r][t]`. A row's targets may end before its inputs do."""
+    lengths = [len(tokens) for tokens in inputs] or [1]
+    starts = np.cumsum([0, *lengths])
+    input_ids, labels = np.zeros(starts[-1], np.int64), np.full(starts[-1], IGNORE)
+    for start, tokens, wanted in zip(starts[: len(inputs)], inputs, targets, strict=True):
+        input_ids[start : start + len(tokens)], labels[start : start + len(wanted)] = tokens, wanted
+    token_rows = np.repeat(np.arange(len(lengths)), lengths)
+    scored = np.flatnonzero(labels != IGNORE)  # found on the host, which would otherwise wait for the device
+    return Packed(
+        rows=list(rows),
+        lengths=lengths,
+        input_ids=torch.from_numpy(input_ids),
+        position_ids=torch.from_numpy(np.arange(starts[-1]) - starts[token_rows]),
+        token_rows=torch.from_numpy(token_rows),
+        targets=torch.from_numpy(labels[scored]),
+        target_positions=torch.from_numpy(scored),
+        target_rows=torch.from_numpy(token_rows[scored]),
+    )
+
+
+def sum_by_row(values: Tensor, batch: Packed) -> Tensor:
+    """Add up `[targets, ...]` within each row, and return `[rows, ...]`."""
+    return values.new_zeros(len(batch.rows), *values.shape[1:]).index_add(0, batch.target_rows, values)
+
+
+def to_device(batch: T, device: torch.device) -> T:
+    """Move a tensor, a `Packed` or a dict of them; to a GPU, without waiting for the copy. All else stays as it is."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Tensor) and device.type == "cuda" and value.is_cpu:
+            return value.contiguous().pin_memory().to(device, non_blocking=True)
+        return value.to(device) if isinstance(value, Tensor | Packed) else value
+
+    return (
+        move(batch) if not isinstance(batch, Mapping) else cast(T, {name: move(item) for name, item in batch.items()})
+    )

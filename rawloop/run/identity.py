@@ -1,0 +1,194 @@
+"""What makes a run the same run: its settings, its data and its script's code. They also name its default folder."""
+
+import ast
+import dataclasses
+import glob
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from torch import Tensor
+
+from rawloop.checkpoint import refuse_changes
+from rawloop.data.cache import short_hash
+from rawloop.distributed import on_rank_zero
+from rawloop.errors import UsageError, say
+from rawloop.folders import find_checkpoint, list_checkpoints, read_manifest
+from rawloop.run.lock import EXPORT, RUN_FILE, lock_folder
+from rawloop.run.settings import RECIPES
+from rawloop.version import __version__
+
+
+def claim_folder(args: Any, script: str, data: Any) -> tuple[Path, dict[str, Any]]:
+    """Return the run's folder, locked, and the `settings` to save in its checkpoints. Every rank must call it.
+
+    `args` is any dataclass with an `output_dir` and a `resume_edited`. A folder that holds a run with other settings,
+    other `data` or another `script` is refused. `plan_run` does all this too.
+    """
+
+    def claim() -> tuple[Path, dict[str, Any]]:
+        settings = identify(args, script, data_path=data)
+        folder = choose_folder(args, script, settings, take_edited=args.resume_edited)
+        lock_folder(folder)
+        if checkpoint := find_checkpoint(folder):
+            refuse_other_run(checkpoint, args, settings)
+            say(f"Resuming from {checkpoint}")
+        say(f"train: {summarise_data(data)}")
+        return folder, settings
+
+    return on_rank_zero(claim)
+
+
+def identify(args: Any, script: str, **data: Any) -> dict[str, Any]:
+    """Return all that may not change when the run resumes. Data is compared by content, so it may move."""
+    fixed = {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.metadata.get("fixed")}
+    contents = {name: _describe_data(rows) for name, rows in data.items()}
+    return fixed | _plain_fields(args) | contents | {"script": _describe_script(Path(script))}
+
+
+def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edited: bool, batch: int = 0) -> Path:
+    """Return `output_dir`; by default, the folder of this very run if it has begun, and otherwise a new one."""
+    if args.output_dir:
+        return Path(args.output_dir).expanduser()
+    # Defaults are left out of the hash, so that a flag added later does not move existing runs. So are the ranks.
+    own = _plain_fields(args) | {"script": settings["script"]}
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    chosen = {name: value for name, value in settings.items() if name not in own and value != defaults.get(name)}
+    name = re.sub(r"[^\w.-]+", "_", getattr(args, "run_name", None) or "")[:60]
+    base = Path("runs") / "-".join(filter(None, [Path(script).stem, name, short_hash([chosen, batch])[:8]]))
+
+    # Runs of edited scripts stand beside it, with a second hash.
+    newest = [_newest_saved(folder) for folder in base.parent.glob(f"{glob.escape(base.name)}*")]
+    saved = sorted(filter(None, newest), key=lambda path: -path.stat().st_mtime)
+    alike = [
+        path for path in saved if all(_saved_settings(path).get(k, v) == v for k, v in _plain_fields(args).items())
+    ]
+    same = [path for path in alike if not _is_edited(path, settings["script"])]
+    if same or (alike and take_edited):
+        return (same or alike)[0].parent
+    if alike:
+        say(
+            f"{Path(script).name} has been edited, so this is a new run. To continue the old one with the edited "
+            f"script instead, add: --output_dir {shlex.quote(str(alike[0].parent))} --resume_edited"
+        )
+    is_first = not saved and not _plain_fields(args) and (settings["script"] or {}).get("shipped_as")
+    return base if is_first else base.with_name(f"{base.name}-{short_hash(own)[:6]}")
+
+
+def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> None:
+    """Raise an error unless these settings and this script continue the checkpoint or the model in `saved`."""
+    before = _saved_settings(saved)
+    refuse_changes(saved, before, {name: value for name, value in settings.items() if name != "script"})
+    version = (read_manifest(saved) or {}).get("version", "0.1.0")
+    if not _is_edited(saved, settings["script"]):
+        if version != __version__:
+            unknown = "" if before.get("script") else " It has no record of its script, so an edit would go unnoticed."
+            say(f"{saved} was saved by rawloop {version}, and this is {__version__}.{unknown}")
+    elif args.resume_edited:
+        say(f"The script has been edited since {saved} was saved. Going on with the edited one, as asked.")
+    else:
+        raise UsageError(
+            f"The script's code has been edited since {saved} was saved. Add --resume_edited to continue that run "
+            "with the edited script, or use another --output_dir for a new run."
+        )
+
+
+def summarise_data(rows: Any) -> str:
+    if hasattr(rows, "summary"):
+        return rows.summary()
+    return f"{len(rows):,} rows" + ("" if _digest(rows) else "; on resuming, only their number can be compared")
+
+
+def _describe_data(rows: Any) -> str | None:
+    if rows is None:
+        return None
+    digest = _digest(rows)
+    return f"{len(rows)} rows" + (f", whose text and tokens hash to {digest[:12]}" if digest else "")
+
+
+def _digest(rows: Any) -> str | None:
+    """A dataset that loads its items on demand is not read here: that may take hours, and may draw random numbers."""
+    if hasattr(rows, "digest"):
+        return rows.digest
+    if isinstance(rows, list | tuple | np.ndarray | Tensor):
+        return short_hash([short_hash(_comparable(row)) for row in rows])
+    return None
+
+
+def _comparable(value: Any) -> Any:
+    """Return the value as JSON data that is the same in every process."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, set | frozenset):
+            return sorted(item, key=str)
+        if isinstance(item, Mapping):
+            return dict(item)
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            return dataclasses.asdict(item)
+        return item.tolist() if isinstance(item, Tensor | np.ndarray | np.generic) else str(item)
+
+    return json.loads(re.sub(r" at 0x[0-9a-fA-F]+>", ">", json.dumps(value, default=plain)))
+
+
+def _plain_fields(args: Any) -> dict[str, Any]:
+    """Return the fields declared without `flag`. One that only gives a flag a new default follows that flag."""
+    declared: dict[str, bool] = {}
+    for kind in reversed(type(args).__mro__):
+        for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+            declared[field.name] = field.metadata.get("fixed", declared.get(field.name, True))
+    plain = [field.name for field in dataclasses.fields(args) if "fixed" not in field.metadata]
+    where = ("output_dir", "resume_edited", "data_path", "eval_data_path")
+    return {name: _comparable(getattr(args, name)) for name in plain if declared[name] and name not in where}
+
+
+def _newest_saved(folder: Path) -> Path | None:
+    return next(filter(read_manifest, [*list_checkpoints(folder).values(), folder / EXPORT]), None)
+
+
+def _saved_settings(saved: Path) -> dict[str, Any]:
+    manifest = read_manifest(saved) or {}
+    settings = manifest.get("settings") or {}
+    run_file = saved.with_name(RUN_FILE)
+    if "version" in manifest or not run_file.is_file():
+        return settings
+    try:  # 0.1 kept plain fields only here
+        return _comparable(dict(yaml.safe_load(run_file.read_bytes()))) | settings
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise UsageError(f"{run_file} is damaged. Mend it, or delete it: the run writes it again.") from None
+
+
+def _is_edited(saved: Path, script: Mapping[str, Any] | None) -> bool:
+    before = ((read_manifest(saved) or {}).get("settings") or {}).get("script")
+    if not before or not script or before["code"] == script["code"]:
+        return False
+    # Going from one of rawloop's own recipes to another, as an upgrade does, is no edit. Changing one in place is.
+    return not (before["shipped_as"] and script["shipped_as"] and before["shipped_as"] != script["shipped_as"])
+
+
+def _describe_script(path: Path) -> dict[str, Any] | None:
+    if (code := _code_hash(path)) is None:
+        return None
+    is_shipped = code == _code_hash(RECIPES / path.name)
+    return {"code": code, "shipped_as": f"{path.name} of rawloop {__version__}" if is_shipped else None}
+
+
+def _code_hash(path: Path) -> str | None:
+    """Return a hash that ignores comments, docstrings and layout; None if there is no such script, as in a notebook."""
+
+    def shape(node: Any) -> Any:
+        if isinstance(node, list):
+            return [shape(item) for item in node if not (type(item) is ast.Expr and type(item.value) is ast.Constant)]
+        if not isinstance(node, ast.AST):
+            return ascii(node)
+        # Empty fields are left out because each version of Python adds some.
+        return [type(node).__name__, {name: shape(v) for name, v in ast.iter_fields(node) if v not in (None, [])}]
+
+    try:
+        return short_hash(shape(ast.parse(path.read_bytes()))) if path.is_file() else None
+    except SyntaxError:
+        raise UsageError(f"{path} has changed since it was started, and is not valid Python now.") from None

@@ -1,0 +1,21 @@
+"""Stock transformers models up to their head, and the rows, decoding and metrics of the text recipes."""
+
+from rawloop.text.decoder import continue_prompts, load_decoder, prompt_tokens
+from rawloop.text.forward import hidden_states, label_logits
+from rawloop.text.labelling import labels_of, pack_labelled
+from rawloop.text.probes import output_head, use_row_attention
+from rawloop.text.sampling import sample_replies, sample_steered
+
+__all__ = [
+    "continue_prompts",
+    "hidden_states",
+    "label_logits",
+    "labels_of",
+    "load_decoder",
+    "output_head",
+    "pack_labelled",
+    "prompt_tokens",
+    "sample_replies",
+    "sample_steered",
+    "use_row_attention",
+]

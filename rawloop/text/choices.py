@@ -1,0 +1,116 @@
+"""Multiple choice for a language model: train on the right answer, and evaluate by ranking all of them."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rawloop.data.cache import Columns, Rows, cached_rows
+from rawloop.data.columns import Column, loosely
+from rawloop.data.prepare import as_list, as_text, converted_rows
+from rawloop.data.records import Source, field_names
+from rawloop.data.templates import fill, template_fields
+from rawloop.errors import UsageError
+from rawloop.run.flags import refuse_unused
+from rawloop.run.settings import flag
+from rawloop.text.labels import as_label
+from rawloop.text.lm_data import LanguageDataFlags, tokenize
+from rawloop.text.lm_layouts import LayoutFlags, read_examples
+
+
+@dataclass
+class ChoiceFlags(LayoutFlags):
+    question_format: str | None = flag(
+        None, "Multiple choice: what precedes the answer. By default {prompt}.", fixed=True
+    )
+    question_replacements: tuple[str, ...] = flag((), "Edits to that text, each 'old=>new'.", fixed=True, commas=False)
+    choice_formats: tuple[str, ...] = flag(
+        (), "The answers in label order, such as '{choice1}'.", fixed=True, commas=False
+    )
+    choices_column: str | None = flag(None, "Or a column that lists them. By default choices.")
+    label_column: str | None = flag(None, "The right answer: its number from 0, its text, or a list of right texts.")
+    length_normalization: bool = flag(False, "Rank answers by likelihood per token, not in total.", fixed=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.choice_formats:
+            refuse_unused(self, "beside --choice_formats", "choices_column")
+        if not all("=>" in edit for edit in self.question_replacements):
+            raise UsageError("--question_replacements: write each as 'old=>new'.")
+
+
+def read_choices_or_examples(source: Source, args: ChoiceFlags) -> tuple[str, Rows]:
+    """As `read_examples`. Multiple-choice rows get the right one as `example`, all `candidates`, and its `answer`."""
+    if not (args.choice_formats or args.choices_column or "choices" in map(loosely, field_names(source))):
+        refuse_unused(args, "without --choice_formats or --choices_column", *ChoiceFlags.__annotations__)
+        return read_examples(source, args)
+    refuse_unused(args, "on multiple-choice rows", *LayoutFlags.__annotations__)
+    question_format = args.question_format or "{prompt}"
+    fields = [name for text in (question_format, *args.choice_formats) for name in template_fields(text)]
+    columns = {f"{{{name}}}": Column("question_format", name) for name in fields}
+    columns["label"] = Column("label_column", args.label_column, ("label", "answer"))
+    if not args.choice_formats:
+        columns["choices"] = Column("choices_column", args.choices_column, ("choices",))
+
+    def convert(record: dict[str, Any], where: str) -> dict[str, Any]:
+        texts = {name: as_text(record[f"{{{name}}}"], name, where) for name in fields}
+        question = fill(question_format, texts)
+        for edit in args.question_replacements:
+            question = question.replace(*edit.replace("\\n", "\n").split("=>", 1))  # type: ignore[arg-type]
+        choices = [fill(text, texts) for text in args.choice_formats]
+        choices = choices or [as_text(item, "choice", where) for item in as_list(record["choices"], "choices", where)]
+        choices, answer = _find_answer(record["label"], choices, where)
+        # The space belongs to the answer's first token, as it does in running text.
+        question, space = question.rstrip(" "), "" if question.endswith("\n") else " "
+        candidates = [[[question, False, False], [space + choice, True, True]] for choice in choices]
+        return {"example": json.dumps(candidates[answer]), "candidates": json.dumps(candidates), "answer": [answer]}
+
+    key = ["choices", question_format, args.question_replacements, args.choice_formats]
+    return "choices", converted_rows(source, columns, convert, key)
+
+
+def _find_answer(label: Any, choices: list[str], where: str) -> tuple[list[str], int]:
+    if isinstance(label, list) and label:  # several are right: the first stands for them, and the others are no rivals
+        right = [as_text(item, "answer", where) for item in label]
+        choices = list(dict.fromkeys([*(choice for choice in choices if choice not in right[1:]), right[0]]))
+        return choices, choices.index(right[0])
+    text = as_label(label, where)
+    number = {"false": "0", "true": "1"}.get(text, text)
+    if number.isdecimal() and int(number) < len(choices):
+        return choices, int(number)
+    if text not in choices:
+        raise UsageError(f"{where}: the label {text!r} is neither one of the {len(choices)} choices nor its number.")
+    return choices, choices.index(text)
+
+
+def candidate_rows(questions: Rows | None, args: LanguageDataFlags, tokenizer: Any, config: Any) -> Rows | None:
+    """Return one row of tokens for each answer of each question, in order; None if they are not multiple choice."""
+    if questions is None or "candidates" not in questions.columns:
+        return None
+
+    def produce(counts: Counter[str]) -> Iterator[Columns]:
+        for candidates in questions["candidates"]:
+            yield {"example": [json.dumps(candidate) for candidate in json.loads(candidates)]}
+
+    examples = cached_rows(["candidates", questions.digest], produce)
+    return tokenize("choices", examples, args, tokenizer, config, add_bos=args.add_bos, add_eos=args.add_eos)
+
+
+def score(
+    questions: Rows, sums: Sequence[float], counts: Sequence[int], *, per_token: bool
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Return the metrics and predictions, given each candidate's summed loss and number of targets."""
+    predictions, right_rows, start = [], [], 0
+    for candidates, answer in zip(
+        map(json.loads, questions["candidates"]), questions["answer"].scalars().tolist(), strict=True
+    ):
+        losses = [sums[row] / (counts[row] if per_token else 1) for row in range(start, start + len(candidates))]
+        texts = {"question": candidates[0][0][0], "choices": [candidate[1][0].strip() for candidate in candidates]}
+        predictions.append(texts | {"losses": losses, "label": answer, "prediction": losses.index(min(losses))})
+        right_rows.append(start + answer)
+        start += len(candidates)
+    return {
+        "eval_loss": sum(sums[row] for row in right_rows) / sum(counts[row] for row in right_rows),
+        "eval_accuracy": sum(row["label"] == row["prediction"] for row in predictions) / len(predictions),
+    }, predictions

@@ -1,0 +1,80 @@
+"""Rows and metrics for DIRECTOR (Arora et al., 2022), whose second head rates each next token for class 1."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from rawloop.data.cache import Rows
+from rawloop.data.columns import Column
+from rawloop.data.prepare import as_text, converted_rows, hold_out, spread
+from rawloop.data.records import Source
+from rawloop.run.flags import SampleFlags, TrainingFlags, data_sources
+from rawloop.run.models import load_named, positions_of
+from rawloop.run.settings import flag
+from rawloop.samples import reviews
+from rawloop.text.labels import as_label, class_number
+from rawloop.text.lm_data import tokenize
+from rawloop.text.scratch_text import config_and_tokenizer
+
+TERMS = ("lm_loss", "class_loss", "norm_loss")
+METRICS = [f"eval_{name}" for name in ("loss", *TERMS)]
+
+
+@dataclass
+class DirectorFlags(SampleFlags, TrainingFlags):
+    text_column: str | None = flag(None, "A name, a dotted name or a number counted from 0. By default text.")
+    label_column: str | None = flag(None, "The class, 0 or 1. By default label or class.")
+    label_names: tuple[str, ...] = flag((), "The two classes in order, if the data has names.", fixed=True)
+    director_gamma_train: float = flag(0.2, "The weight of the class loss.", fixed=True, low=0)
+    director_frozen: bool = flag(False, "Train only the new head.", fixed=True)
+    director_gamma_generate: float = flag(5.0, "How hard the logged samples are steered.", low=0)
+    director_eval_classifier: str | None = flag(None, "A classifier that gives each sample's probability of class 1.")
+
+
+def load_data(args: DirectorFlags) -> tuple[Any, Any, Any, Any]:
+    """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
+    splits = [_read(source, args) if source else None for source in data_sources(args, sample=reviews.numbered_texts)]
+    examples = spread(next(filter(None, splits)), 100_000)["example"]
+    config, tokenizer = config_and_tokenizer(args, (json.loads(row)[0][0] for row in examples), decoder=True)
+    train, valid = (split and tokenize("text", split, args, tokenizer, config) for split in splits)
+    if train and valid is None:
+        train, valid = hold_out(train, args.eval_fraction)
+    return train, valid, tokenizer, config
+
+
+def _read(source: Source, args: DirectorFlags) -> Rows:
+    def convert(record: dict[str, Any], where: str) -> dict[str, Any] | str:
+        text, label = as_text(record["text"], "text", where), as_label(record["label"], where)
+        if not text or not label:
+            return "dropped for an empty text or label"
+        number = class_number(label, args.label_names or ("0", "1"), where)
+        return {"example": json.dumps([[text, True, True]], ensure_ascii=False), "class": [number]}
+
+    columns = {"text": Column("text_column", args.text_column, ("text", "document", "sentence"))}
+    columns["label"] = Column("label_column", args.label_column, ("label", "class"))
+    return converted_rows(source, columns, convert, ["director", args.label_names])
+
+
+def load_judge(name: str) -> Callable[[str], float]:
+    """Return a function that gives a text's probability of class 1 under the named classifier, on the CPU."""
+    model = load_named(AutoModelForSequenceClassification, name, "director_eval_classifier")
+    tokenizer = load_named(AutoTokenizer, name, "director_eval_classifier")
+
+    def judge(text: str) -> float:
+        inputs = tokenizer(text or " ", truncation=True, max_length=positions_of(model.config), return_tensors="pt")
+        return float(model(**inputs).logits.softmax(-1)[0, 1])
+
+    return judge
+
+
+def score(sums: list[list[float]], counts: list[int]) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Return the metrics and each row's own terms, given each row's targets and its summed loss and `TERMS`."""
+    totals = np.array(sums)
+    return dict(zip(METRICS, (totals.sum(0) / sum(counts)).tolist(), strict=True)), [
+        {"row": row, "targets": count, **dict(zip(TERMS, (totals[row, 1:] / count).tolist(), strict=True))}
+        for row, count in enumerate(counts)
+    ]

@@ -1,0 +1,140 @@
+"""Run a stock transformers model on a `Packed` batch: flat if `use_row_attention` allowed that, else padded."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rawloop.attention import RowLayout
+from rawloop.errors import UsageError
+from rawloop.packing import Packed
+from rawloop.text.row_attention import flat_arguments, flat_inputs, is_flat
+
+# For each family of encoders, the module that holds all its layers.
+LAYER_STACKS = dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert", "electra"], "encoder")
+LAYER_STACKS["distilbert"] = "transformer"
+
+
+def hidden_states(model: Any, batch: Packed) -> Tensor:
+    """Return what a language model's output layer reads at each of the batch's targets, as `[targets, width]`.
+
+    Call it inside the forward of the module that DDP or FSDP wraps. No logits are computed.
+    """
+    seen: list[Tensor] = []
+
+    def take_input(layer: Any, inputs: tuple[Tensor]) -> Tensor:
+        # Taking it here, and not from the body's output, keeps any scaling that the model does in between.
+        seen.append(inputs[0])
+        # The layer is left with no rows to multiply. Autocast would still copy its weight.
+        stack.enter_context(torch.autocast(inputs[0].device.type, enabled=False))
+        return inputs[0].detach()[..., :0, :].to(layer.weight.dtype)
+
+    with ExitStack() as stack:
+        stack.enter_context(output_layer(model).register_forward_pre_hook(take_input))
+        run_language_model(model, batch)
+    flat = is_flat(model) and not batch.padded_inputs
+    places = batch.target_positions if flat else batch.padded_index()[batch.target_positions]
+    return seen[0].flatten(0, -2).index_select(0, places)
+
+
+def output_layer(model: Any) -> Any:
+    if (layer := model.get_output_embeddings()) is None:
+        raise UsageError(f"{type(model).__name__} has no output layer over a vocabulary.")
+    return layer
+
+
+def run_language_model(model: Any, batch: Packed) -> Tensor:
+    """Return the model's own logits, at every position of a flat or a padded batch."""
+    if batch.padded_inputs:
+        return model(**batch.padded_inputs, use_cache=False).logits
+    if batch.source is not None:
+        return _run_encoder_decoder(model, batch.source, batch)
+    # Padding that follows a causal row is never seen, so it needs no mask.
+    inputs = flat_inputs(batch) if is_flat(model) else {"input_ids": batch.pad(batch.input_ids)}
+    return model(**inputs, use_cache=False).logits
+
+
+def _run_encoder_decoder(model: Any, source: Packed, target: Packed) -> Tensor:
+    if not is_flat(model):
+        inputs = _padded_with_mask(source, model.config.pad_token_id)
+        return model(**inputs, decoder_input_ids=target.pad(target.input_ids), use_cache=False).logits
+
+    def restart_positions(positions: Tensor, table: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return args, kwargs | {"position_ids": positions}
+
+    encoder = model.get_encoder()
+    with ExitStack() as hooks:
+        for stack, rows in ((encoder, source), (model.get_decoder(), target)):
+            if hasattr(stack, "embed_positions"):  # the stock forward takes no positions; T5's are relative
+                hook = partial(restart_positions, rows.position_ids)
+                hooks.enter_context(stack.embed_positions.register_forward_pre_hook(hook, with_kwargs=True))
+        encoded = encoder(input_ids=source.input_ids[None], **flat_arguments(source.layout))
+        arguments = flat_arguments(target.layout) | {"cross_layout": RowLayout(target, source), "use_cache": False}
+        decoding = {"decoder_input_ids": target.input_ids[None], "decoder_attention_mask": arguments["attention_mask"]}
+        return model(encoder_outputs=encoded, **decoding, **arguments).logits
+
+
+def label_logits(model: Any, batch: Packed) -> Tensor:
+    """Return a classifier's or a tagger's logits at each of the batch's targets, as `[targets, classes]` in fp32.
+
+    Call it inside the forward of the module that DDP or FSDP wraps.
+    """
+    inputs: dict[str, Any] = _padded_with_mask(batch, model.config.pad_token_id)
+    if getattr(model.config, "use_cache", False):
+        inputs["use_cache"] = False
+    with ExitStack() as stack:
+        stack.enter_context(_gradient_by_rows(model.get_input_embeddings()))
+        if is_flat(model):
+            del inputs["attention_mask"]
+            stack.enter_context(_body_on_flat_rows(model, batch))
+        logits = model(**inputs).logits.float()
+    places = batch.target_rows if logits.ndim == 2 else batch.padded_index()[batch.target_positions]
+    return logits.flatten(0, -2).index_select(0, places)
+
+
+def _padded_with_mask(batch: Packed, pad_id: int | None) -> dict[str, Tensor]:
+    inputs = {"input_ids": batch.pad(batch.input_ids, pad_id or 0)}
+    if batch.token_type_ids is not None:
+        inputs["token_type_ids"] = batch.pad(batch.token_type_ids)
+    return inputs | {"attention_mask": batch.pad(torch.ones_like(batch.input_ids))}
+
+
+@contextmanager
+def _body_on_flat_rows(model: Any, batch: Packed) -> Iterator[None]:
+    """Only the costly middle of the model gets the flat sequence. Its pooling and its head expect padded rows."""
+    layers = LAYER_STACKS.get(model.config.model_type)
+
+    def flatten(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if layers is None:
+            return (), kwargs | flat_inputs(batch)
+        hidden = (args[0] if args else kwargs["hidden_states"]).flatten(0, 1).index_select(0, batch.padded_index())
+        return (), kwargs | {"hidden_states": hidden[None], **flat_arguments(batch.layout)}
+
+    def pad_again(module: nn.Module, args: Any, output: Any) -> None:
+        output.last_hidden_state = batch.pad(output.last_hidden_state[0])
+
+    body = getattr(model.base_model, layers) if layers else model.base_model
+    with body.register_forward_pre_hook(flatten, with_kwargs=True), body.register_forward_hook(pad_again):
+        yield
+
+
+@contextmanager
+def _gradient_by_rows(lookup: Any) -> Iterator[None]:
+    """On a CPU, add just the rows used to the embedding's gradient, instead of a whole new vocabulary matrix.
+
+    It pays most if the loop keeps that gradient's memory, with `zero_grad(set_to_none=False)`.
+    """
+    trained_on_cpu = type(lookup) is nn.Embedding and lookup.weight.is_cpu and lookup.weight.requires_grad
+    if not (trained_on_cpu and lookup.training):
+        yield
+        return
+    if lookup.weight.grad is None:
+        lookup.weight.grad = torch.zeros_like(lookup.weight)  # added to this, a sparse gradient ends up dense
+    was_sparse, lookup.sparse = lookup.sparse, True
+    try:
+        yield
+    finally:
+        lookup.sparse = was_sparse

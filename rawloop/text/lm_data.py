@@ -1,0 +1,222 @@
+"""Language-model examples to rows of `input_ids`, `labels` (-100 where untrained) and a count of `targets`."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from rawloop.data.cache import Columns, Ragged, Rows, short_hash
+from rawloop.data.files import read_text
+from rawloop.data.prepare import drop_rows, hold_out, spread, token_rows
+from rawloop.errors import UsageError, say
+from rawloop.loss import IGNORE
+from rawloop.run.flags import RecipeFlags, data_sources, refuse_unused
+from rawloop.run.models import length_limit
+from rawloop.run.settings import flag
+from rawloop.samples import reviews
+from rawloop.text.chat import PLAIN_TEMPLATE, encode_chat, end_of_turn
+from rawloop.text.lm_layouts import LayoutFlags, read_examples
+from rawloop.text.scratch_text import config_and_tokenizer
+
+DEFAULT_MAX_LENGTH, DEFAULT_SCRATCH_MAX_LENGTH = 1024, 256
+METRICS = ["eval_loss", "eval_perplexity"]
+
+
+@dataclass
+class LanguageDataFlags(LayoutFlags, RecipeFlags):
+    add_bos: bool | None = flag(None, "Start each row with BOS. By default as the tokenizer does.", fixed=True)
+    add_eos: bool = flag(True, "End each text, completion or reply with EOS, so that the model stops.", fixed=True)
+    truncate: Literal["end", "prompt", "start"] = flag(
+        "end", "What a long row loses: its end, its prompt's end, or its start.", fixed=True
+    )
+    chat_template: str | None = flag(None, "A Jinja file to use instead of the tokenizer's template.")
+
+
+def load_data(
+    args: LanguageDataFlags,
+    read: Callable[..., tuple[str, Rows]] = read_examples,
+    sources: Any = None,
+    *,
+    numbers: Sequence[str] = (),
+) -> tuple[Any, Any, Any, Any]:
+    """Return the training and evaluation rows (either may be None), the tokenizer and the model's config.
+
+    Each field named in `numbers` is kept as a column of floats. `sources` replaces the two that the flags name.
+    """
+    read = partial(read, numbers=numbers) if numbers else read
+    sources = sources or data_sources(args, sample=reviews.prompts_and_completions)
+    splits = [read(source, args) if source else None for source in sources]
+    layouts = {split[0] for split in splits if split}
+    config, tokenizer = config_and_tokenizer(args, _texts(next(filter(None, splits))[1]), decoder=True)
+    if args.model_name_or_path is None and "input_ids" in layouts:
+        raise UsageError("Rows of input_ids need --model_name_or_path: a new tokenizer would not know their numbers.")
+    if "prompt_completion" not in layouts:
+        refuse_unused(args, "unless rows have a prompt and a completion", "truncate")
+    if layouts <= {"messages", "input_ids"}:
+        refuse_unused(args, "on chats or input_ids", "add_bos", "add_eos")
+    if "messages" in layouts:
+        _set_chat_template(args, tokenizer, config)
+    else:
+        refuse_unused(args, "unless rows are chats", "chat_template")
+
+    framing: dict[str, Any] = {"add_bos": args.add_bos, "add_eos": args.add_eos, "truncate": args.truncate}
+    train, valid = (split and tokenize(*split, args, tokenizer, config, **framing) for split in splits)
+    if train and valid is None:
+        train, valid = hold_out(train, args.eval_fraction)
+    return train, valid, tokenizer, config
+
+
+def load_rows(data_path: str | None, model_name_or_path: str | None, **settings: Any) -> tuple[Rows, Any, Any]:
+    """Return all the rows of a file, the tokenizer and the config. `settings` are any other `LanguageDataFlags`.
+
+    Given no file it takes the embedded sample, and given no model it fits a tokenizer and a small config to the rows.
+    """
+    flags = LanguageDataFlags(data_path=data_path, model_name_or_path=model_name_or_path, eval_fraction=0, **settings)
+    rows, _, tokenizer, config = load_data(flags)
+    return rows, tokenizer, config
+
+
+def tokenize(
+    layout: str,
+    examples: Rows,
+    args: RecipeFlags,
+    tokenizer: Any,
+    config: Any,
+    *,
+    add_bos: bool | None = None,
+    add_eos: bool = True,
+    truncate: str = "end",
+) -> Rows:
+    """Return the rows that have something to train, with any other columns of `examples` kept."""
+    default = DEFAULT_MAX_LENGTH if args.model_name_or_path else DEFAULT_SCRATCH_MAX_LENGTH
+    max_length = length_limit(args, config, default)
+    first_token = tokenizer("a")["input_ids"][:1]
+    add_bos = first_token == [tokenizer.bos_token_id] if add_bos is None else add_bos
+    if (add_bos and tokenizer.bos_token_id is None) or (add_eos and tokenizer.eos_token_id is None):
+        raise UsageError("--model_name_or_path: its tokenizer has no BOS or EOS to add. Is it a language model's?")
+    bos, eos = [tokenizer.bos_token_id] * add_bos, [tokenizer.eos_token_id] * add_eos
+    if layout == "blocks":
+        return _blocks(token_rows(examples, _encode_stream, tokenizer, bos=bos, eos=eos), max_length)
+    options = {"layout": layout, "bos": bos, "eos": eos, "max_length": max_length, "truncate": truncate}
+    rows = token_rows(examples, _encode_rows, tokenizer, **options)
+    largest = max(int(rows[name].values.max(initial=0)) for name in ("input_ids", "labels"))
+    if largest >= config.get_text_config().vocab_size:
+        raise UsageError(f"The data holds token {largest}, beyond the model's vocabulary. Is the tokenizer its own?")
+    return drop_rows(rows, rows["targets"].scalars() == 0, f"dropped with nothing to train within {max_length} tokens")
+
+
+def train_on_everything(rows: Rows) -> Rows:
+    """Make every token a target, the prompt's too."""
+    targets = Ragged(rows["input_ids"].lengths() - 1, np.arange(len(rows) + 1))
+    return replace(rows, columns=rows.columns | {"labels": rows["input_ids"], "targets": targets})
+
+
+def score(sums: list[float], counts: list[int]) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Return the metrics and each row's own loss, given each row's summed loss and number of targets."""
+    loss = sum(sums) / sum(counts)
+    predictions = [{"row": row, "targets": count, "loss": sums[row] / count} for row, count in enumerate(counts)]
+    return {"eval_loss": loss, "eval_perplexity": math.inf if loss > 700 else math.exp(loss)}, predictions
+
+
+def preview(data: Rows, tokenizer: Any) -> None:
+    shown = spread(data, 5)
+    for tokens, labels in zip(shown["input_ids"], shown["labels"], strict=True):
+        trained = np.append(False, labels[1:] != IGNORE)
+        cuts = np.flatnonzero(np.diff(trained)) + 1
+        runs = [tokenizer.decode(run.tolist()) for run in np.split(tokens, cuts)]
+        marked = "".join(f"[[{run}]]" if index % 2 else run for index, run in enumerate(runs))
+        say(f"\n{len(tokens)} tokens, {trained.sum()} [[trained]]:\n{marked}")
+    say(f"\n{data.summary()}; {data['targets'].scalars().sum():,} trained tokens")
+
+
+def _texts(examples: Rows) -> Iterator[str]:
+    for example in spread(examples, 100_000)["example"]:
+        for part in json.loads(example):
+            yield str(part["content"] if isinstance(part, dict) else part[0])
+
+
+def _set_chat_template(args: LanguageDataFlags, tokenizer: Any, config: Any) -> None:
+    if args.chat_template:
+        tokenizer.chat_template = read_text(Path(args.chat_template).expanduser())
+    elif not tokenizer.chat_template:
+        say("The tokenizer has no chat template: using a plain one, which is saved with the model.")
+        tokenizer.chat_template = PLAIN_TEMPLATE
+    stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    if (closing := end_of_turn(tokenizer)) not in stops:
+        config.eos_token_id = [closing, *(token for token in stops if token is not None)]
+
+
+def _segments(examples: list[Any], tokenizer: Any, eos: list[int]) -> list[list[tuple[list[int], bool]]]:
+    """Tokenise each segment alone, as a prompt is when generating, so that no token straddles a boundary."""
+    texts = [text for example in examples for text, _, _ in example]
+    pieces = iter(tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])
+    return [[(next(pieces) + eos * ends, trained) for _, trained, ends in example] for example in examples]
+
+
+def _encode_stream(batch: Columns, counts: Counter[str], tokenizer: Any, *, bos: list[int], eos: list[int]) -> Columns:
+    # A long document comes in pieces that do not know which is first, so the BOS follows the previous end.
+    documents = _segments([*map(json.loads, batch["example"])], tokenizer, eos if bos == eos else eos + bos)
+    return {"input_ids": [document[0][0] for document in documents]}
+
+
+def _blocks(documents: Rows, size: int) -> Rows:
+    """See the documents, which lie end to end in the cache, as rows of `size` tokens. Nothing is copied."""
+    stream = documents["input_ids"].values
+    offsets = np.append(np.arange(0, len(stream) - 1, size), len(stream) - (len(stream) % size == 1))
+    if len(offsets) < 2:
+        raise UsageError("The text has fewer than two tokens, so there is nothing to train.")
+    blocks, targets = Ragged(stream, offsets), Ragged(np.diff(offsets) - 1, np.arange(len(offsets)))
+    columns = {"input_ids": blocks, "labels": blocks, "targets": targets}
+    return Rows(columns, short_hash([documents.digest, size]), documents.counts)
+
+
+def _encode_rows(
+    batch: Columns,
+    counts: Counter[str],
+    tokenizer: Any,
+    *,
+    layout: str,
+    bos: list[int],
+    eos: list[int],
+    max_length: int,
+    truncate: str,
+) -> Columns:
+    examples = [*map(json.loads, batch["example"])]
+    lengths = None
+    if layout == "messages":
+        examples = [_masked(*encode_chat(messages, tokenizer)) for messages in examples]
+    elif layout != "input_ids":
+        rows = [[(bos, False), *segments] for segments in _segments(examples, tokenizer, eos)]
+        lengths = [sum(len(tokens) for tokens, _ in row) for row in rows]
+        if layout == "choices":  # a question must keep its end, and every answer must be there to be scored
+            truncate = "start"
+        if truncate != "end" and layout in ("prompt_completion", "choices"):
+            rows = [_shorten_prompt(row, max_length, keep_end=truncate == "start") for row in rows]
+        flat = [[(token, trained) for tokens, trained in row for token in tokens] for row in rows]
+        examples = [_masked([token for token, _ in row], [trained for _, trained in row]) for row in flat]
+    lengths = lengths or [len(tokens) for tokens, _ in examples]
+    counts[f"cut to {max_length} tokens"] += sum(length > max_length for length in lengths)
+    return {
+        "input_ids": [tokens[:max_length] for tokens, _ in examples],
+        "labels": [labels[:max_length] for _, labels in examples],
+        "targets": [[sum(label != IGNORE for label in labels[1:max_length])] for _, labels in examples],
+    }
+
+
+def _masked(tokens: list[int], trained: list[bool]) -> tuple[list[int], list[int]]:
+    return tokens, [token if wanted else IGNORE for token, wanted in zip(tokens, trained, strict=True)]
+
+
+def _shorten_prompt(
+    row: list[tuple[list[int], bool]], max_length: int, *, keep_end: bool
+) -> list[tuple[list[int], bool]]:
+    """A long completion may not push the prompt below a quarter of the row; beyond that it loses its own end."""
+    start, (prompt, _), completion = row
+    room = max(max_length - len(start[0]) - len(completion[0]), max_length // 4)
+    return [start, (prompt[-room:] if keep_end else prompt[:room], False), completion]

@@ -1,0 +1,62 @@
+"""A tokenizer and a compact mBART, for training with no pretrained model."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
+
+from rawloop.data.cache import Columns, Rows, cached_rows
+from rawloop.data.prepare import spread
+from rawloop.run.models import scratch_heads
+
+TOKENIZER_SAMPLE_ROWS = 100_000
+
+
+def train_tokenizer(texts: Rows, vocab_size: int) -> Any:
+    """Return an mBART-50 tokenizer for these texts. The same texts always give the same one."""
+
+    def learn(counts: Counter[str]) -> Iterator[Columns]:
+        # mBART tokenizes with a unigram model, whose trainer gives another result each time. BPE's does not, so it
+        # picks the pieces, and their frequencies become the unigram scores.
+        sample = [*chain.from_iterable(spread(texts, TOKENIZER_SAMPLE_ROWS).values())]
+        bpe = Tokenizer(models.BPE())
+        bpe.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()])
+        bpe.train_from_iterator(
+            sample, trainers.BpeTrainer(vocab_size=vocab_size, min_frequency=2, show_progress=False)
+        )
+        uses: Counter[int] = Counter()
+        for start in range(0, len(sample), 2048):
+            uses.update(chain.from_iterable(row.ids for row in bpe.encode_batch_fast(sample[start : start + 2048])))
+        pieces = {piece: uses[index] for piece, index in sorted(bpe.get_vocab().items(), key=lambda item: item[1])}
+        pieces = {piece: count for piece, count in pieces.items() if count or len(piece) == 1}
+        yield {"piece": list(pieces), "uses": [[count + 1] for count in pieces.values()]}
+
+    learnt = cached_rows(["mbart pieces", texts.digest, vocab_size], learn)
+    total = int(learnt["uses"].values.sum())
+    scored = [(learnt["piece"][row], math.log(learnt["uses"][row][0] / total)) for row in range(len(learnt))]
+    # The class replaces the first three entries by its own special tokens.
+    return MBart50Tokenizer(vocab=[("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0), *scored])
+
+
+def compact_mbart(vocab_size: int, *, width: int, layers: int, dropout: float, max_length: int) -> Any:
+    heads = scratch_heads(width)
+    config = MBartConfig(
+        vocab_size=vocab_size,
+        d_model=width,
+        encoder_layers=layers,
+        decoder_layers=layers,
+        encoder_attention_heads=heads,
+        decoder_attention_heads=heads,
+        encoder_ffn_dim=4 * width,
+        decoder_ffn_dim=4 * width,
+        max_position_embeddings=max(max_length, 256),
+        dropout=dropout,
+        scale_embedding=True,
+        decoder_start_token_id=2,
+        init_std=(3 * width) ** -0.5,  # the stock 0.02 suits width 1024; a narrow model learns far slower from it
+    )
+    return MBartForConditionalGeneration(config)

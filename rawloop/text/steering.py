@@ -1,0 +1,96 @@
+"""Logits processors that steer generation: DExperts (Liu et al., 2021) and DIRECTOR (Arora et al., 2022)."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import LogitsProcessor, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
+
+from rawloop.text.decoder import continue_prompts
+
+HEAD_NAME = "director_head"
+
+
+def director_head(model: Any, folder: str | None = None) -> tuple[nn.Linear, bool]:
+    """Return the head saved in `folder` and True; if there is none, a new one with no opinion yet, and False."""
+    vocabulary, width = model.get_output_embeddings().weight.shape
+    head = nn.Linear(width, vocabulary)
+    path = Path(folder or "").expanduser() / f"{HEAD_NAME}.safetensors"
+    if saved := folder is not None and path.is_file():
+        head.load_state_dict(load_file(path))
+    else:
+        nn.init.zeros_(head.weight)
+        nn.init.zeros_(head.bias)
+    return head, saved
+
+
+class _Director(LogitsProcessor):
+    def __init__(self, head: nn.Linear, toward: int, gamma: float) -> None:
+        self.head, self.sign, self.gamma = head, 1 if toward else -1, gamma
+        self.hidden = torch.empty(0)
+
+    def remember(self, module: nn.Module, inputs: tuple[Tensor]) -> None:
+        self.hidden = inputs[0][:, -1]
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        # log(1 - sigmoid(x)) is logsigmoid(-x).
+        steer = nn.functional.logsigmoid(self.sign * self.head(self.hidden.to(self.head.weight.dtype)).float())
+        return (scores.log_softmax(-1) + self.gamma * steer).log_softmax(-1)
+
+
+@contextmanager
+def director_decoding(model: Any, head: nn.Linear, *, toward: int, gamma: float) -> Iterator[LogitsProcessorList]:
+    """Yield the `logits_processor` for `model.generate` that steers toward class 0 or 1."""
+    processor = _Director(head, toward, gamma)
+    with model.get_output_embeddings().register_forward_pre_hook(processor.remember):
+        yield LogitsProcessorList([processor])
+
+
+def continue_steered(
+    model: Any, head: nn.Linear, prompts: Sequence[Sequence[int]], *, toward: int, gamma: float, **options: Any
+) -> list[list[int]]:
+    """As `continue_prompts`, steered toward class 0 or 1."""
+    with director_decoding(model, head, toward=toward, gamma=gamma) as processors:
+        return continue_prompts(model, prompts, logits_processor=processors, **options)
+
+
+class _DExperts(LogitsProcessor):
+    def __init__(self, experts: list[Any], alpha: float, limits: LogitsProcessorList) -> None:
+        self.experts, self.alpha, self.limits = experts, alpha, limits
+        self.caches: list[Any] = [None, None]
+        self.mask: Tensor | None = None
+        self.seen = 0
+
+    def remember(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if self.seen == 0:
+            self.mask = kwargs.get("attention_mask")
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        mask = torch.ones_like(input_ids)
+        if self.mask is not None:
+            mask[:, : self.mask.shape[1]] = self.mask
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        inputs = {"input_ids": input_ids[:, self.seen :], "position_ids": positions[:, self.seen :]}
+        logits = []
+        for index, expert in enumerate(self.experts):
+            output = expert(**inputs, attention_mask=mask, use_cache=True, **(self.caches[index] or {}))
+            self.caches[index] = {name: output[name] for name in ("cache", "past_key_values") if name in output.keys()}  # noqa: SIM118
+            logits.append(output.logits[:, -1].float())
+        self.seen = input_ids.shape[1]
+        # The base model chooses the candidates, so that the experts cannot promote a token that makes no sense.
+        return self.limits(input_ids, scores) + self.alpha * (logits[0] - logits[1])
+
+
+@contextmanager
+def dexperts_decoding(
+    model: Any, expert: Any, anti_expert: Any, *, alpha: float, top_k: int, top_p: float
+) -> Iterator[LogitsProcessorList]:
+    """Yield the `logits_processor` for one call of `model.generate`, without beams and with top-k and top-p off."""
+    limits = [*([TopKLogitsWarper(top_k)] if top_k else []), *([TopPLogitsWarper(top_p)] if top_p < 1 else [])]
+    processor = _DExperts([expert, anti_expert], alpha, LogitsProcessorList(limits))
+    with model.register_forward_pre_hook(processor.remember, with_kwargs=True):
+        yield LogitsProcessorList([processor])

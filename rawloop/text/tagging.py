@@ -1,0 +1,187 @@
+"""Rows and metrics for labelling tokens, from character spans or from one tag for each word."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from rawloop.data.cache import Columns, Rows
+from rawloop.data.columns import Column, loosely
+from rawloop.data.prepare import as_list, as_text, converted_rows, drop_rows, hold_out, spread, token_rows
+from rawloop.data.records import Source, field_names
+from rawloop.errors import UsageError, say
+from rawloop.loss import IGNORE
+from rawloop.run.flags import data_sources, refuse_unused
+from rawloop.run.models import length_limit
+from rawloop.run.settings import flag
+from rawloop.samples import reviews
+from rawloop.text.labelling import LabelFlags, name_classes
+from rawloop.text.labels import as_label, check_class_weights, choose_names, class_number, f1_scores
+from rawloop.text.scratch_text import config_and_tokenizer
+from rawloop.text.spans import Range, merge, parse_spans, span_f1
+
+METRICS = ["eval_loss", "eval_accuracy", "eval_f1", "eval_macro_f1", "eval_span_f1"]
+WORD_NAMES, TAG_NAMES = ("tokens", "words"), ("tags", "ner_tags", "labels", "pos_tags")
+SPAN_CLASSES = ("O", "SPAN")
+
+
+@dataclass
+class TaggingFlags(LabelFlags):
+    text_column: str | None = flag(None, "The text that the spans refer to. By default text.")
+    spans_column: str | None = flag(None, "Character offsets, ranges or scored ranges. By default spans.")
+    span_threshold: float = flag(0.5, "A scored range counts from this score up.", fixed=True)
+    words_column: str | None = flag(None, "Instead of those, a list of words. By default tokens or words.")
+    tags_column: str | None = flag(None, "One tag for each word. By default tags, ner_tags or labels.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.words_column or self.tags_column:
+            refuse_unused(self, "on rows of words and tags", "text_column", "spans_column", "span_threshold")
+
+
+def load_data(args: TaggingFlags) -> tuple[Any, Any, Any, Any]:
+    """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
+    sources = data_sources(args, sample=reviews.texts_with_spans)
+    source = next(filter(None, sources))
+    by_word = bool(args.words_column or args.tags_column)
+    if not (by_word or args.text_column or args.spans_column):
+        fields = set(map(loosely, field_names(source)))
+        by_word = "spans" not in fields and bool(fields & set(WORD_NAMES))
+    read = _read_words if by_word else _read_spans
+    first = read(source, args, args.label_names)
+    config, tokenizer = config_and_tokenizer(args, spread(first, 100_000)["text"], decoder=False)
+    if not tokenizer.is_fast:
+        raise UsageError("--model_name_or_path: this tokenizer cannot say which characters each token covers.")
+    if by_word:
+        names = choose_names(args.label_names, config, {mark[2] for row in first["marks"] for mark in json.loads(row)})
+    elif len(names := list(args.label_names or SPAN_CLASSES)) != 2:
+        raise UsageError("--label_names: spans have two classes, outside and inside.")
+    check_class_weights(args.class_weights, names)
+    name_classes(config, tokenizer, names)
+
+    def tokenize(texts: Rows) -> Rows:
+        options = {"names": names, "by_word": by_word, "max_length": length_limit(args, config, 256)}
+        rows = token_rows(texts, _encode, tokenizer, **options)
+        return drop_rows(rows, rows["ranges"].lengths() == 0, "dropped with no token to label")
+
+    train = sources[0] and tokenize(first)
+    valid = sources[1] and tokenize(read(sources[1], args, names))
+    if train and valid is None:
+        train, valid = hold_out(train, args.eval_fraction)
+    return train, valid, tokenizer, config
+
+
+def score(valid: Rows, predicted: list[list[int]], config: Any) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Return the metrics, and one prediction for each row, given the classes of each row's labelled tokens."""
+    names = [name for _, name in sorted(config.id2label.items())]
+    gold = [labels[labels != IGNORE].tolist() for labels in valid["labels"]]
+    predictions = []
+    for row, classes in enumerate(predicted):
+        text, ranges = valid["text"][row], valid["ranges"][row].reshape(-1, 2).tolist()
+        marks = json.loads(valid["marks"][row])
+        found = [(start, end) for (start, end), label in zip(ranges, classes, strict=True) if label]
+        # The marks of the whole text count, so what was cut off is missed.
+        wanted = [(mark[0], mark[1]) for mark in marks if len(mark) == 2 or class_number(mark[2], names, "a row")]
+        by_word = any(len(mark) == 3 for mark in marks)
+        spans = {"spans": merge(wanted, text if by_word else None), "prediction": merge(found, text)}
+        predictions.append(
+            {"text": text, **spans, **({"tags": [names[label] for label in classes]} if by_word else {})}
+        )
+    metrics = f1_scores(chain.from_iterable(predicted), chain.from_iterable(gold))
+    metrics["eval_span_f1"] = sum(span_f1(row["prediction"], row["spans"]) for row in predictions) / len(predictions)
+    return metrics, predictions
+
+
+def preview(data: Rows, tokenizer: Any, config: Any) -> None:
+    shown = spread(data, 5)
+    for tokens, labels in zip(shown["input_ids"], shown["labels"], strict=True):
+        pieces = zip(tokenizer.convert_ids_to_tokens(tokens.tolist()), labels, strict=True)
+        marked = [piece if label == IGNORE else f"{piece}[[{config.id2label[label]}]]" for piece, label in pieces]
+        say(f"{len(tokens):4} tokens: {' '.join(marked)}")
+    say(f"\n{data.summary()}; {data['ranges'].lengths().sum() // 2:,} trained tokens")
+
+
+def named_spans(
+    text: str, offsets: list[Range], special: list[int], classes: list[int], names: Mapping[int, str]
+) -> list[list[Any]]:
+    """Return `[start, end, class name, text]` for each run of tokens in one class other than 0, in order."""
+    tokens = list(zip(_token_ranges(text, offsets, special), classes, strict=True))
+    return sorted(
+        [start, end, names[label], text[start:end]]
+        for label in set(classes) - {0}
+        for start, end in merge([token for token, found in tokens if token and found == label], text)
+    )
+
+
+def _token_ranges(text: str, offsets: list[Range], special: list[int]) -> list[Range | None]:
+    """Return the characters of each token, None for a special one. A leading space does not make it meet a span."""
+    ranges: list[Range | None] = []
+    for (start, end), is_special in zip(offsets, special, strict=True):
+        if text[start:end].strip():
+            start = end - len(text[start:end].lstrip())
+        ranges.append(None if is_special or start == end else (start, end))
+    return ranges
+
+
+def _read_spans(source: Source, args: TaggingFlags, names: Any) -> Rows:
+    def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
+        text = as_text(record["text"], "text", where, strip=False)  # offsets count from the text as it stands
+        if not text.strip():
+            return "dropped for an empty text"
+        return {"text": text, "marks": json.dumps(parse_spans(record["spans"], len(text), args.span_threshold, where))}
+
+    columns = {"text": Column("text_column", args.text_column, ("text", "text_of_post"))}
+    columns["spans"] = Column("spans_column", args.spans_column, ("spans",))
+    return converted_rows(source, columns, convert, ["spans", args.span_threshold])
+
+
+def _read_words(source: Source, args: TaggingFlags, names: Any) -> Rows:
+    """Words are joined by spaces, and each becomes a mark of `[start, end, tag]`."""
+
+    def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
+        words = [as_text(word, "word", where) for word in as_list(record["words"], "words", where)]
+        tags = [as_label(tag, where) for tag in as_list(record["tags"], "tags", where)]
+        if len(words) != len(tags) or not all(tags):
+            raise UsageError(f"{where}: {len(words)} words but {sum(map(bool, tags))} tags.")
+        marks, start = [], 0
+        for word, tag in zip(words, tags, strict=True):
+            if names:
+                class_number(tag, names, where)
+            marks.append([start, start + len(word), tag])
+            start += len(word) + 1
+        return {"text": " ".join(words), "marks": json.dumps(marks)} if any(words) else "dropped for an empty text"
+
+    columns = {"words": Column("words_column", args.words_column, WORD_NAMES)}
+    columns["tags"] = Column("tags_column", args.tags_column, TAG_NAMES)
+    return converted_rows(source, columns, convert, ["words", names])
+
+
+def _encode(
+    batch: Columns, counts: Counter[str], tokenizer: Any, *, names: list[str], by_word: bool, max_length: int
+) -> Columns:
+    tokenize = partial(tokenizer, return_offsets_mapping=True, return_special_tokens_mask=True, verbose=False)
+    encoded = tokenize(list(batch["text"]))
+    columns: dict[str, list[Any]] = {"input_ids": [], "labels": [], "ranges": []}
+    for row, text in enumerate(batch["text"]):
+        one = {name: values[row] for name, values in encoded.items()}
+        if len(one["input_ids"]) > max_length:
+            counts[f"cut to {max_length} tokens"] += 1
+            one = tokenize(text, truncation=True, max_length=max_length)
+        marks, labels, ranges = json.loads(batch["marks"][row]), [], []
+        for token in _token_ranges(text, one["offset_mapping"], one["special_tokens_mask"]):
+            met = [mark for mark in marks if token and mark[0] < token[1] and token[0] < mark[1]]
+            if token is None or (by_word and not met):
+                labels.append(IGNORE)
+            elif by_word:  # a word's first token speaks for it
+                marks.remove(met[0])
+                labels.append(class_number(met[0][2], names, "the data"))
+                ranges += met[0][:2]
+            else:
+                labels.append(int(bool(met)))
+                ranges += token
+        for name, value in zip(columns, (one["input_ids"], labels, ranges), strict=True):
+            columns[name].append(value)
+    return columns

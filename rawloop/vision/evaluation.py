@@ -1,0 +1,61 @@
+"""Metrics for each source of a mix, and answers to a few of its questions."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from rawloop.packing import to_device
+from rawloop.vision.data import images_of, process
+from rawloop.vision.mix import FIRST_OWN_KIND, Mix
+
+
+def answer_row(model: Any, processor: Any, mix: Mix, row: int, max_new_tokens: int) -> dict[str, str]:
+    """Answer a row's last question greedily. Under FSDP every rank must call it, with the same row."""
+    source, index = mix.locate(row)
+    messages = json.loads(source["messages"][index])
+    last = max(at for at, turn in enumerate(messages) if turn["role"] == "assistant")
+    images = images_of(source, index)[: sum(turn.get("images", 0) for turn in messages[:last])]
+    inputs = to_device(process(processor, [messages[:last]], [images], ask=True), model.device)
+    tokens = model.generate(**inputs, max_new_tokens=max_new_tokens, max_length=None, do_sample=False)
+    text = processor.tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return {"prompt": messages[last - 1]["content"], "text": text.strip(), "answer": messages[last]["content"]}
+
+
+@torch.no_grad()
+def sample_answers(
+    answer: Callable[[Mix, int, int], dict[str, str]], valid: Mix, *, count: int, max_new_tokens: int
+) -> list[dict[str, Any]]:
+    """Call `answer`, which is `answer_row` with its model given, on evenly spaced rows. Every rank must call it."""
+    rows = np.flatnonzero(valid.kinds < FIRST_OWN_KIND).tolist()
+    count = min(count, len(rows))
+    return [answer(valid, rows[at * len(rows) // count], max_new_tokens) for at in range(count)]
+
+
+def metric_names(valid: Mix | None, *, own_model: bool) -> list[str]:
+    kinds = ["loss"] if own_model or (valid and valid.has_own) else ["loss", "accuracy"]
+    return [
+        f"eval_{prefix}{kind}"
+        for prefix in ["", *(f"{name}/" for name in (valid.names if valid else ()))]
+        for kind in kinds
+    ]
+
+
+def score(valid: Mix, outputs: list[list[float]], *, own_model: bool) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Return the metrics and the predictions, given each row's summed loss, wrong tokens and targets.
+
+    A row with no wrong token is one that greedy decoding would answer exactly.
+    """
+    losses, wrong, targets = np.array(outputs).T
+    parts = {"": np.ones(len(valid), bool)} | {f"{name}/": valid.source_of == at for at, name in enumerate(valid.names)}
+    metrics = {}
+    for prefix, chosen in parts.items():
+        metrics[f"eval_{prefix}loss"] = float(losses[chosen].sum() / max(targets[chosen].sum(), 1))
+        metrics[f"eval_{prefix}accuracy"] = float((wrong[chosen] == 0).mean())
+    return {name: metrics[name] for name in metric_names(valid, own_model=own_model)}, [
+        {"source": valid.names[valid.source_of[row]], "row": valid.locate(row)[1], "targets": int(count)}
+        | {"loss": loss / max(count, 1), **({} if np.isnan(errors) else {"exact": errors == 0})}
+        for row, (loss, errors, count) in enumerate(outputs)
+    ]

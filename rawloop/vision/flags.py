@@ -1,0 +1,118 @@
+"""The vision-language recipe's settings."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from rawloop.errors import UsageError, import_extra
+from rawloop.run.flags import ModelFlags, SourceFlags, TrainingFlags, refuse_unused
+from rawloop.run.settings import flag
+
+
+@dataclass
+class DatasetFlags(SourceFlags):
+    """One entry of `datasets`. As ordinary flags, these describe one more dataset, named "data"."""
+
+    weight: float | None = flag(
+        None, "Its share of the rows. Without weights, datasets are joined as they are.", low=1e-9
+    )
+    image_folder: str | None = flag(None, "Where its image paths start. By default beside the data.")
+    image_column: str | None = flag(None, "The image's path, or a list of them. By default image or image_name.")
+    question_column: str | None = flag(None, "By default question, prompt or instruction.")
+    answer_column: str | None = flag(None, "By default answer, caption, completion, response or output.")
+    prompt_format: str | None = flag(None, r"The question as a format, such as '{question}\nBe brief.'")
+    train_dataset: dict[str, Any] | None = flag(None, "Your own: {target: module.Class, argument: value}.")
+    eval_dataset: dict[str, Any] | None = flag(None, "The same, to evaluate on.")
+    collator: dict[str, Any] | None = flag(None, "The same, for what turns their items into the model's arguments.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prompt_format:
+            refuse_unused(self, "beside --prompt_format", "question_column")
+        if bool(self.collator) != bool(self.train_dataset or self.eval_dataset):
+            raise UsageError("--collator goes with --train_dataset or --eval_dataset. Give both.")
+        if self.collator:
+            for_files = ("image_folder", "image_column", "question_column", "answer_column", "prompt_format")
+            refuse_unused(self, "on your own dataset", *for_files, "eval_fraction", "encoding", "header")
+
+    def is_given(self) -> bool:
+        return bool(self.data_path or self.eval_data_path or self.collator)
+
+
+@dataclass
+class VisionModelFlags(ModelFlags):
+    own_model: dict[str, Any] | None = flag(None, "Your own: {target: module.Class, argument: value}.", fixed=True)
+    processor: dict[str, Any] | None = flag(None, "Options for it, such as {do_image_splitting: false}.", fixed=True)
+    freeze: tuple[str, ...] = flag((), "Patterns for the names of parameters not to train.", fixed=True)
+    train_only: tuple[str, ...] = flag((), "Or for the only ones to train.", fixed=True)
+    lr_scales: dict[str, Any] | None = flag(None, "Factors on the rate: {'*vision*': 0.1}.", fixed=True)
+
+
+MODEL_SECTION = [field.name for field in dataclasses.fields(VisionModelFlags)]
+
+
+@dataclass
+class VisionFlags(DatasetFlags, TrainingFlags, VisionModelFlags):
+    datasets: dict[str, Any] = flag(None, "In a file or --options a.b=value ...: the datasets by name.")
+    no_model: bool = flag(False, "Run only the data path, and report rows a second.")
+    num_samples: int = flag(4, "Held-out questions to answer at each evaluation; 0 for none.", low=0)
+    max_new_tokens: int = flag(32, "The most tokens in each answer.", low=1)
+
+    def __post_init__(self) -> None:
+        import_extra("PIL", "This recipe", install="pillow")
+        self.datasets = self.datasets or {}
+        super().__post_init__()
+        if self.train_only:
+            refuse_unused(self, "beside --train_only", "freeze")
+        if not self.is_given():
+            for_one = {field.name for field in dataclasses.fields(DatasetFlags)} - {"eval_fraction"}
+            refuse_unused(self, "without --data_path (a named dataset has its own)", *for_one)
+        for pattern, scale in (self.lr_scales or {}).items():
+            if type(scale) not in (int, float) or scale < 0:
+                raise UsageError(f"--lr_scales: {pattern} needs a number, but has {scale!r}.")
+        sources = self.sources()
+        for name, source in sources.items():
+            if not source.is_given():
+                raise UsageError(f"datasets.{name} needs a data_path, or a train_dataset and a collator.")
+            if source.collator:
+                refuse_unused(self, "with your own datasets, which are read in step", "dataloader_num_workers")
+        weighted = {name: source.weight for name, source in sources.items() if source.data_path or source.train_dataset}
+        if any(weighted.values()) and not all(weighted.values()):
+            raise UsageError(
+                f"Give every dataset a weight, or none: {min(weighted, key=lambda n: weighted[n] or 0)} has none."
+            )
+        all_own = bool(sources) and all(source.collator for source in sources.values())
+        if not self.model_name_or_path and (self.processor or bool(self.own_model) != all_own):
+            raise UsageError(
+                "Give --model_name_or_path for its processor, unless the model and all datasets are your own."
+            )
+
+    def has_data(self) -> bool:
+        return bool(self.datasets) or self.is_given()
+
+    def sources(self) -> dict[str, DatasetFlags]:
+        sources = {name: DatasetFlags(**values) for name, values in self.datasets.items()}
+        if self.is_given():
+            if "data" in sources:
+                raise UsageError("--data_path makes a dataset named data, and datasets has one already.")
+            sources["data"] = DatasetFlags(**{f.name: getattr(self, f.name) for f in dataclasses.fields(DatasetFlags)})
+        return sources
+
+    def describe(self) -> str:
+        """Return the merged settings that are not defaults, as YAML in three sections."""
+
+        def changed(values: dict[str, Any], kind: Any) -> dict[str, Any]:
+            return {f.name: values[f.name] for f in dataclasses.fields(kind) if values[f.name] != f.default}
+
+        datasets = {name: changed(vars(source), DatasetFlags) for name, source in self.sources().items()}
+        run = changed(vars(self), self)
+        model = {name: run.pop(name) for name in MODEL_SECTION if name in run}
+        elsewhere = {"datasets", *(vars(DatasetFlags()) if self.is_given() else ())}
+        sections = {"model": model, "datasets": datasets, "run": {n: v for n, v in run.items() if n not in elsewhere}}
+        sections = {name: values for name, values in sections.items() if values}
+        return yaml.safe_dump(
+            json.loads(json.dumps(sections, default=str)), sort_keys=False, allow_unicode=True
+        ).rstrip()

@@ -1,0 +1,229 @@
+"""Several datasets as one, and how a step's rows are cut so that every rank runs the same parts of the model."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoProcessor
+
+from rawloop.batches import Batch, cut_step
+from rawloop.data.cache import Rows, short_hash
+from rawloop.data.media import media_folder
+from rawloop.data.prepare import hold_out, spread
+from rawloop.errors import UsageError, say
+from rawloop.run.flags import data_sources
+from rawloop.run.imports import build
+from rawloop.run.models import from_pretrained, length_limit
+from rawloop.samples import pictures
+from rawloop.text import lm_data
+from rawloop.text.chat import PLAIN_IMAGE_TEMPLATE, end_of_turn
+from rawloop.vision.data import read_chats, tokenize
+from rawloop.vision.flags import DatasetFlags, VisionFlags
+from rawloop.vision.scratch_llava import new_config_and_processor
+
+TEXT, IMAGES, FIRST_OWN_KIND = 0, 1, 2
+DEFAULT_MAX_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class OwnRows:
+    """The user's own dataset and collator. Its items are read only when a step needs them."""
+
+    items: Any
+    collator: Callable[[list[Any]], Any]
+    digest: str
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def summary(self) -> str:
+        return f"{len(self):,} rows"
+
+
+class Mix:
+    """Sources laid end to end. A micro-batch holds one kind of row: text, images, or one of the user's datasets."""
+
+    def __init__(self, sources: dict[str, Any], weights: Sequence[float] | None = None) -> None:
+        self.names, self.sources, self.weights = list(sources), list(sources.values()), weights
+        self.sizes = [len(source) for source in self.sources]
+        self.digest = short_hash([self.names, [source.digest for source in self.sources], weights])
+        self.source_of = np.repeat(np.arange(len(sources)), self.sizes)
+        described = [self._describe(number, source) for number, source in enumerate(self.sources)]
+        self.kinds, self.lengths, self.targets = map(np.concatenate, zip(*described, strict=True))
+        self.has_own = bool(self.kinds.max() >= FIRST_OWN_KIND)
+
+    def __len__(self) -> int:
+        return len(self.kinds)
+
+    def locate(self, row: int) -> tuple[Any, int]:
+        """Return a row's source, and its number there."""
+        return self.sources[self.source_of[row]], row - sum(self.sizes[: self.source_of[row]])
+
+    def summary(self) -> str:
+        weights = self.weights or self.sizes
+        parts = zip(self.names, self.sources, weights, strict=True)
+        return f"{len(self):,} rows" + "".join(
+            f"\n  {name}: {rows.summary()}; {weight / sum(weights):.1%} of the rows" for name, rows, weight in parts
+        )
+
+    def cut(
+        self, rows: Sequence[int], *, rank: int, world: int, max_rows: int, device: torch.device, packs_text: bool
+    ) -> list[tuple[list[int], bool]]:
+        """Return this rank's micro-batches, each with whether it is real. All ranks get the same kinds in turn.
+
+        A rank that lacks a kind runs another's row at no weight. Otherwise it would skip the vision tower, whose
+        layers are collectives under FSDP.
+        """
+        pieces = []
+        for kind in sorted(set(self.kinds[list(rows)])):
+            alike = [row for row in rows if self.kinds[row] == kind]
+            options: dict[str, Any] = {"max_rows": max_rows, "packed": packs_text and kind == TEXT, "device": device}
+            mine = cut_step(alike, self.lengths, rank=rank, world=world, **options)
+            pieces += [(piece or [min(alike, key=lambda row: self.lengths[row])], bool(piece)) for piece in mine]
+        return pieces
+
+    def own_targets(self, micro_batches: Sequence[tuple[list[int], bool, Batch]]) -> list[float]:
+        """Return, by source, the targets that the user's collators counted in these `(rows, is real, batch)`."""
+        counts = [0.0] * len(self.sources)
+        for rows, real, batch in micro_batches:
+            if real and self.kinds[rows[0]] >= FIRST_OWN_KIND:
+                counts[self.source_of[rows[0]]] += batch["targets"]
+        return counts
+
+    def eval_pieces(self, *, rank: int, world: int, max_rows: int) -> list[tuple[list[int], bool]]:
+        """As `cut`, for all rows. The batches do not depend on the number of ranks, so neither do the predictions."""
+        pieces = []
+        for kind in sorted(set(self.kinds)):
+            alike = sorted(np.flatnonzero(self.kinds == kind).tolist(), key=lambda row: -self.lengths[row])
+            size = max_rows if kind < FIRST_OWN_KIND else 1  # the user's loss is one sum for the batch
+            for turn in range(math.ceil(len(alike) / (size * world))):
+                piece = alike[(turn * world + rank) * size :][:size]
+                pieces.append((piece or alike[-1:], bool(piece)))
+        return pieces
+
+    @staticmethod
+    def _describe(number: int, source: Any) -> tuple[np.ndarray, ...]:
+        if isinstance(source, OwnRows):
+            return np.full(len(source), FIRST_OWN_KIND + number), np.ones(len(source), int), np.zeros(len(source), int)
+        kinds = np.where(source["file"].lengths() > 0, IMAGES, TEXT)
+        return kinds, source["input_ids"].lengths(), source["targets"].scalars()
+
+
+class Tally:
+    """The rows and trained tokens that each source has given so far. It goes into checkpoints."""
+
+    def __init__(self, mix: Mix) -> None:
+        self.mix, self.counts = mix, np.zeros((2, len(mix.sizes)), np.int64)
+
+    def add(self, rows: Sequence[int], targets: Sequence[float]) -> None:
+        self.counts += np.array([np.bincount(self.mix.source_of[rows], minlength=len(targets)), targets], np.int64)
+
+    def report(self) -> dict[str, float]:
+        return {
+            f"{name}/{what}": value
+            for name, size, rows, tokens in zip(self.mix.names, self.mix.sizes, *self.counts.tolist(), strict=True)
+            for what, value in (("rows", rows), ("targets", tokens), ("passes", rows / size))
+        }
+
+    def state_dict(self) -> list[list[int]]:
+        return self.counts.tolist()
+
+    def load_state_dict(self, counts: list[list[int]]) -> None:
+        self.counts = np.array(counts, np.int64)
+
+
+def load_data(args: VisionFlags) -> tuple[Any, Any, Any, Any]:
+    """Return the training and evaluation mixes (either may be None), the processor and the model's config."""
+    datasets = args.sources() or {
+        name: DatasetFlags(path, weight=weight) for name, path, weight in pictures.build_sample()
+    }
+    chats = {
+        name: [
+            source and (read_chats(source, flags), media_folder(source, flags.image_folder))
+            for source in data_sources(flags)
+        ]
+        for name, flags in datasets.items()
+        if not flags.collator
+    }
+    config, processor = _config_and_processor(
+        args, [split[0] for splits in chats.values() for split in splits if split]
+    )
+
+    trains: dict[str, Any] = {}
+    valids: dict[str, Any] = {}
+    train: Any
+    valid: Any
+    for name, flags in datasets.items():
+        if flags.collator:
+            own = {"train_dataset": flags.data_path, "eval_dataset": flags.eval_data_path}
+            train, valid = (_own_rows(name, flags, part, path, processor) for part, path in own.items())
+        else:
+            limit = length_limit(args, config, DEFAULT_MAX_LENGTH)
+            train, valid = (split and tokenize(*split, processor, limit) for split in chats[name])
+            if train and valid is None:
+                train, valid = hold_out(
+                    train, args.eval_fraction if flags.eval_fraction is None else flags.eval_fraction
+                )
+        trains[name], valids[name] = train, valid
+    trains, valids = ({name: rows for name, rows in split.items() if rows} for split in (trains, valids))
+    if args.do_train and not trains:
+        raise UsageError("No dataset has a data_path or a train_dataset to train on.")
+    weights = [weight for name in trains if (weight := datasets[name].weight)] or None
+    return Mix(trains, weights) if trains else None, Mix(valids) if valids else None, processor, config
+
+
+def preview(mix: Mix, processor: Any) -> None:
+    for name, source in zip(mix.names, mix.sources, strict=True):
+        say(f"\n=== {name} ===")
+        if isinstance(source, Rows):
+            lm_data.preview(source, processor.tokenizer)
+        else:
+            batch = source.collator([source.items[0]])
+            say(
+                f"{source.summary()}; the first: "
+                + ", ".join(f"{key} {getattr(value, 'shape', value)}" for key, value in batch.items())
+            )
+
+
+def _config_and_processor(args: VisionFlags, chats: list[Rows]) -> tuple[Any, Any]:
+    if args.model_name_or_path is None:
+        texts = (
+            turn["content"] for rows in chats for row in spread(rows, 100_000)["messages"] for turn in json.loads(row)
+        )
+        return (None, None) if args.own_model else new_config_and_processor(args, texts)
+    config, processor = from_pretrained(AutoConfig, args), from_pretrained(AutoProcessor, args, **args.processor or {})
+    if not hasattr(processor, "image_processor") or config.is_encoder_decoder:
+        raise UsageError(f"--model_name_or_path: {config.model_type} is not a decoder that reads images and text.")
+    if unknown := [
+        key
+        for key in args.processor or {}
+        if not any(hasattr(part, key) for part in (processor, processor.image_processor, processor.tokenizer))
+    ]:
+        raise UsageError(f"--processor: {type(processor).__name__} has no option {unknown[0]}.")
+    if processor.tokenizer.pad_token is None:
+        processor.tokenizer.pad_token = processor.tokenizer.eos_token
+    if not processor.chat_template:
+        say("The processor has no chat template: using a plain one, which is saved with the model.")
+        processor.chat_template = PLAIN_IMAGE_TEMPLATE.replace(
+            "<image>", str(getattr(processor, "image_token", "<image>"))
+        )
+    if chats:  # the export must stop where replies are taught to end
+        config.eos_token_id = end_of_turn(processor.tokenizer, processor)
+    return config, processor
+
+
+def _own_rows(name: str, flags: DatasetFlags, part: str, path: str | None, processor: Any) -> OwnRows | None:
+    if not (spec := getattr(flags, part)):
+        return None
+    offered = {"processor": processor, "tokenizer": getattr(processor, "tokenizer", None)}
+    torch.manual_seed(0)  # a dataset that draws random numbers must be the same on every rank and restart
+    items = build(spec, part, **offered, **({"path": path} if path else {}))
+    if not hasattr(items, "__len__") or not len(items):
+        raise UsageError(f"datasets.{name}: {part} must have a length and at least one item.")
+    return OwnRows(
+        items, build(flags.collator or {}, "collator", **offered), short_hash([spec, flags.collator, len(items)])
+    )
