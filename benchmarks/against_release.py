@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import causal_lm
@@ -88,9 +89,7 @@ def run_version(root, folder, core, workload):
     command = ["taskset", "-c", core, python, root / "recipes" / f"{recipe}.py", *words]
     usage = run_process(command, threads=1, env={"PYTHONPATH": str(root)})
     lines = read_jsonl(folder / "run" / "metrics.jsonl")
-    steady = [
-        now for before, now in zip(lines, lines[1:], strict=False) if now.get("compiles") == before.get("compiles")
-    ]
+    steady = [now for before, now in pairwise(lines) if now.get("compiles") == before.get("compiles")]
     return statistics.mean(line["seconds_per_step"] for line in steady), usage["private_gb"]
 
 

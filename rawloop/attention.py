@@ -10,7 +10,7 @@ from rawloop.dropout import is_quicker, quick_dropout
 
 # Neighbouring rows share one call, under a small mask, while they fit in this many tokens. A call for each short row
 # would cost more than the products that the mask wastes.
-CPU_GROUP_TOKENS, ACCELERATOR_GROUP_TOKENS = 128, 1024
+CPU_GROUP_TOKENS, ACCELERATOR_GROUP_TOKENS = 64, 1024
 
 
 class FlatRows(Protocol):

@@ -4,6 +4,7 @@ import io
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import signal
 import socket
@@ -19,7 +20,7 @@ import torch
 from safetensors.torch import load_file
 
 from rawloop.command import trials
-from rawloop.command.check import check_script
+from rawloop.command.check import CHECKS, check_script
 
 ROOT = Path(__file__).resolve().parent.parent
 TRANSLATE = ROOT / "recipes" / "mbart_translate.py"
@@ -29,6 +30,7 @@ CAUSAL_LM, CLASSIFY, TAG_TOKENS, DIRECTOR, GENERATE = (
 LOMO, XLA, VIDEO, VISION = (
     ROOT / "recipes" / f"{name}.py" for name in ("lomo_finetune", "xla_finetune", "video_diffusion", "vision_language")
 )
+MINIMAL_LM = ROOT / "recipes" / "minimal_lm.py"
 TIMEOUT = float(os.environ.get("RAWLOOP_TEST_TIMEOUT", 400))  # only to end a hang
 
 FORK = multiprocessing.get_context("forkserver")
@@ -150,7 +152,7 @@ def refused(script, flags, ranks=1, cwd=None):
     return output[output.index("error: ") :]
 
 
-def check(script, flags, only=("micro-batches", "ranks", "resume", "export")):
+def check(script, flags, only=CHECKS):
     """Return whether `rawloop check` passes, and what it prints. Its trials are forked, which spares their imports."""
 
     def forked(command, env=None):
@@ -167,7 +169,7 @@ def check(script, flags, only=("micro-batches", "ranks", "resume", "export")):
 
 def assert_passes_check(script, flags):
     passed, output = check(script, flags)
-    assert passed and output.count("pass  ") == 4, output
+    assert passed and output.count("pass  ") == 5, output
 
 
 def wait_until(condition):
@@ -186,6 +188,14 @@ def edited(script, folder, *replacements):
     copy = folder / script.name
     copy.write_text(text, encoding="utf-8")
     return copy
+
+
+def documented_changes(section):
+    """Return the text before and after each diff in a section of the docs."""
+    return [
+        tuple("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
+        for diff in re.findall(r"```diff\n(.*?)```", section, re.DOTALL)
+    ]
 
 
 def read_jsonl(path):

@@ -17,7 +17,12 @@ from rawloop.run.settings import ALIASES, CONFIG_FLAGS, presets
 
 PINNED = Path(__file__).with_name("surface.json")
 # Recipes are handed these without importing them.
-RETURNED = ("rawloop.run.plan.Plan", "rawloop.data.cache.Ragged", "rawloop.tasks.video_batches.Draw")
+RETURNED = (
+    "rawloop.run.plan.Plan",
+    "rawloop.data.cache.Ragged",
+    "rawloop.tasks.video_batches.Draw",
+    "rawloop.loss.Head",
+)
 
 
 def names_used_by(script):

@@ -8,7 +8,6 @@ import torch
 
 from rawloop import seed_step, step_batches, step_rows
 from rawloop.batches import CPU_CALL_COST_IN_TOKENS, cut_step, eval_rows
-from rawloop.tasks.lanes import fill_lanes
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -84,23 +83,3 @@ def test_random_numbers_depend_on_seed_step_and_rank_only():
 
     assert draw(1, 2, 0) == draw(1, 2, 0)
     assert len({draw(*key) for key in itertools.product(range(3), repeat=3)}) == 27
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_lanes_hold_each_row_once_within_the_limit(seed):
-    draw = np.random.default_rng(seed)
-    limit = int(draw.integers(8, 300))
-    sizes = draw.integers(1, limit + 1, (draw.integers(1, 40), 2))
-    lanes = fill_lanes(sizes, limit)
-    assert sorted(row for lane in lanes for row in lane) == list(range(len(sizes)))
-    assert all(lane and sizes[lane].sum(0).max() <= limit for lane in lanes)
-
-
-def test_lanes_waste_little_on_sentences():
-    draw = np.random.default_rng(0)
-    steps = (draw.gamma(4, 7, (40, 32, 1)) * draw.uniform(0.8, 1.2, (40, 32, 2))).astype(int) + 2
-    padded = 0
-    for sizes in steps:
-        lanes = fill_lanes(sizes, 1024)
-        padded += len(lanes) * np.max([sizes[lane].sum(0) for lane in lanes], axis=0).sum()
-    assert padded / steps.sum() < 1.03

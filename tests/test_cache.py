@@ -92,3 +92,25 @@ def test_held_out_rows_are_the_rest_in_input_order(size, fraction, held):
     train, valid = hold_out(literal_rows([[str(number)] for number in range(size)], ["text"]), fraction)
     kept, out = ([int(text) for text in part["text"]] if part else [] for part in (train, valid))
     assert len(out) == held and out == sorted(out) and sorted(kept + out) == list(range(size))
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        [[[0.25], [0.5, 1]]],
+        [[[1], [2]], [[]], [[0.1]], [[3]]],  # the first fraction comes in a later batch
+        [[[1]], [[2**40]]],
+        [[0.25, 2]],
+    ],
+    ids=str,
+)
+def test_numbers_keep_their_values(batches):
+    rows = cached_rows(["numbers", batches], lambda counts: ({"x": batch} for batch in batches))
+    expected = [item if isinstance(item, list) else [item] for batch in batches for item in batch]
+    assert [row.tolist() for row in rows["x"]] == expected
+
+
+@pytest.mark.parametrize("batches", [[[[None]]], [[[1]], ["a"]], [[["a"]]]], ids=str)
+def test_a_column_of_anything_else_is_refused(batches):
+    with pytest.raises(UsageError, match="The column 'x'"):
+        cached_rows(["others", batches], lambda counts: ({"x": batch} for batch in batches))

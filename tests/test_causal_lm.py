@@ -1,18 +1,15 @@
-import copy
 import json
 
 import pytest
-import torch
 import transformers
 from launch import CAUSAL_LM, read_jsonl, refused, train
-from tiny import WORDS, byte_tokenizer, random_pairs, tiny_config, write_jsonl
+from tiny import WORDS, byte_tokenizer, random_pairs, write_jsonl
 
 from rawloop import UsageError
 from rawloop.data.templates import fill
 from rawloop.recipes.causal_lm import Args
 from rawloop.samples import reviews
-from rawloop.tasks import lm_data, lm_layouts
-from rawloop.tasks.causal_lm import CausalLoss
+from rawloop.text import lm_data, lm_layouts
 from rawloop.text.chat import encode_chat, end_of_turn
 
 
@@ -47,6 +44,8 @@ TURNS = {"turn_markers": ("<usr>", "<sys>"), "reply_marker": "<bot>", "add_bos":
     ("record", "flags", "expected"),
     [
         ({"prompt": "ba:", "completion": " be", "text": "x"}, {}, "<s>ba:[ be</s>]"),
+        ({"question": "ba", "answer": "be"}, {}, "<s>ba\n[be</s>]"),
+        ({"question": "ba", "answer": "be", "text": "bi"}, {}, "bi[</s><s>]"),
         ({"instruction": "ba", "input": "", "output": "be"}, {}, "<s>ba\n[be</s>]"),
         ({"instruction": "ba", "input": "bi", "output": "be"}, {}, "<s>ba\nbi\n[be</s>]"),
         (
@@ -121,7 +120,7 @@ def test_cut_filtered_and_untrainable_rows_are_counted(read):
 @pytest.mark.parametrize(
     ("record", "flags", "message"),
     [
-        ({"question": "a", "answer": "b"}, {}, "Cannot tell what to train on.*'question', 'answer'"),
+        ({"query": "a", "reply": "b"}, {}, "Cannot tell what to train on.*'query', 'reply'"),
         ({"text": "a"}, {"text_format": "{text.__class__}"}, "no column 'text.__class__' for --text_format"),
         ({"text": "a"}, {"row_filter": "__import__('os')"}, "expected a column"),
         ({"text": "a"}, {"row_filter": "text > 1"}, "line 1: --row_filter cannot compare"),
@@ -141,6 +140,19 @@ def test_cut_filtered_and_untrainable_rows_are_counted(read):
 def test_bad_rows_are_named(record, flags, message, read):
     with pytest.raises(UsageError, match=message):
         read([record], **flags)
+
+
+def test_a_column_of_numbers_stays_with_its_rows(gpt2_folder, tmp_path):
+    def load(text, **flags):
+        (tmp_path / "rows.csv").write_text(text)
+        args = Args(model_name_or_path=str(gpt2_folder), data_path=str(tmp_path / "rows.csv"), **flags)
+        return lm_data.load_data(args, numbers=["weight"])[0]["weight"].scalars().tolist()
+
+    assert load("prompt,completion,Weight\nba,be,0.25\nba,,9\nbi,bo, 2\n") == [0.25, 2]
+    with pytest.raises(UsageError, match="line 3: the weight should be a number, but is '0,5'"):
+        load('prompt,completion,weight\nba,be,1\nbi,bo,"0,5"\n')
+    with pytest.raises(UsageError, match="--layout text"):
+        load("text,weight\nba,1\n")
 
 
 def test_a_value_that_looks_like_a_field_stays_text():
@@ -190,53 +202,6 @@ def test_a_template_that_cannot_teach_stopping_is_refused():
     tokenizer.chat_template = template("{{ m.role }}: {{ m.content }}. ")
     with pytest.raises(UsageError, match="could not learn to stop"):
         encode_chat(CHAT, tokenizer)
-
-
-@pytest.mark.parametrize(
-    ("family", "options", "packed", "chunked"),
-    [
-        ("llama", {}, True, True),
-        ("llama", {"tie_word_embeddings": True}, True, True),
-        ("gpt2", {}, True, True),
-        ("phi", {}, True, True),  # its head has a bias
-        ("mistral", {"sliding_window": 6}, True, True),
-        ("gemma2", {"sliding_window": 6}, True, False),  # it caps its logits
-        ("granite", {"logits_scaling": 4.0}, True, False),
-        ("bloom", {}, False, True),  # it takes no positions
-        ("mamba", {}, False, True),  # its state would carry over
-    ],
-)
-def test_each_family_gets_its_own_loss_and_gradients(family, options, packed, chunked):
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **options))
-    if model.get_output_embeddings().bias is not None:
-        torch.nn.init.normal_(model.get_output_embeddings().bias)
-    stock, wrapper = copy.deepcopy(model), CausalLoss(model)
-    assert (wrapper.packed, wrapper.chunked) == (packed, chunked)
-    tokens = [torch.randint(50, (length,)) for length in (2, 30, 9, 41, 17, 60)]
-    labels = [row.masked_fill(torch.arange(len(row)) % 5 > 2, -100) for row in tokens]
-    data = {"input_ids": [row.numpy() for row in tokens], "labels": [row.numpy() for row in labels]}
-    batch = wrapper.collate(data, list(range(6)))
-    assert len(batch["input_ids"]) == (1 if packed else 6)
-
-    sums = [
-        stock(row[None], labels=y[None]).loss * (y[1:] != -100).sum() for row, y in zip(tokens, labels, strict=True)
-    ]
-    ours, theirs = wrapper(batch) / batch["targets"], sum(sums) / batch["targets"]
-    torch.testing.assert_close(ours, theirs)
-    (ours + theirs).backward()
-    grads = [{name: parameter.grad for name, parameter in m.named_parameters()} for m in (model, stock)]
-    torch.testing.assert_close(*grads, atol=2e-5, rtol=1e-4)
-    with torch.no_grad():
-        before = wrapper.eval()(batch)
-        torch.testing.assert_close(before, torch.stack(sums))
-        data["input_ids"][3] = data["input_ids"][3][::-1]
-        changed = wrapper(wrapper.collate(data, list(range(6)))) != before
-    assert changed.tolist() == [False, False, False, True, False, False]
-
-
-def test_a_model_that_sees_the_future_is_refused():
-    with pytest.raises(UsageError, match="not a causal model"):
-        CausalLoss(transformers.AutoModelForCausalLM.from_config(tiny_config("bert")))
 
 
 @pytest.mark.parametrize("chat", [False, True])

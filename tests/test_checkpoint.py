@@ -241,3 +241,29 @@ def save_without_room(folder):
 def test_a_failed_write_raises_on_every_rank_and_costs_nothing(tmp_path):
     on_ranks(2, save_without_room, tmp_path)
     assert names(tmp_path) == ["checkpoint-1"]
+
+
+def test_state_may_be_numbers_containers_tensors_and_generators(tmp_path):
+    def fresh():
+        nested = {"seen": [], "average": torch.zeros(2), 7: (0, torch.Generator())}
+        return {"count": 0, "best": None, "nested": nested, "history": [9, 9, 9], "noise": torch.Generator()}
+
+    model, saved, loaded = torch.nn.Linear(1, 1), fresh(), fresh()
+    saved |= {"count": 3, "best": 0.25, "history": [1.5]}
+    saved["nested"] |= {"seen": ["a", {"b": 1}], "average": torch.ones(2), 7: (1, torch.Generator().manual_seed(2))}
+    torch.rand(3, generator=saved["noise"].manual_seed(1))
+    save_checkpoint(tmp_path, 1, model, state=saved)
+    nested, average, history, noise = loaded["nested"], loaded["nested"]["average"], loaded["history"], loaded["noise"]
+    load_checkpoint(tmp_path, model, state=loaded)
+    assert (loaded["count"], loaded["best"], history, average.tolist()) == (3, 0.25, [1.5], [1, 1])
+    assert nested["seen"] == ["a", {"b": 1}] and nested[7][0] == 1
+    for ours, theirs in ((noise, saved["noise"]), (nested[7][1], saved["nested"][7][1])):
+        assert torch.equal(torch.rand(3, generator=ours), torch.rand(3, generator=theirs))
+
+
+def test_a_second_optimizer_that_was_not_saved_is_named(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    optimizers = [torch.optim.AdamW([model.weight]), torch.optim.SGD([model.bias])]
+    save_checkpoint(tmp_path, 1, model, optimizers[0])
+    with pytest.raises(UsageError, match="saved without optimizer 2"):
+        load_checkpoint(tmp_path, model, optimizers)

@@ -48,7 +48,7 @@ def test_the_translation_recipe_passes_every_check(rawloop, translate_flags, tmp
     status, output = rawloop("check", "mbart_translate", *as_argv(flags))
     assert status == 0, output
     assert [line.split(":")[0] for line in output.splitlines()] == [
-        f"pass  {name}" for name in ("micro-batches", "ranks", "resume", "export")
+        f"pass  {name}" for name in ("gradients", "micro-batches", "ranks", "resume", "export")
     ]
     assert not list(tmp_path.iterdir())
 
@@ -56,7 +56,7 @@ def test_the_translation_recipe_passes_every_check(rawloop, translate_flags, tmp
 MISTAKES = {
     "a mean of micro-batch means": (
         "micro-batches",
-        [("loss * world / targets", 'loss / max(batch["targets"], 1) / len(micro_batches)')],
+        [("loss * world / targets", "loss / max(len(batch.targets), 1) / len(micro_batches)")],
     ),
     "a batch size that is ignored": ("micro-batches", [("max_rows=args.per_device_train_batch_size", "max_rows=99")]),
     "unsharded data": ("ranks", [("rank=rank,\n        world=world,", "rank=0,\n        world=1,")]),

@@ -9,18 +9,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from launch import ROOT, free_port, logged, run, train, weights
+from launch import ROOT, documented_changes, free_port, run, train, weights
 
 
 def helper_scripts():
     """Return the loop in docs/helpers.md as it stands after each section's changes."""
-    page = (ROOT / "docs" / "helpers.md").read_text(encoding="utf-8").partition("\n## Reference")[0]
+    page = (ROOT / "docs" / "helpers.md").read_text(encoding="utf-8").partition("\n## Losses over")[0]
     introduction, *sections = page.split("\n### ")
     scripts = {"plain": re.search(r"```python\n(.*?)```", introduction, re.DOTALL)[1]}
     script = scripts["plain"]
     for section in sections:
-        for diff in re.findall(r"```diff\n(.*?)```", section, re.DOTALL):
-            old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
+        for old, new in documented_changes(section):
             assert script.count(old) == 1, old
             script = script.replace(old, new)
         scripts[section.split()[0]] = script
@@ -70,13 +69,13 @@ def test_the_command_trains_and_is_calm(command, tmp_path):
     launcher, *words = shlex.split(command)
     where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     env = {name: value for name, value in os.environ.items() if name != "TOKENIZERS_PARALLELISM"}
-    short = ["--stop_after_step=2", "--logging_steps=1"]
+    short = ["--max_steps=2"] if "minimal_lm" in command else ["--stop_after_step=2", "--logging_steps=1"]
     output = run([Path(sys.executable).with_name(launcher), *where, *words, *short], cwd=tmp_path, env=env)
     lines = [line for line in output.splitlines() if line]
     assert len(set(lines)) == len(lines) and not re.search(
         r"warn|\[transformers]|^\[?[WE]\d{3}", output, re.I | re.M
     ), output
-    assert [step for step, loss in logged(next(tmp_path.glob("runs/*")), "loss") if loss > 0] == [1, 2]
+    assert [int(step) for step, loss in re.findall(r"step (\d)/\d+  loss (\S+)", output) if float(loss) > 0] == [1, 2]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

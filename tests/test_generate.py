@@ -8,7 +8,7 @@ from tiny import tiny_config, write_jsonl
 
 from rawloop.run.models import load_named
 from rawloop.samples import reviews
-from rawloop.tasks.causal_lm import continue_prompts
+from rawloop.text import continue_prompts
 from rawloop.text.steering import dexperts_decoding, director_decoding
 
 PROMPTS = [[5, 6, 7, 8], [9]]

@@ -85,7 +85,7 @@ def test_sixteen_bits_stay_near_fp32(name, precision, translate_flags, tmp_path)
 def test_a_step_waits_for_the_gpu_only_where_it_says_so(name, translate_flags, tmp_path):
     script, flags = recipe(name, translate_flags, tmp_path)
     strict = [
-        ("seed_step(args.seed, step, rank)", 2),
+        ("rl.seed_step(args.seed, step, rank)", 2),
         ("broken, signalled =", 0),
         ("done = step + 1", 2),
         ("log.advance()", 0),

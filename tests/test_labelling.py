@@ -1,39 +1,14 @@
-import copy
 import json
 
 import pytest
-import torch
 import transformers
 from launch import CLASSIFY, read_jsonl, refused, train
-from tiny import save_tiny, tiny_config, write_jsonl
+from tiny import save_tiny, write_jsonl
 
 from rawloop import UsageError
-from rawloop.tasks import classify, tagging
-from rawloop.tasks.cpu_dropout import quick_dropout
-from rawloop.tasks.labelling import LAYER_STACKS, LabelLoss
+from rawloop.text import classify, tagging
 from rawloop.text.labels import f1_scores
 from rawloop.text.spans import parse_spans, span_f1
-
-
-@pytest.mark.parametrize("per_token", [False, True])
-@pytest.mark.parametrize("family", [*LAYER_STACKS, "albert", "gpt2", "llama"])
-def test_each_family_gets_its_own_loss_and_gradients(family, per_token):
-    kind = "Token" if per_token else "Sequence"
-    model = getattr(transformers, f"AutoModelFor{kind}Classification").from_config(tiny_config(family, num_labels=3))
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-    stock, wrapper = copy.deepcopy(model), LabelLoss(model)
-    assert wrapper.packed == (family in LAYER_STACKS)
-    tokens = [torch.randint(3, 50, (length,)) for length in (2, 30, 9, 41, 17, 60, 5)]
-    labels = [torch.randint(3, (len(row) if per_token else 1,)) for row in tokens]
-    batch = wrapper._collate({"input_ids": tokens, "labels": labels}, len(tokens))
-    ours = wrapper(batch)[0] / batch["targets"]
-    theirs = sum(stock(row[None], labels=y[None]).loss * len(y) for row, y in zip(tokens, labels, strict=True))
-    torch.testing.assert_close(ours, theirs / batch["targets"])
-    (ours + theirs / batch["targets"]).backward()
-    grads = [{name: parameter.grad for name, parameter in m.named_parameters()} for m in (model, stock)]
-    torch.testing.assert_close(*grads, atol=2e-5, rtol=1e-4)
 
 
 def test_f1_against_counts_worked_out_on_paper():
@@ -162,22 +137,3 @@ def test_a_decoder_without_padding_trains_and_its_export_keeps_the_label_map(gpt
 
     untrained = evaluate | {"model_name_or_path": tmp_path / "start", "eval_data_path": flags["data_path"]}
     assert "has no trained score.weight" in refused(CLASSIFY, untrained | {"output_dir": tmp_path / "random"})
-
-
-def test_quick_dropout_drops_its_share_independently_and_keeps_the_mean():
-    torch.manual_seed(0)
-    result = quick_dropout(torch.ones(250_001, 4), 0.3)
-    assert result.unique().tolist() == [0, pytest.approx(1 / 0.7, rel=1e-4)]
-    torch.testing.assert_close((result == 0).float().mean(0), torch.full((4,), 0.3), atol=0.004, rtol=0)
-    torch.testing.assert_close(torch.corrcoef(result.T), torch.eye(4), atol=0.01, rtol=0)
-
-
-@pytest.mark.parametrize("family", ["bert", "distilbert"])
-def test_quick_attention_is_the_models_own_when_nothing_is_dropped(family):
-    model = transformers.AutoModelForSequenceClassification.from_config(tiny_config(family, dropout=1e-9)).train()
-    rows = [[4, 5, 6, 7], [9, 8]]
-    expected = torch.cat([model(torch.tensor([row])).logits for row in rows])
-    summed_loss = LabelLoss(model)
-    _, logits = summed_loss(summed_loss._collate({"input_ids": rows, "labels": [[0], [1]]}, 2))
-    assert model.config._attn_implementation == "rawloop_sdpa"
-    torch.testing.assert_close(logits, expected)

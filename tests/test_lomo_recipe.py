@@ -98,7 +98,7 @@ def test_a_stopped_run_ends_with_the_same_bits(ranks, changes, flags, tmp_path):
 
 
 def test_a_half_applied_step_stops_the_run_without_saving(flags, tmp_path):
-    forward = "            loss = summed_loss(batch)\n"
+    forward = "            loss = objective(batch)\n"
     poison = "            loss.register_hook(lambda grad: grad * (math.nan if (step, rank) == (3, 1) else 1))\n"
     script = edited(LOMO, tmp_path, (forward, forward + poison))
     assert "Do not save" in refused(

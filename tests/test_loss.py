@@ -1,14 +1,11 @@
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import tiny_seq2seq
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rawloop import vocab_loss
-from rawloop.tasks.seq2seq import PACKABLE, Seq2SeqLoss, decoder_start
+import rawloop
+from rawloop import UsageError, map_logits, sum_over_logits, token_logprobs, vocab_loss
+from rawloop.loss import Head
 
 
 def loss_inputs(dtype=torch.float64):
@@ -93,58 +90,75 @@ def test_no_tensor_is_larger_than_a_chunk_of_logits():
     assert watch.largest == 10 * 1000
 
 
-def seq2seq_case(family, **options):
-    model = tiny_seq2seq(family, **options)
-    lengths = [(5, 1), (30, 40), (2, 9), (41, 3), (17, 22), (8, 35), (60, 12)]
-    end = torch.tensor([2])
-    sources = [torch.randint(4, 50, (length,)) for length, _ in lengths]
-    labels = [torch.cat([torch.randint(4, 50, (length,)), end]) for _, length in lengths]
-    wrapper = Seq2SeqLoss(model, pad_id=model.config.pad_token_id, start_id=decoder_start(model, labels[0].tolist()))
-    data = {"input_ids": [row.tolist() for row in sources], "labels": [row.tolist() for row in labels]}
-    return wrapper, data, sources, labels
+@pytest.fixture
+def head(monkeypatch):
+    """Slices of 5 of the 37-token vocabulary's logits."""
+    monkeypatch.setattr(rawloop.loss, "CPU_LOGITS", 5 * 37)
+    torch.manual_seed(0)
+    return torch.nn.Linear(8, 37, dtype=torch.float64)
 
 
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        *((family, {}) for family in (*PACKABLE, "umt5", "m2m_100", "t5gemma")),
-        ("mbart", {"tie_word_embeddings": False}),
-        ("mbart", {"attn_implementation": "eager"}),
-        ("t5", {"tie_word_embeddings": False}),
-    ],
-)
-def test_each_family_gets_its_own_loss_and_gradients(family, options):
-    wrapper, data, sources, labels = seq2seq_case(family, **options)
-    stock = copy.deepcopy(wrapper.model)
-    assert wrapper.packed == (family in PACKABLE)
-    assert wrapper.chunked == (family != "t5gemma")  # it caps its logits
+def in_place(logits, targets, weights):
+    logits[:, 0] = -5
+    return F.cross_entropy(logits, targets, reduction="none")
 
-    batch = wrapper.collate(data, list(range(len(labels))))
-    ours = wrapper(batch) / batch["targets"]
-    theirs = stock(
-        input_ids=pad_sequence(sources, batch_first=True, padding_value=stock.config.pad_token_id),
-        attention_mask=pad_sequence([torch.ones_like(row) for row in sources], batch_first=True),
-        labels=pad_sequence(labels, batch_first=True, padding_value=-100),
-    ).loss
+
+LOSSES = {
+    "weighted": lambda logits, targets, weights: F.cross_entropy(logits, targets, reduction="none") * weights,
+    "z-loss, already summed": lambda logits, targets, weights: logits.logsumexp(-1).square().sum(),
+    "entropy": lambda logits, targets, weights: -logits.softmax(-1) * logits.log_softmax(-1),
+    "in place": in_place,
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (3.0, 2.0)])
+def test_any_function_of_the_logits_equals_plain_torch(name, scale, cap, head):
+    hidden = torch.randn(23, 8, dtype=torch.float64, requires_grad=True)
+    targets, weights, loss = torch.randint(37, (23,)), torch.rand(23, dtype=torch.float64), LOSSES[name]
+    sizes = []
+
+    def loss_of(logits, part):
+        sizes.append(len(logits))
+        return loss(logits, targets[part], weights[part])
+
+    ours = sum_over_logits(loss_of, hidden, Head(head, scale, cap))
+    theirs = loss(cap * torch.tanh(scale * head(hidden) / cap) if cap else head(hidden), targets, weights).sum()
     torch.testing.assert_close(ours, theirs)
-    (ours + theirs).backward()
-    grads = [{name: p.grad for name, p in m.named_parameters() if p.grad is not None} for m in (wrapper.model, stock)]
-    torch.testing.assert_close(*grads, atol=2e-5, rtol=1e-4)
+    inputs = [hidden, *head.parameters()]
+    torch.testing.assert_close(*(torch.autograd.grad(total * 0.3, inputs) for total in (ours, theirs)))
+    assert max(sizes) == 5 and sum(sizes) == 23  # each logit is computed once
 
 
-@pytest.mark.parametrize("family", ["mbart", "t5"])
-def test_a_packed_step_never_reads_a_value_back_from_the_device(family):
-    wrapper, data, _, _ = seq2seq_case(family)
-    batch = wrapper.collate(data, [0, 1, 2, 3])
-    with Watch() as watch:
-        wrapper(batch).backward()
-    assert "aten.mm.default" in watch.operations
-    assert not {"aten._local_scalar_dense.default", "aten.nonzero.default"} & watch.operations
+@pytest.mark.parametrize("frozen", [False, True])
+def test_other_trained_tensors_in_the_loss_get_their_gradients_too(frozen, head):
+    hidden = torch.randn(23, 8, dtype=torch.float64, requires_grad=not frozen)
+    temperature, targets = torch.tensor(1.5, dtype=torch.float64, requires_grad=True), torch.randint(37, (23,))
+    head.requires_grad_(not frozen)
+
+    def loss_of(logits, part):
+        return F.cross_entropy(logits / temperature, targets[part], reduction="none") * hidden[part].square().sum(1)
+
+    ours, theirs = sum_over_logits(loss_of, hidden, head), loss_of(head(hidden), slice(None)).sum()
+    inputs = [tensor for tensor in (temperature, hidden, *head.parameters()) if tensor.requires_grad]
+    torch.testing.assert_close(*(torch.autograd.grad(total, inputs) for total in (ours, theirs)))
 
 
-def test_a_filler_weighs_nothing_but_reaches_every_parameter():
-    wrapper, data, _, _ = seq2seq_case("mbart")
-    loss = wrapper(wrapper.collate(data, []))
-    loss.backward()
-    assert loss == 0
-    assert all(parameter.grad is not None and not parameter.grad.any() for parameter in wrapper.parameters())
+def test_token_logprobs_have_a_gradient_and_keep_no_logits(head):
+    hidden, targets = torch.randn(23, 8, dtype=torch.float64, requires_grad=True), torch.randint(37, (23,))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t):
+        ours = token_logprobs(hidden, head, targets)
+    theirs = head(hidden).log_softmax(-1)[range(23), targets]
+    torch.testing.assert_close(ours, theirs)
+    inputs = [hidden, *head.parameters()]
+    torch.testing.assert_close(*(torch.autograd.grad(each.sigmoid().sum(), inputs) for each in (ours, theirs)))
+    assert not [shape for shape in kept if 37 in shape]
+
+
+def test_a_detached_or_already_summed_function_is_named(head):
+    hidden = torch.randn(23, 8, dtype=torch.float64)
+    with pytest.raises(UsageError, match="no gradient with respect to the logits"):
+        sum_over_logits(lambda logits, part: logits.detach(), hidden, head)
+    with pytest.raises(UsageError, match="a value for each target"):
+        map_logits(lambda logits, part: logits.sum(), hidden, head)

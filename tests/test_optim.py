@@ -6,7 +6,16 @@ import torch
 import transformers
 from torch import nn
 
-from rawloop import UsageError, autocast_dtype, clip_gradients, decay_param_groups, set_lr, warmup_schedule
+from rawloop import (
+    UsageError,
+    autocast_dtype,
+    clip_gradients,
+    decay_param_groups,
+    load_checkpoint,
+    save_checkpoint,
+    set_lr,
+    warmup_schedule,
+)
 from rawloop.precision import count_skip, has_bf16
 
 
@@ -92,3 +101,32 @@ def test_importing_rawloop_loads_neither_transformers_nor_an_extra():
     heavy = "{'transformers', 'datasets', 'wandb', 'tensorboard', 'bitsandbytes', 'sacrebleu'}"
     code = f"import sys, rawloop; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("given", "main", "expected"),
+    [
+        ([{}, {"lr": 0.01}, {"lr": 0.5}], 0.1, [2, 0.2, 10]),
+        ([{"lr": 0.4}, {"lr": 0.1}, {"lr": 0.0}], 1e-3, [2, 0.5, 0]),  # no group has the optimizer's own rate
+        ([{"lr": 0.4}, {"lr": 0.4}], 1e-3, [2, 2]),
+        ([{"lr_scale": 1.0}, {"lr_scale": 1.0, "lr": 0.05}, {"lr_scale": 0.1, "lr": 0.01}], 0.1, [2, 1, 0.2]),
+    ],
+)
+def test_set_lr_keeps_the_proportions_that_groups_were_given(given, main, expected, tmp_path):
+    def build():
+        model = nn.ParameterList(torch.zeros(1) for _ in given)
+        return model, torch.optim.SGD([{"params": [p], **group} for p, group in zip(model, given, strict=True)], main)
+
+    (model, optimizer), (other_model, resumed) = build(), build()
+    set_lr(optimizer, 0.0)  # as a warmup begins
+    save_checkpoint(tmp_path, 1, model, optimizer)
+    load_checkpoint(tmp_path, other_model, resumed)
+    for each in (optimizer, resumed):
+        set_lr(each, 2.0)
+        assert [group["lr"] for group in each.param_groups] == pytest.approx(expected)
+
+
+def test_a_groups_rate_beside_a_main_rate_of_zero_is_refused():
+    groups = [{"params": [nn.Parameter(torch.zeros(1))], **group} for group in ({}, {"lr": 0.1})]
+    with pytest.raises(UsageError, match="give that group an lr_scale"):
+        set_lr(torch.optim.SGD(groups, lr=0.0), 1.0)

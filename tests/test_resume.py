@@ -27,7 +27,7 @@ from launch import (
 
 from rawloop.folders import damage
 
-LOOP_TOP = "        seed_step(args.seed, step, rank)\n"
+LOOP_TOP = "        rl.seed_step(args.seed, step, rank)\n"
 MAIN = 'if __name__ == "__main__":\n'
 
 
@@ -126,7 +126,7 @@ def wait_for_signal():
 """
     place = (LOOP_TOP, LOOP_TOP + "        if step == 3: wait_for_signal()\n")
     if whom == "during evaluation":
-        place = ("    summed_loss.eval()\n", "    summed_loss.eval()\n    wait_for_signal()\n")
+        place = ("    objective.eval()\n", "    objective.eval()\n    wait_for_signal()\n")
         flags |= {"eval_fraction": 0.2, "eval_steps": 3, "predict_with_generate": False}
     flags |= {"dataloader_num_workers": 2}
     script = edited(TRANSLATE, tmp_path, (MAIN, wait + MAIN), place)

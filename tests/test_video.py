@@ -13,9 +13,9 @@ from PIL import Image
 
 from rawloop import UsageError
 from rawloop.data.cache import cache_dir
-from rawloop.recipes.video_diffusion import parse_args
+from rawloop.recipes.video_diffusion import Loss, parse_args
 from rawloop.samples import shapes
-from rawloop.tasks import clips, video_batches, wan
+from rawloop.video import batches, clip_format, clips, wan
 from rawloop.video.files import read_frames, write_mp4
 from rawloop.video.trajectories import draw_tracks, object_colour
 
@@ -62,13 +62,13 @@ def inputs_of(model):
 def test_the_transformer_gets_the_same_inputs_as_in_the_stock_pipeline(cached, flags, base):
     args = settings(flags | {"use_trajectories": False, "cache_latents": cached})
     rules, (data, _) = wan.read_rules(args), clips.load_data(args)
-    cache = video_batches.fill_cache([data], args, rules, CPU, torch.float32) if cached else None
+    cache = batches.fill_cache([data], args, rules, CPU, torch.float32) if cached else None
     encoders = None if cached else wan.load_encoders(args, CPU, torch.float32)
-    draw = video_batches.Draw(row=2, frames=5, stride=2, level=1.0, seed=7)
-    clip = video_batches.encode_clip(video_batches.read_clip(data, draw, args, rules, cache), encoders, args)
-    batch, model = video_batches.collate([clip], [draw], CPU), wan.load_transformer(args, rules)
+    draw = batches.Draw(row=2, frames=5, stride=2, level=1.0, seed=7)
+    clip = batches.encode_clip(batches.read_clip(data, draw, clip_format(args, rules), cache), encoders, 8)
+    batch, model = batches.collate([clip], [draw], CPU), wan.load_transformer(args, rules)
     in_training = inputs_of(model)
-    wan.FlowLoss(model, rules)(batch)
+    Loss(model, rules.shift, rules.timesteps)(batch)
 
     pipeline = diffusers.WanImageToVideoPipeline.from_pretrained(base / "pipeline")
     in_sampling = inputs_of(pipeline.transformer)
@@ -85,7 +85,9 @@ def test_the_loss_is_the_flow_matching_error_of_the_noisy_frames(flags):
     rules = wan.read_rules(args)
     model = wan.load_transformer(args, rules)
     clean, noise, text = torch.randn(1, 12, 3, 4, 4), torch.randn(1, 12, 3, 4, 4), torch.randn(1, 8, 16)
-    loss = wan.FlowLoss(model, rules)({"latents": clean, "noise": noise, "text": text, "level": torch.tensor([0.25])})
+    loss = Loss(model, rules.shift, rules.timesteps)(
+        {"latents": clean, "noise": noise, "text": text, "level": torch.tensor([0.25])}
+    )
     noisy = torch.cat([clean[:, :, :1], (0.375 * clean + 0.625 * noise)[:, :, 1:]], dim=2)  # 5s / (1 + 4s)
     output = model(noisy, torch.tensor([[0.0] * 4 + [625.0] * 8]), text).sample
     torch.testing.assert_close(loss[0], torch.nn.functional.mse_loss(output[:, :, 1:], (noise - clean)[:, :, 1:]))
@@ -161,7 +163,20 @@ def test_with_a_warm_cache_no_encoder_is_loaded(flags, tmp_path):
 def test_noise_levels_cover_their_bands_and_draws_differ(flags):
     args = settings(flags)
     rules, (data, _) = wan.read_rules(args), clips.load_data(args)
-    steps = [video_batches.step_draws(step, data, 10, args, rules) for step in range(30)]
+    steps = [
+        batches.step_draws(
+            step,
+            data,
+            clip_format(args, rules),
+            batch_size=10,
+            seed=args.seed,
+            levels=1000,
+            faster_chance=args.faster_motion_prob,
+            blank_caption_chance=args.text_mask_ratio,
+            blank_image_chance=args.noised_image_dropout,
+        )
+        for step in range(30)
+    ]
     assert all(sorted(round(1000 * (1 - draw.level)) // 100 for draw in step) == [*range(10)] for step in steps)
     assert len({draw.seed for step in steps for draw in step}) == 300 and {step[0].frames for step in steps} == {5, 9}
     assert 0.2 < np.mean([draw.blank_caption for step in steps for draw in step]) < 0.4
@@ -190,7 +205,8 @@ def test_frames_and_tracks_start_together_and_bad_clips_are_named(flags, tmp_pat
     )
     named = capsys.readouterr().out
     assert "short.mp4: 7 usable frames, and 9 are needed" in named and "broken.mp4: " in named and "gone.mp4: " in named
-    videos = video_batches.decode(data, video_batches.fixed_draw(0, args), args)
+    form = clip_format(args, wan.read_rules(args))
+    videos = batches.decode(data, batches.fixed_draw(0, form.fewest_frames, form.stride), form)
     assert (videos["latents"].mean((1, 2, 3)) / 8).round().tolist() == [5, 7, 9, 11, 13]
     np.testing.assert_allclose(videos["trajectory"][1:, 16, :, 1].argmin(1), [8, 12, 16, 20], atol=1)
 

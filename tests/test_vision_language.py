@@ -15,11 +15,10 @@ from PIL import Image
 from safetensors.torch import load_file
 from tiny import random_pairs, save_tiny_vision, write_jsonl
 
-from rawloop import UsageError, mixed_rows
+from rawloop import UsageError, mixed_rows, vision
 from rawloop.data.cache import cache_dir
 from rawloop.recipes.vision_language import Args
 from rawloop.run.sections import parse_sections
-from rawloop.tasks import vision_mix
 from rawloop.vision.flags import MODEL_SECTION, DatasetFlags
 from rawloop.vision.images import read_image
 
@@ -205,7 +204,7 @@ def test_the_users_own_model_datasets_and_groups(ranks, fsdp, tmp_path):
 
 def trained_text(base, tmp_path, rows, *argv, family="llava"):
     data = write_jsonl(tmp_path / "rows.jsonl", rows)
-    mix, _, processor, _ = vision_mix.load_data(
+    mix, _, processor, _ = vision.load_data(
         parse("--pretrained", base / family, "--data_path", data, "--image_folder", base, *argv)
     )
     source = mix.sources[0]

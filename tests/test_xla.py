@@ -13,7 +13,7 @@ from tiny import write_jsonl
 
 pytestmark = pytest.mark.slow
 REPORT = (
-    "    went_back = restore_best(",
+    "    went_back = run.restore_best(",
     """    spec = torch_xla._XLAC._get_xla_sharding_spec
     for name, weight in net.named_parameters():
         for tensor in (weight, weight.grad, *optimizer.state[weight].values()):
@@ -21,7 +21,7 @@ REPORT = (
                 shards = torch_xla._XLAC._get_local_shards([tensor])[0] if "devices" in spec(tensor) else [(tensor,)]
                 print("holds", len(shards), len(shards[0][0]), len(tensor))
     print("batch", spec(batch["input_ids"]))
-    went_back = restore_best(""",
+    went_back = run.restore_best(""",
 )
 
 
@@ -144,7 +144,7 @@ def test_checkpointing_repeats_the_dropout_and_bf16_stays_near(case, on_xla, tmp
 def test_a_non_finite_step_moves_nothing_and_is_named_later(case, on_xla, tmp_path):
     script, flags, _ = case("classify")
     flags |= {"logging_steps": 4, "disable_dropout": True, "adam_epsilon": 1e-3}
-    xla = edited(XLA, tmp_path, ("[lr, net.weight(data, rows)]", "[lr, net.weight(data, rows) * (step != 1)]"))
+    xla = edited(XLA, tmp_path, ("[lr, net.divisor(data, rows)]", "[lr, net.divisor(data, rows) * (step != 1)]"))
     assert "step 2: non-finite gradient" in on_xla(flags | {"length_buckets": 96}, 2, xla)
     eager = edited(script, tmp_path, ("world / targets", "world / (targets * (step != 1))"))
     train(eager, flags | {"output_dir": tmp_path / "eager"})

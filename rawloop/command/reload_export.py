@@ -1,8 +1,9 @@
-"""Load an export as someone without rawloop would, and print its largest difference from a checkpoint.
+"""Load an export as someone without rawloop would, and print how it compares with a checkpoint.
 
 Run as a script, in a process of its own: python reload_export.py EXPORT CHECKPOINT
 """
 
+import hashlib
 import importlib
 import json
 import sys
@@ -34,17 +35,37 @@ def load_weights(export: Path) -> dict[str, Tensor]:
     return model.state_dict()
 
 
-if __name__ == "__main__":
-    sys.modules["rawloop"] = None  # type: ignore[assignment]
-    main = next(path for name in MAIN_WEIGHTS if (path := Path(sys.argv[2]) / name).exists())
-    loaded, saved = load_weights(Path(sys.argv[1])), load_file(main)
+def content(tensor: Tensor) -> bytes:
+    return hashlib.sha256(tensor.float().contiguous().numpy().tobytes()).digest()
+
+
+def compare(export: Path, checkpoint: Path) -> tuple[int, float]:
+    """Return how many weights came from elsewhere in the checkpoint, and the largest difference among the others."""
+    main = next(path for name in MAIN_WEIGHTS if (path := checkpoint / name).exists())
+    loaded, saved = load_weights(export), load_file(main)
     if absent := sorted(saved.keys() - loaded.keys()):
         sys.exit(f"the export lacks {absent[:5]}")
-    for path in Path(sys.argv[2]).glob("*.safetensors"):  # modules saved beside the model
-        if path != main and path.stem != "state":
-            if not (Path(sys.argv[1]) / path.name).exists():
-                sys.exit(f"the export lacks {path.name}")
-            for tensors, file in ((loaded, Path(sys.argv[1]) / path.name), (saved, path)):
-                tensors.update({f"{path.name}:{name}": tensor for name, tensor in load_file(file).items()})
-    differences = (loaded[name].float() - tensor.float() for name, tensor in saved.items() if tensor.numel())
-    print(max(float(difference.nan_to_num().abs().max()) for difference in differences))
+    # A loop may export other weights on purpose, such as their moving average, if its checkpoints hold those too.
+    exported, elsewhere = {content(tensor) for tensor in loaded.values()}, set()
+    for path in sorted(set(checkpoint.glob("*.safetensors")) - {main}):
+        tensors = load_file(path)
+        contents = {content(tensor) for tensor in tensors.values()}
+        if (export / path.name).exists():  # a module saved beside the model
+            saved |= {f"{path.name}:{name}": tensor for name, tensor in tensors.items()}
+            loaded |= {f"{path.name}:{name}": tensor for name, tensor in load_file(export / path.name).items()}
+        elif path.stem != "state" and not exported <= contents:
+            sys.exit(f"the export lacks {path.name}")
+        else:
+            elsewhere |= contents
+    differences = {
+        name: float((loaded[name].float() - tensor.float()).nan_to_num().abs().max())
+        for name, tensor in saved.items()
+        if tensor.numel()
+    }
+    swapped = {name for name, size in differences.items() if size and content(loaded[name]) in elsewhere}
+    return len(swapped), max((size for name, size in differences.items() if name not in swapped), default=0.0)
+
+
+if __name__ == "__main__":
+    sys.modules["rawloop"] = None  # type: ignore[assignment]
+    print(*compare(Path(sys.argv[1]), Path(sys.argv[2])))

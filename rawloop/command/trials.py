@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rawloop.checkpoint import DIFFUSERS_WEIGHTS, STATE_TENSORS, WEIGHTS
+import torch
+
+from rawloop.checkpoint import DIFFUSERS_WEIGHTS, STATE_TENSORS, STATE_TREE, WEIGHTS
 from rawloop.errors import UsageError
 from rawloop.run.settings import ALIASES
 from rawloop.tensorfile import read_shapes, read_tensor
@@ -51,7 +53,8 @@ def run_recipe(script: Path, user_flags: list[str], settings: dict[str, Any], ra
         launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
         launcher += [f"--master-port={port}"]
     flags = [f"--{name}={value}" for name, value in settings.items() if value is not None]
-    run_command([*launcher, str(script), *flags, *without(user_flags, set(settings))], env)
+    output = run_command([*launcher, str(script), *flags, *without(user_flags, set(settings))], env)
+    Path(settings["output_dir"]).with_suffix(".log").write_text(output, encoding="utf-8")
 
 
 def run_command(command: list[str], env: dict[str, str] | None = None) -> str:
@@ -71,16 +74,24 @@ def run_command(command: list[str], env: dict[str, str] | None = None) -> str:
 
 
 def training_lines(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "metrics.jsonl"
-    lines = map(json.loads, path.read_text(encoding="utf-8").splitlines() if path.exists() else [])
+    """Return the steps in metrics.jsonl; for a script that writes none, those that it printed as minimal_lm.py does."""
+    if (path := folder / "metrics.jsonl").exists():
+        lines = [*map(json.loads, path.read_text(encoding="utf-8").splitlines())]
+    else:
+        printed = folder.with_suffix(".log").read_text(encoding="utf-8")
+        pairs = re.findall(r"^step (\d+)\b.* grad_norm (nan|inf|[\d.]+(?:e[-+]\d+)?)", printed, re.MULTILINE)
+        lines = [{"step": int(step), "grad_norm": float(norm)} for step, norm in pairs]
     if not (found := [line for line in lines if "grad_norm" in line]):
-        raise TrialFailed("the run wrote no grad_norm to metrics.jsonl")
+        raise TrialFailed("the run wrote no grad_norm to metrics.jsonl, and printed none")
     return found
 
 
-def norm_difference(first: Path, second: Path) -> float:
-    """Return the largest relative difference in `grad_norm` at any step."""
-    ours, theirs = ({line["step"]: line["grad_norm"] for line in training_lines(run)} for run in (first, second))
+def norm_difference(first: Path, second: Path, *, after: int = 0) -> float:
+    """Return the largest relative difference in `grad_norm` at any step `after` that one."""
+    ours, theirs = (
+        {line["step"]: line["grad_norm"] for line in training_lines(run) if line["step"] > after}
+        for run in (first, second)
+    )
     if ours.keys() != theirs.keys():
         raise TrialFailed(f"one run logged steps {list(ours)} and the other {list(theirs)}")
     differences = [abs(ours[step] - theirs[step]) / (abs(ours[step]) or 1.0) for step in ours]
@@ -103,3 +114,27 @@ def weight_distance(first: Path, second: Path) -> float:
             ours, theirs = (read_tensor(folder / file, name).float() for folder in (first, second))
             total += float((ours - theirs).masked_fill_(ours == theirs, 0).abs().sum())  # equal infinities are equal
     return total
+
+
+def unmoved_weights(earlier: Path, later: Path) -> tuple[list[str], int]:
+    """Return the optimizer's weights that no gradient moved between two checkpoints, and how many it has in all."""
+    for folder in (earlier, later):
+        if not folder.is_dir():
+            raise TrialFailed(f"the run left no {folder.name}")
+    places = {
+        name if path.name in (WEIGHTS, DIFFUSERS_WEIGHTS) else f"{path.name}:{name}": (path.name, name)
+        for path in later.glob("*.safetensors")
+        if path.name != STATE_TENSORS
+        for name in read_shapes(path)
+    }
+    tree = json.loads((later / STATE_TREE).read_text(encoding="utf-8")) if (later / STATE_TREE).exists() else {}
+    groups = [group for key, saved in tree.items() if key.startswith("optimizer") for group in saved["groups"]]
+    trained = sorted(places.keys() & {name for group in groups for name in group["params"]} or places)
+
+    def moved(file: str, name: str) -> bool:
+        before, after = (read_tensor(folder / file, name).double().flatten() for folder in (earlier, later))
+        # Weight decay moves a weight along itself even when its gradient is zero, so that part does not count.
+        change, direction = after - before, torch.nn.functional.normalize(before, dim=0) * (len(before) > 1)
+        return bool((change - (change @ direction) * direction).norm() > 0.2 * change.norm())
+
+    return [name for name in trained if not moved(*places[name])], len(trained)

@@ -1,0 +1,171 @@
+"""Each family of models, on the path that it is given, against its own loss and gradients."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from test_loss import Watch
+from tiny import tiny_config, tiny_seq2seq
+from torch.nn.utils.rnn import pad_sequence
+
+import rawloop as rl
+from rawloop.text import hidden_states, label_logits, output_head, pack_labelled, use_row_attention
+from rawloop.text.forward import LAYER_STACKS
+from rawloop.text.probes import FLAT_ENCODER_DECODERS, refuse_non_causal
+from rawloop.text.translation import decoder_start, pack_pairs
+
+LENGTHS = (2, 30, 9, 41, 140, 17, 60)
+
+
+def summed_loss(model, head, batch):
+    hidden = hidden_states(model, batch)
+    return rl.sum_over_logits(lambda x, part: F.cross_entropy(x, batch.targets[part], reduction="none"), hidden, head)
+
+
+def assert_same_loss_and_gradients(ours, model, theirs, stock):
+    torch.testing.assert_close(ours, theirs)
+    (ours + theirs).backward()
+    grads = [{name: p.grad for name, p in m.named_parameters() if p.grad is not None} for m in (model, stock)]
+    torch.testing.assert_close(*grads, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "obstacle"),
+    [
+        ("llama", {}, None),
+        ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1}, None),
+        ("llama", {"attn_implementation": "eager"}, None),
+        ("gpt2", {}, None),
+        ("phi", {}, None),  # its head has a bias
+        ("mistral", {"sliding_window": 6}, None),
+        ("gemma2", {"sliding_window": 6, "attn_logit_softcapping": 0.1, "final_logit_softcapping": 1.0}, None),
+        ("gemma2", {"sliding_window": 6}, None),
+        ("granite", {"logits_scaling": 4.0}, None),
+        ("cohere", {"logit_scale": 0.3}, None),
+        ("bloom", {}, "has no attention function that can be replaced"),
+        ("mamba", {}, "MambaForCausalLM"),  # its state would carry over
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "its attention takes s_aux"),
+    ],
+)
+def test_decoders(family, options, obstacle, capsys, monkeypatch):
+    monkeypatch.setattr(rl.loss, "CPU_LOGITS", 50 * 40)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **options))
+    if model.get_output_embeddings().bias is not None:
+        torch.nn.init.normal_(model.get_output_embeddings().bias)
+    stock, head = copy.deepcopy(model), output_head(model)
+    assert use_row_attention(model) == (obstacle is None) and head.is_linear() and model.training
+    assert (obstacle or "end to end without padding") in capsys.readouterr().out
+    tokens = [torch.randint(50, (length,)) for length in LENGTHS]
+    labels = [row.masked_fill(torch.arange(len(row)) % 5 > 2, -100) for row in tokens]
+    data = {"input_ids": tokens, "labels": labels}
+    batch = rl.pack(data, range(len(tokens)))
+
+    sums = [stock(x[None], labels=y[None]).loss * (y[1:] != -100).sum() for x, y in zip(tokens, labels, strict=True)]
+    count = len(batch.targets)
+    assert_same_loss_and_gradients(summed_loss(model, head, batch) / count, model, sum(sums) / count, stock)
+
+    def row_losses():
+        batch = rl.pack(data, range(len(tokens)))
+        return -rl.sum_by_row(rl.token_logprobs(hidden_states(model, batch), head, batch.targets), batch)
+
+    torch.testing.assert_close(before := row_losses(), torch.stack(sums))
+    tokens[3] = tokens[3].flip(0)
+    assert (row_losses() != before).nonzero().tolist() == [[3]]
+    prompts = {"input_ids": tokens[1][:12].view(2, 6), "attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1], [1] * 6])}
+    torch.testing.assert_close(*(m.eval().generate(**prompts, max_new_tokens=4) for m in (model, stock)))
+
+
+def test_a_model_that_changes_its_logits_in_its_own_way_computes_them_itself(capsys):
+    class Odd(transformers.LlamaForCausalLM):
+        def forward(self, *args, **kwargs):
+            output = super().forward(*args, **kwargs)
+            output.logits = output.logits[..., :40].sin()
+            return output
+
+    model = Odd(tiny_config("llama"))
+    stock, head, tokens = copy.deepcopy(model), output_head(model), torch.randint(40, (20,))
+    assert "all held at once" in capsys.readouterr().out
+    ours = summed_loss(model, head, rl.pack({"input_ids": [tokens], "labels": [tokens]}, [0])) / 19
+    assert_same_loss_and_gradients(ours, model, F.cross_entropy(stock(tokens[None]).logits[0, :-1], tokens[1:]), stock)
+
+
+def test_a_model_that_sees_the_future_is_refused():
+    with pytest.raises(rl.UsageError, match="not a causal model"):
+        refuse_non_causal(transformers.AutoModelForCausalLM.from_config(tiny_config("bert")))
+
+
+def seq2seq_case(family, **options):
+    model = tiny_seq2seq(family, **options)
+    lengths = [(5, 1), (30, 40), (2, 9), (41, 3), (17, 22), (8, 35), (90, 12)]
+    sources = [torch.randint(4, 50, (length,)) for length, _ in lengths]
+    labels = [torch.cat([torch.randint(4, 50, (length,)), torch.tensor([2])]) for _, length in lengths]
+    start_id = decoder_start(model, labels[0].tolist())
+    return (
+        model,
+        lambda rows: pack_pairs({"input_ids": sources, "labels": labels}, rows, start_id=start_id),
+        sources,
+        labels,
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in (*FLAT_ENCODER_DECODERS, "umt5", "m2m_100", "t5gemma")),
+        ("mbart", {"tie_word_embeddings": False}),
+        ("mbart", {"attn_implementation": "eager"}),
+        ("t5", {"tie_word_embeddings": False}),
+    ],
+)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_encoder_decoders(family, options, recompute):
+    model, collate, sources, labels = seq2seq_case(family, **options)
+    stock, head, batch = copy.deepcopy(model), output_head(model), collate(range(len(labels)))
+    assert use_row_attention(model) == (family in FLAT_ENCODER_DECODERS) and head.is_linear()
+    if recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    theirs = stock(
+        input_ids=pad_sequence(sources, batch_first=True, padding_value=stock.config.pad_token_id),
+        attention_mask=pad_sequence([torch.ones_like(row) for row in sources], batch_first=True),
+        labels=pad_sequence(labels, batch_first=True, padding_value=-100),
+    ).loss
+    assert_same_loss_and_gradients(summed_loss(model, head, batch) / len(batch.targets), model, theirs, stock)
+
+
+@pytest.mark.parametrize("family", ["mbart", "t5"])
+def test_a_flat_step_never_reads_a_value_back_from_the_device(family):
+    model, collate, _, _ = seq2seq_case(family)
+    head, batch = output_head(model), collate([0, 1, 2, 3])
+    use_row_attention(model)
+    with Watch() as watch:
+        summed_loss(model, head, batch).backward()
+    assert "aten.mm.default" in watch.operations
+    assert not {"aten._local_scalar_dense.default", "aten.nonzero.default"} & watch.operations
+
+
+def test_a_filler_weighs_nothing_but_reaches_every_parameter():
+    model, collate, _, _ = seq2seq_case("mbart")
+    use_row_attention(model)
+    (loss := summed_loss(model, output_head(model), collate([]))).backward()
+    assert loss == 0
+    assert all(parameter.grad is not None and not parameter.grad.any() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+@pytest.mark.parametrize("family", [*LAYER_STACKS, "albert", "gpt2", "llama"])
+def test_classifiers_and_taggers(family, per_token):
+    kind = getattr(transformers, f"AutoModelFor{'Token' if per_token else 'Sequence'}Classification")
+    model = kind.from_config(tiny_config(family, num_labels=3))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    stock = copy.deepcopy(model)
+    assert use_row_attention(model) or family == "albert"  # its pooling reads only the sequence's first token
+    tokens = [torch.randint(3, 50, (length,)) for length in LENGTHS]
+    labels = [torch.randint(3, (len(row) if per_token else 1,)) for row in tokens]
+    batch = pack_labelled({"input_ids": tokens, "labels": labels}, range(len(tokens)))
+    theirs = sum(stock(row[None], labels=y[None]).loss * len(y) for row, y in zip(tokens, labels, strict=True))
+    ours = F.cross_entropy(label_logits(model, batch), batch.targets)
+    assert_same_loss_and_gradients(ours, model, theirs / len(batch.targets), stock)
