@@ -17,6 +17,7 @@ class FlatRows(Protocol):
     lengths: list[int]
     token_rows: Tensor
     position_ids: Tensor
+    branch_ends: Tensor | None
 
 
 class RowLayout:
@@ -29,6 +30,7 @@ class RowLayout:
     def __init__(self, queries: FlatRows, keys: FlatRows) -> None:
         self.query_rows, self.query_positions = queries.token_rows, queries.position_ids
         self.key_rows, self.key_positions = keys.token_rows, keys.position_ids
+        self.branch_ends = keys.branch_ends
         limit = CPU_GROUP_TOKENS if self.query_rows.is_cpu else ACCELERATOR_GROUP_TOKENS
         groups: list[tuple[int, int, int]] = []  # the queries, keys and rows in each
         for query_count, key_count in zip(queries.lengths, keys.lengths, strict=True):
@@ -43,16 +45,21 @@ class RowLayout:
         if (causal, window, dtype) not in self.masks:
             queries = torch.stack([self.query_rows, self.query_positions]).split(self.query_counts, dim=1)
             keys = torch.stack([self.key_rows, self.key_positions]).split(self.key_counts, dim=1)
-            self.masks[causal, window, dtype] = [
-                _mask(*group, causal, window, dtype) for group in zip(queries, keys, self.row_counts, strict=True)
-            ]
+            masks, start = [], 0
+            for group in zip(queries, keys, self.row_counts, strict=True):
+                stop = start + group[0].shape[1]
+                ends = None if self.branch_ends is None else self.branch_ends[start:stop] - start
+                masks.append(_mask(*group, ends, causal, window, dtype))
+                start = stop
+            self.masks[causal, window, dtype] = masks
         return self.masks[causal, window, dtype]
 
 
 def _mask(
-    queries: Tensor, keys: Tensor, rows: int, causal: bool, window: int | None, dtype: torch.dtype
+    queries: Tensor, keys: Tensor, rows: int, ends: Tensor | None, causal: bool, window: int | None, dtype: torch.dtype
 ) -> Tensor | None:
-    if rows == 1 and (not causal or (queries.shape == keys.shape and keys.shape[1] <= (window or keys.shape[1]))):
+    is_triangle = queries.shape == keys.shape and keys.shape[1] <= (window or keys.shape[1]) and ends is None
+    if rows == 1 and (is_triangle or not causal):
         return None
     (query_rows, query_positions), (key_rows, key_positions) = queries[:, :, None], keys
     visible = query_rows == key_rows
@@ -60,6 +67,8 @@ def _mask(
         visible &= key_positions <= query_positions
     if causal and window:
         visible &= key_positions > query_positions - window
+    if ends is not None:
+        visible = (visible & (torch.arange(len(ends), device=ends.device)[:, None] < ends)).tril()
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 

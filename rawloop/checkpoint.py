@@ -5,8 +5,9 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,7 +19,18 @@ from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError
 from rawloop.folders import find_checkpoint, publish, read_manifest, rotate
 from rawloop.state import restore, snapshot
-from rawloop.tensorfile import from_json, gathered, in_file_order, read_shapes, read_tensor, to_json, write_tensors
+from rawloop.tensorfile import (
+    Growth,
+    from_json,
+    gathered,
+    grown,
+    in_file_order,
+    read_shapes,
+    read_tensor,
+    shard_like,
+    to_json,
+    write_tensors,
+)
 
 WEIGHTS, STATE_TENSORS, STATE_TREE = "model.safetensors", "state.safetensors", "state.json"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"  # the only name that its from_pretrained looks for
@@ -68,8 +80,12 @@ def write_folder(
     beside: Mapping[str, nn.Module] | None = None,
     state: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
+    convert: Callable[..., tuple[dict[str, Tensor], Iterator[Tensor]] | None] | None = None,
 ) -> None:
-    """Write a checkpoint, or with no optimizer and state an export, to exactly `folder`. Every rank must call it."""
+    """Write a checkpoint, or with no optimizer and state an export, to exactly `folder`. Every rank must call it.
+
+    `convert(model, weights)` may return other names and shapes for the model's file, and their values.
+    """
     modules = _modules_by_file(model, beside)
     files = {name: in_file_order(_weights_to_store(module)) for name, module in modules.items()}
     tensors: dict[str, Tensor] = {}
@@ -80,7 +96,10 @@ def write_folder(
         tree[key] = _optimizer_to_json(modules, one, tensors)
     if tree:
         files[STATE_TENSORS] = in_file_order(tensors)
-    values = gathered(tensor for layout in files.values() for tensor in layout.values())
+    contents = {name: gathered(layout.values()) for name, layout in files.items()}
+    if convert and WEIGHTS in files and (converted := convert(modules[WEIGHTS], files[WEIGHTS])):
+        (files[WEIGHTS], contents[WEIGHTS]), manifest = converted, manifest | {"converted": True}
+    values = chain.from_iterable(contents.values())
 
     def write(staging: Path) -> None:
         for name, layout in files.items():
@@ -135,21 +154,35 @@ def load_checkpoint(
     if absent:
         raise UsageError(f"{folder} was saved without {' and '.join(absent)}, so it cannot be resumed exactly.")
 
-    weights = {folder / name: _match_weights(folder / name, module) for name, module in modules.items()}
+    # 0.1 did not grow the embeddings for added tokens. What it saved is read with zeros in their rows.
+    growth = None if "version" in manifest else getattr(_unwrap(model), "vocabulary_growth", None)
+    converted = _load_converted(folder, modules.pop(WEIGHTS)) if manifest.get("converted") else {}
+    weights = {folder / name: _match_weights(folder / name, module, growth) for name, module in modules.items()}
     for key, one in optimizers.items():
         _match_optimizer(folder, tree[key], modules, one)
     for key, one in optimizers.items():
-        _load_optimizer(folder, tree[key], modules, one)
+        _load_optimizer(folder, tree[key], modules, one, growth)
         if "version" not in manifest:  # 0.1 did not note the rates that groups were given, and treated them as equal
             for group in one.param_groups:
                 group["given_lr"] = float(one.defaults.get("lr", 0))
     with torch.no_grad():
         for file, tensors in weights.items():
             for name, tensor in tensors.items():
-                tensor.copy_(read_tensor(file, name, like=tensor, copy=False))
+                tensor.copy_(read_tensor(file, name, like=tensor, copy=False, growth=growth))
+        for tensor, value in converted.items():
+            tensor.copy_(shard_like(value, tensor))
     if state:
         _load_state(folder / STATE_TENSORS, tree["state"], state)
     return manifest["step"]
+
+
+def _load_converted(folder: Path, model: Any) -> dict[Tensor, Tensor]:
+    """Return the value for each of the model's tensors from an export under other names, which only its class reads."""
+    kind: Any = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+    stored, weights = kind.from_pretrained(folder).state_dict(), _named_weights(model)
+    if wrong := [name for name, tensor in weights.items() if name not in stored or stored[name].shape != tensor.shape]:
+        raise UsageError(f"{folder} does not fit this model: it lacks {wrong[0]}, or has it in another shape.")
+    return {tensor: stored[name] for name, tensor in weights.items()}
 
 
 def _load_state(file: Path, saved: dict[str, Any], state: Mapping[str, Any]) -> None:
@@ -214,9 +247,9 @@ def _weights_to_store(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in weights.items() if weights.get(ties.get(name, "")) is not tensor}
 
 
-def _match_weights(file: Path, model: nn.Module) -> dict[str, Tensor]:
+def _match_weights(file: Path, model: nn.Module, growth: Growth) -> dict[str, Tensor]:
     """Return each of the model's tensors once, under a name that the checkpoint has."""
-    shapes, weights = read_shapes(file), _named_weights(model)
+    shapes, weights = {name: grown(shape, growth) for name, shape in read_shapes(file).items()}, _named_weights(model)
     stored_as = {id(tensor): name for name, tensor in weights.items() if name in shapes}
     faults = [f"{name} is not in the model" for name in shapes if name not in weights]
     for name, tensor in weights.items():
@@ -292,9 +325,9 @@ def _match_optimizer(
 
 
 def _load_optimizer(
-    folder: Path, saved: dict[str, Any], modules: dict[str, nn.Module], optimizer: torch.optim.Optimizer
+    folder: Path, saved: dict[str, Any], modules: dict[str, nn.Module], optimizer: torch.optim.Optimizer, growth: Growth
 ) -> None:
-    group_names, fetch = _group_names(modules, optimizer), partial(read_tensor, folder / STATE_TENSORS)
+    group_names, fetch = _group_names(modules, optimizer), partial(read_tensor, folder / STATE_TENSORS, growth=growth)
     groups, state = [], {}
     parameters: list[Tensor] = []
     for group, saved_group, names in zip(optimizer.param_groups, saved["groups"], group_names, strict=True):

@@ -30,6 +30,10 @@ class Packed:
     targets: Tensor
     target_positions: Tensor  # where in `input_ids` it is predicted
     target_rows: Tensor  # its row, as an index into `rows`
+    # Only if a row has branches. Each branch sees the tokens before the point where it leaves, and no other branch.
+    branch_ends: Tensor | None = None  # for each token, the first later one that no longer sees it
+    paths: Tensor | None = None  # `[branches, longest]`: each branch with all that it sees, as indices; then -1
+    path_places: Tensor | None = None  # for each token, one of its places in the flattened `paths`
     # Only for some models:
     source: "Packed | None" = None  # what the encoder of an encoder-decoder reads
     token_type_ids: Tensor | None = None
@@ -46,10 +50,15 @@ class Packed:
 
     def padded_index(self) -> Tensor:
         """Return where each token would be in a padded `[rows, longest row]` tensor that is then flattened."""
-        return self.token_rows * max(self.lengths) + self.position_ids
+        return self.token_rows * max(self.lengths) + self.position_ids if self.path_places is None else self.path_places
 
     def pad(self, values: Tensor, fill: int = 0) -> Tensor:
-        """Turn `[tokens, ...]` into `[rows, longest row, ...]`, with `fill` after the end of each row."""
+        """Turn `[tokens, ...]` into `[rows, longest row, ...]`, with `fill` after the end of each row.
+
+        Each branch becomes a row of its own.
+        """
+        if self.paths is not None:
+            return torch.cat([values, values.new_full((1, *values.shape[1:]), fill)])[self.paths]
         shape = len(self.lengths), max(self.lengths), *values.shape[1:]
         return values.new_full(shape, fill).flatten(0, 1).index_copy(0, self.padded_index(), values).view(shape)
 
@@ -59,17 +68,53 @@ def pack(data: Any, rows: Sequence[int]) -> Packed:
 
     `data["input_ids"][row]` is a row's tokens, and `data["labels"][row]` is the same with -100 for each token that is
     not trained. Given no rows, it returns a filler: one token and no target, for a rank that has nothing else to run.
+
+    A row may be a tree. `data["branches"][row]` then lists pairs of numbers: the index of a token that starts a branch,
+    and the position that it has, which is how many tokens it sees before itself. That token is never a target.
     """
-    inputs, targets = [], []
+    inputs, targets, branches = [], [], []
     for row in rows:
         tokens, labels = data["input_ids"][row], np.asarray(data["labels"][row])
         if len(tokens) != len(labels) or not len(tokens):
             raise UsageError(f"Row {row} has {len(tokens)} input_ids and {len(labels)} labels. It needs one of each.")
+        forks = np.reshape(data["branches"][row] if "branches" in getattr(data, "columns", data) else [], (-1, 2))
+        if len(forks):
+            labels = labels.copy()
+            labels[forks[:, 0]] = IGNORE
         # Nothing is predicted from a row's last trained token or from what follows it, so those are left out.
         end = int(np.flatnonzero(labels != IGNORE).max(initial=1))
         inputs.append(tokens[:end])
         targets.append(labels[1 : end + 1])
-    return pack_aligned(inputs, targets, rows)
+        branches.append(forks[forks[:, 0] < end])
+    batch = pack_aligned(inputs, targets, rows)
+    return _with_branches(batch, branches) if any(map(len, branches)) else batch
+
+
+def branch_positions(length: int, branches: Any) -> np.ndarray:
+    """Return the position of each token in a row with these `branches`."""
+    positions = np.arange(length)
+    for index, position in np.reshape(branches, (-1, 2)):
+        positions[index:] += position - positions[index]
+    return positions
+
+
+def _with_branches(batch: Packed, branches: list[np.ndarray]) -> Packed:
+    positions = np.concatenate([branch_positions(*row) for row in zip(batch.lengths, branches, strict=True)])
+    # The start of a row is just a branch that sees nothing before itself.
+    starts = np.flatnonzero(np.diff(positions, prepend=0) != 1).tolist()
+    ends, path, paths = np.full(len(positions), len(positions)), np.zeros(0, int), []
+    for start, stop in zip(starts, [*starts[1:], len(positions)], strict=True):
+        if positions[start] > len(path):
+            raise UsageError(f"A branch has the position {positions[start]}, but only {len(path)} tokens precede it.")
+        ends[path[positions[start] :]] = start
+        paths.append(path := np.concatenate([path[: positions[start]], np.arange(start, stop)]))
+    padded = np.full((len(paths), max(map(len, paths))), -1)
+    for number, path in enumerate(paths):
+        padded[number, : len(path)] = path
+    places = (np.searchsorted(starts, np.arange(len(positions)), "right") - 1) * padded.shape[1] + positions
+    arrays = {"position_ids": positions, "branch_ends": ends, "paths": padded, "path_places": places}
+    tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return replace(batch, **tensors)
 
 
 def pack_aligned(inputs: Sequence[Any], targets: Sequence[Any], rows: Sequence[int]) -> Packed:

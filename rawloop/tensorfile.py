@@ -14,6 +14,7 @@ from torch import Tensor
 from rawloop.distributed import is_sharded
 from rawloop.errors import UsageError
 
+Growth = tuple[int, int] | None  # a vocabulary's size in a file, and in the model
 DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -73,16 +74,30 @@ def read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
         return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
-def read_tensor(path: Path, name: str, like: Any = None, copy: bool = True) -> Tensor:
+def read_tensor(path: Path, name: str, like: Any = None, copy: bool = True, growth: Growth = None) -> Tensor:
     """Return one stored tensor; if `like` is sharded and of that shape, only this rank's part of it."""
     # Mapping the file afresh each time keeps the pages already read from piling up in memory.
     with safe_open(path, "pt") as file:
         tensor = file.get_tensor(name)
-        if like is not None and is_sharded(like) and like.shape == tensor.shape:
-            from torch.distributed.tensor import distribute_tensor
-
-            tensor = distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+        for axis, size in enumerate(grown(tuple(tensor.shape), growth)):
+            if (extra := size - tensor.shape[axis]) > 0:
+                tensor = torch.cat(
+                    [tensor, torch.zeros_like(tensor.narrow(axis, 0, 1)).repeat_interleave(extra, axis)], axis
+                )
+        tensor = shard_like(tensor, like)
         return tensor.clone() if copy else tensor
+
+
+def grown(shape: tuple[int, ...], growth: Growth) -> tuple[int, ...]:
+    return tuple(growth[1] if growth and size == growth[0] else size for size in shape)
+
+
+def shard_like(tensor: Tensor, like: Any) -> Tensor:
+    if like is None or not is_sharded(like) or like.shape != tensor.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def to_json(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:

@@ -19,7 +19,7 @@ from rawloop.data.cache import Rows
 from rawloop.run import flag
 from rawloop.text import (
     continue_prompts,
-    hidden_states,
+    hidden_and_router_loss,
     lm_data,
     load_decoder,
     output_head,
@@ -41,13 +41,14 @@ class Loss(nn.Module):
         self.model, self.head = model, output_head(model)
 
     def forward(self, batch: rl.Packed) -> Tensor:
-        hidden = hidden_states(self.model, batch)  # [targets, width]: only where there is a token to predict
+        # [targets, width], only where there is a token to predict. Only a mixture of experts has a router loss.
+        hidden, router_loss = hidden_and_router_loss(self.model, batch)
 
         def loss_of(logits: Tensor, part: slice) -> Tensor:  # gets a slice at a time, so logits never fill memory
             return F.cross_entropy(logits, batch.targets[part], reduction="none")
 
         if self.training:
-            return rl.sum_over_logits(loss_of, hidden, self.head)
+            return rl.sum_over_logits(loss_of, hidden, self.head) + router_loss
         return rl.sum_by_row(rl.map_logits(loss_of, hidden, self.head), batch)
 
     def generate(self, prompts: list[list[int]], **options: Any) -> list[list[int]]:

@@ -17,7 +17,15 @@ import rawloop as rl
 from rawloop import run
 from rawloop.data.cache import Rows
 from rawloop.run import flag
-from rawloop.text import director, hidden_states, lm_data, load_decoder, output_head, sample_steered, use_row_attention
+from rawloop.text import (
+    director,
+    hidden_and_router_loss,
+    lm_data,
+    load_decoder,
+    output_head,
+    sample_steered,
+    use_row_attention,
+)
 from rawloop.text.steering import HEAD_NAME, continue_steered, director_head
 
 
@@ -37,7 +45,9 @@ class Loss(nn.Module):
         self.model, self.head, self.class_head, self.gamma = model, output_head(model), class_head, gamma
 
     def forward(self, batch: rl.Packed, row_classes: Tensor) -> Tensor:
-        hidden, classes = hidden_states(self.model, batch), row_classes[batch.target_rows]
+        # [targets, width], only where there is a token to predict. Only a mixture of experts has a router loss.
+        hidden, router_loss = hidden_and_router_loss(self.model, batch)
+        classes = row_classes[batch.target_rows]
 
         def language_loss(logits: Tensor, part: slice) -> Tensor:  # gets a slice at a time, to save memory
             return F.cross_entropy(logits, batch.targets[part], reduction="none")
@@ -51,7 +61,7 @@ class Loss(nn.Module):
 
         both = rl.map_logits(class_losses, hidden, self.class_head)
         if self.training:
-            language, both = rl.sum_over_logits(language_loss, hidden, self.head), both.sum(0)
+            language, both = rl.sum_over_logits(language_loss, hidden, self.head) + router_loss, both.sum(0)
         else:
             language = rl.sum_by_row(rl.map_logits(language_loss, hidden, self.head), batch)
             both = rl.sum_by_row(both, batch)

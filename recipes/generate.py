@@ -40,7 +40,7 @@ class Args:
     text_column: str | None = flag(None, "That column. By default prompt, text or source.")
     encoding: str | None = flag(None, "For files that are neither UTF-8 nor UTF-16: gb18030, cp949, ...")
     output_path: str | None = flag(None, "A new file for the results, as JSON Lines. By default they are printed.")
-    source_prefix: str = flag("", "Put before each input, as T5 needs.")
+    source_prefix: str = flag("", "Put before each input, as T5 needs. By default the one that it was trained with.")
     chat: bool = flag(False, "Send each input as a user's message, through the chat template.")
     batch_size: int = flag(16, "Inputs at a time.", low=1)
     seed: int = flag(42, "For sampling.", low=0)
@@ -201,6 +201,7 @@ def main(args: Args) -> None:
     model = load(getattr(transformers, auto_class), dtype=torch.float32 if device.type == "cpu" else "auto")
     answer = task(args, model.to(device), load(AutoTokenizer))
 
+    prefix = args.source_prefix or getattr(config, "source_prefix", "")
     torch.manual_seed(args.seed)
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # JSON is UTF-8 whatever the locale
     try:
@@ -210,7 +211,7 @@ def main(args: Args) -> None:
     with output as file:
         for start in range(0, len(inputs), args.batch_size):
             texts = inputs[start : start + args.batch_size]
-            results = answer([args.source_prefix + text for text in texts])
+            results = answer([prefix + (text if args.source_prefix else text.removeprefix(prefix)) for text in texts])
             for text, result in zip(texts, results, strict=True):
                 print(json_line({"input": text, **result}), end="", file=file, flush=True)
     if args.output_path:

@@ -20,7 +20,15 @@ from rawloop import run
 from rawloop.data.cache import Rows
 from rawloop.heap import tensors_off_the_heap
 from rawloop.run import flag
-from rawloop.text import choices, hidden_states, lm_data, load_decoder, output_head, own_rows, use_row_attention
+from rawloop.text import (
+    choices,
+    hidden_and_router_loss,
+    lm_data,
+    load_decoder,
+    output_head,
+    own_rows,
+    use_row_attention,
+)
 
 DEFAULT_RATES = {"lomo": 0.03, "adalomo": 5e-4}
 DEFAULT_SCRATCH_RATES = {"lomo": 0.3, "adalomo": 0.02}
@@ -123,13 +131,14 @@ class Loss(nn.Module):
         self.model, self.head, self.cap = model, output_head(model), cap
 
     def forward(self, batch: rl.Packed) -> Tensor:
-        hidden = hidden_states(self.model, batch)  # [targets, width]: only where there is a token to predict
+        # [targets, width], only where there is a token to predict. Only a mixture of experts has a router loss.
+        hidden, router_loss = hidden_and_router_loss(self.model, batch)
 
         def loss_of(logits: Tensor, part: slice) -> Tensor:  # gets a slice at a time, so logits never fill memory
             return F.cross_entropy(logits, batch.targets[part], reduction="none").clamp(max=self.cap)
 
         if self.training:
-            return rl.sum_over_logits(loss_of, hidden, self.head)
+            return rl.sum_over_logits(loss_of, hidden, self.head) + router_loss
         return -rl.sum_by_row(rl.token_logprobs(hidden, self.head, batch.targets), batch)
 
 

@@ -21,7 +21,7 @@ from rawloop.data.prepare import aligned_rows, hold_out, text_rows, token_rows
 from rawloop.data.records import Source
 from rawloop.run import flag
 from rawloop.samples import zh_en
-from rawloop.text import hidden_states, output_head, scratch_mbart, translation, use_row_attention
+from rawloop.text import hidden_and_router_loss, output_head, scratch_mbart, translation, use_row_attention
 
 
 @dataclass
@@ -39,6 +39,8 @@ class Args(run.TrainingFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.model_name_or_path is None:
+            run.refuse_unused(self, "without --model_name_or_path", "tokenizer_name", "config_name")
         if self.data_path is None:
             run.refuse_unused(self, "without --data_path", "target_path")
             if self.do_train or self.eval_data_path is None:
@@ -75,10 +77,16 @@ def load_data(args: Args) -> tuple[Any, Any, Any, int]:
         if not config.is_encoder_decoder:
             raise rl.UsageError(f"--model_name_or_path: a {config.model_type} model is not an encoder-decoder.")
         max_length = run.length_limit(args, config, max_length)
+        if hasattr(config, "source_prefix") and not args.source_prefix:
+            args.source_prefix = config.source_prefix
+            rl.say(f"Using the --source_prefix that the model was trained with: {args.source_prefix!r}")
         tokenizer = run.from_pretrained(AutoTokenizer, args)
     translation.set_languages(tokenizer, args.src_lang, args.tgt_lang)
-    encode = translation.encode_pairs
-    tokenize = partial(token_rows, encode=encode, tokenizer=tokenizer, prefix=args.source_prefix, max_length=max_length)
+    options: Any = {"prefix": args.source_prefix, "max_length": max_length, "as_text": args.control_strings != "tokens"}
+
+    def tokenize(pairs: Rows) -> Rows:
+        return token_rows(pairs, translation.encode_pairs, tokenizer, **options)
+
     return train and tokenize(train), valid and tokenize(valid), tokenizer, max_length
 
 
@@ -90,6 +98,8 @@ def load_model(args: Args, tokenizer: Any, max_length: int) -> Any:
     else:
         model = run.from_pretrained(AutoModelForSeq2SeqLM, args, dtype=torch.float32)
     translation.set_decoding(model, tokenizer, num_beams=args.num_beams, max_length=max_length)
+    if args.source_prefix:
+        model.config.source_prefix = args.source_prefix  # so that generate.py applies it
     return model
 
 
@@ -103,12 +113,13 @@ class Loss(nn.Module):
     def forward(self, batch: rl.Packed) -> Tensor:
         # Evaluation reports the plain cross-entropy, which can be compared across smoothing factors.
         smoothing = self.label_smoothing if self.training else 0.0
-        hidden = hidden_states(self.model, batch)  # [targets, width], from the decoder
+        # [targets, width], only where there is a token to predict. Only a mixture of experts has a router loss.
+        hidden, router_loss = hidden_and_router_loss(self.model, batch)
 
         def loss_of(logits: Tensor, part: slice) -> Tensor:  # gets a slice at a time, so logits never fill memory
             return F.cross_entropy(logits, batch.targets[part], reduction="none", label_smoothing=smoothing)
 
-        return rl.sum_over_logits(loss_of, hidden, self.head)
+        return rl.sum_over_logits(loss_of, hidden, self.head) + router_loss
 
     def generate(self, sources: list[Any], **options: Any) -> Tensor:
         return translation.translate(self.model, sources, **options)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import rawloop as rl
 from rawloop.run import claim_folder, clean_exit, flag, parse_settings
-from rawloop.text import hidden_states, load_decoder, output_head, use_row_attention
+from rawloop.text import hidden_and_router_loss, load_decoder, output_head, use_row_attention
 from rawloop.text.lm_data import load_rows
 
 
@@ -43,12 +43,13 @@ class Loss(nn.Module):
         self.model, self.head = model, output_head(model)
 
     def forward(self, batch: rl.Packed) -> Tensor:
-        hidden = hidden_states(self.model, batch)  # [targets, width]: only where there is a token to predict
+        # [targets, width], only where there is a token to predict. Only a mixture of experts has a router loss.
+        hidden, router_loss = hidden_and_router_loss(self.model, batch)
 
         def loss_of(logits: Tensor, part: slice) -> Tensor:  # gets a slice at a time, so logits never fill memory
             return F.cross_entropy(logits, batch.targets[part], reduction="none")
 
-        return rl.sum_over_logits(loss_of, hidden, self.head)
+        return rl.sum_over_logits(loss_of, hidden, self.head) + router_loss
 
 
 def main(args: Args) -> None:

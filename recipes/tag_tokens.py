@@ -89,7 +89,7 @@ def main(args: Args) -> None:
     if args.preview:
         return tagging.preview(data, tokenizer, config)
     rl.say(f"{world} x {device.type}, {dtype}")
-    plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=tagging.METRICS)
+    plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=tagging.metric_names(config))
 
     torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
     model = run.new_or_pretrained(AutoModelForTokenClassification, args, config, has_checkpoint=bool(plan.checkpoint))

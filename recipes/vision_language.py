@@ -17,7 +17,7 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 import rawloop as rl
 from rawloop import run, vision
 from rawloop.run import flag
-from rawloop.text import hidden_states, output_head, use_row_attention
+from rawloop.text import hidden_and_router_loss, output_head, use_row_attention
 
 
 @dataclass
@@ -57,7 +57,8 @@ class Loss(nn.Module):
             output = self.model(**{name: batch[name] for name in batch["arguments"]})
             loss = output if isinstance(output, Tensor) else output.loss * batch["targets"]  # transformers' is a mean
             return loss if self.training else torch.stack([loss, torch.full_like(loss, torch.nan)])[None]
-        hidden = hidden_states(self.model, batch)  # [targets, width]: only where there is a token to predict
+        # [targets, width], only where there is a token to predict. Only a mixture of experts has a router loss.
+        hidden, router_loss = hidden_and_router_loss(self.model, batch)
 
         def loss_of(logits: Tensor, part: slice) -> Tensor:  # gets a slice at a time, so logits never fill memory
             return F.cross_entropy(logits, batch.targets[part], reduction="none")
@@ -66,7 +67,7 @@ class Loss(nn.Module):
             return torch.stack([loss_of(logits, part), (logits.argmax(-1) != batch.targets[part]).float()], dim=1)
 
         if self.training:
-            return rl.sum_over_logits(loss_of, hidden, self.head)
+            return rl.sum_over_logits(loss_of, hidden, self.head) + router_loss
         return rl.sum_by_row(rl.map_logits(loss_and_errors, hidden, self.head), batch)
 
     def generate(self, mix: vision.Mix, row: int, max_new_tokens: int) -> dict[str, str]:

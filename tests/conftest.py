@@ -26,7 +26,7 @@ collect_ignore = [] if importlib.util.find_spec("torch_xla") else ["test_xla.py"
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "from launch import" not in item.path.read_text(encoding="utf-8"):
+        if "from launch import" not in item.path.read_text(encoding="utf-8") and "sweep" not in item.keywords:
             item.add_marker("quick")
 
 

@@ -10,7 +10,6 @@ from rawloop.data.templates import fill
 from rawloop.recipes.causal_lm import Args
 from rawloop.samples import reviews
 from rawloop.text import lm_data, lm_layouts
-from rawloop.text.chat import encode_chat, end_of_turn
 
 
 def marked(tokens, trained, tokenizer):
@@ -157,51 +156,6 @@ def test_a_column_of_numbers_stays_with_its_rows(gpt2_folder, tmp_path):
 
 def test_a_value_that_looks_like_a_field_stays_text():
     assert fill(r"{a}\n{b}\n{a}", {"a": r"{b}\n", "b": ""}) == "{b}\\n\n{b}\\n"
-
-
-def template(turn, start=""):
-    return start + "{% for m in messages %}" + turn + "{% endfor %}"
-
-
-TEMPLATES = {
-    "role tags and a default system prompt": (
-        template("{{ '<start>' + m.role + '\n' + m.content + '<end>\n' }}", "<start>system\nassistant<end>"),
-        "<end>",
-    ),
-    "its own BOS, and trimming": (
-        template("<start>{{ m.role }}:{{ m.content | trim }}<end>", "{{ bos_token }}"),
-        "<end>",
-    ),
-    "a space before EOS": (
-        template("{{ bos_token + '(I) ' + m.content + ' (/I)' if m.role == 'user' else m.content + ' ' + eos_token }}"),
-        " </s>",
-    ),
-    "the last turn rendered differently": (
-        template("<start>{{ m.role }}:{{ '(thinks)' if loop.last else '' }}{{ m.content }}<end>"),
-        "<end>",
-    ),
-}
-
-
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_only_replies_and_their_end_of_turn_are_trained(name):
-    tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"extra_special_tokens": ["<start>", "<end>"]})
-    tokenizer.chat_template, closing = TEMPLATES[name]
-    turns = ["assistant", "assistant", "好 ba", "好 ba", "again", "ke"]  # replies that also occur elsewhere
-    messages = [{"role": ["user", "assistant"][at % 2], "content": text} for at, text in enumerate(turns)]
-    tokens, trained = encode_chat(messages, tokenizer)
-    assert tokens == tokenizer.apply_chat_template(messages)["input_ids"]
-    targets = tokenizer.decode([token for token, on in zip(tokens, trained, strict=True) if on])
-    assert targets == "".join(reply + closing for reply in turns[1::2])
-    assert tokenizer.decode([end_of_turn(tokenizer)]) == closing.strip()
-
-
-def test_a_template_that_cannot_teach_stopping_is_refused():
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = template("{{ m.role }}: {{ m.content }}. ")
-    with pytest.raises(UsageError, match="could not learn to stop"):
-        encode_chat(CHAT, tokenizer)
 
 
 @pytest.mark.parametrize("chat", [False, True])

@@ -148,8 +148,8 @@ CUT_OFF = {
     "no weight": ("loss = net(batch)", "loss = net(batch).detach().requires_grad_()"),
     "only zeros": ("loss = net(batch)", "loss = net(batch); loss = loss.detach() + 0 * loss"),
     "only the output layer": (
-        "loss_of, hidden, self.head)\n        return",
-        "loss_of, hidden.detach(), self.head)\n        return",
+        "loss_of, hidden, self.head)",
+        "loss_of, hidden.detach(), self.head)",
     ),
 }
 

@@ -11,7 +11,14 @@ from tiny import tiny_config, tiny_seq2seq
 from torch.nn.utils.rnn import pad_sequence
 
 import rawloop as rl
-from rawloop.text import hidden_states, label_logits, output_head, pack_labelled, use_row_attention
+from rawloop.text import (
+    hidden_and_router_loss,
+    hidden_states,
+    label_logits,
+    output_head,
+    pack_labelled,
+    use_row_attention,
+)
 from rawloop.text.forward import LAYER_STACKS
 from rawloop.text.probes import FLAT_ENCODER_DECODERS, refuse_non_causal
 from rawloop.text.translation import decoder_start, pack_pairs
@@ -169,3 +176,65 @@ def test_classifiers_and_taggers(family, per_token):
     theirs = sum(stock(row[None], labels=y[None]).loss * len(y) for row, y in zip(tokens, labels, strict=True))
     ours = F.cross_entropy(label_logits(model, batch), batch.targets)
     assert_same_loss_and_gradients(ours, model, theirs / len(batch.targets), stock)
+
+
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("mistral", {"sliding_window": 6}), ("mamba", {})])
+def test_branches_that_share_their_start_equal_one_row_for_each(family, options):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **options))
+    stock, head = copy.deepcopy(model), output_head(model)
+    use_row_attention(model)
+    start, first, middle, second, third = (torch.randint(50, (length,)) for length in (40, 9, 30, 5, 7))
+    tokens = torch.cat([start, first, middle, second, third])
+    labels = torch.cat([start * 0 - 100, first, middle * 0 - 100, second, third])
+    data = {"input_ids": [start, tokens], "labels": [start, labels], "branches": [[], [49, 38, 84, 60]]}
+    rows = [(start, 1), (torch.cat([start, first]), 40), (torch.cat([start[:38], middle, second]), 68)]
+    rows.append((torch.cat([start[:38], middle[:22], third]), 61))
+    theirs = sum(F.cross_entropy(stock(x[None]).logits[0, at - 1 : -1], x[at:], reduction="sum") for x, at in rows)
+    assert_same_loss_and_gradients(summed_loss(model, head, rl.pack(data, [0, 1])) / 59, model, theirs / 59, stock)
+
+
+ROUTERS = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MIXTURES = {
+    "mixtral": EXPERTS,
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "gpt_oss": EXPERTS,  # this one is padded
+    "nllb-moe": {"num_experts": 4, "encoder_sparse_step": 2, "decoder_sparse_step": 2, "moe_token_dropout": 0.0},
+    "switch_transformers": {"num_experts": 4, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+}
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_a_mixture_of_experts_keeps_its_router_loss(family):
+    if family in ("nllb-moe", "switch_transformers"):
+        quiet = {"router_jitter_noise": 0.0, "activation_dropout": 0.0, "second_expert_policy": "all"}
+        model, collate, _, labels = seq2seq_case(family, **MIXTURES[family], **ROUTERS, **quiet)
+        batch = collate([0, 1, 2])
+        padded = {"input_ids": batch.source.pad(batch.source.input_ids, model.config.pad_token_id)}
+        padded |= {
+            "attention_mask": batch.source.pad(batch.source.input_ids * 0 + 1),
+            "decoder_input_ids": batch.pad(batch.input_ids),
+        }
+        padded |= {"decoder_attention_mask": batch.pad(batch.input_ids * 0 + 1)}
+        padded["labels"] = pad_sequence(labels[:3], batch_first=True, padding_value=-100)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **MIXTURES[family], **ROUTERS))
+        tokens = [torch.randint(1, 50, (length,)) for length in (9, 30, 17)]
+        batch = rl.pack({"input_ids": tokens, "labels": tokens}, [0, 1, 2])
+        labels = pad_sequence(tokens, batch_first=True, padding_value=-100)
+        # A row's last token is only predicted, never read, so no router sees it.
+        padded = {
+            "input_ids": labels.clamp(min=0),
+            "attention_mask": (labels.roll(-1, 1) >= 0).long(),
+            "labels": labels,
+        }
+        padded["attention_mask"][:, -1] = 0
+    stock, head = copy.deepcopy(model), output_head(model)
+    assert use_row_attention(model) == (family in ("mixtral", "qwen3_moe", "olmoe"))
+    hidden, router_loss = hidden_and_router_loss(model, batch)
+    count = len(batch.targets)
+    assert router_loss / count > 0.3
+    ours = (router_loss - rl.token_logprobs(hidden, head, batch.targets).sum()) / count
+    assert_same_loss_and_gradients(ours, model, stock(**padded).loss, stock)
+    assert hidden_and_router_loss(model.eval(), batch)[1] == 0

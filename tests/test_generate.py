@@ -68,6 +68,8 @@ def fit(script, folder, rows=None, **flags):
     quick = {"max_steps": 150, "per_device_train_batch_size": 16, "learning_rate": 5e-3, "do_eval": False}
     if "model_name_or_path" not in flags:
         quick |= {"scratch_width": 64, "scratch_layers": 1}
+    if script == CLASSIFY:  # at the higher rate, one seed in six is still at chance in the end
+        quick |= {"max_steps": 250, "learning_rate": 2e-3}
     data = {"data_path": rows and write_jsonl(folder.with_suffix(".jsonl"), rows), "output_dir": folder}
     train(script, quick | data | flags)
     return folder / "model"

@@ -199,7 +199,7 @@ def test_the_run_name_holds_what_differs_from_the_defaults():
 def test_rawloop_check_passes(flags):
     flags |= {"optim": "adalomo", "dtype": "bf16", "per_device_train_batch_size": 2, "global_batch_size": None}
     _, output = check(LOMO, flags)
-    assert output.count("pass  ") == 3 and "skip  micro-batches" in output
+    assert output.count("pass  ") == 4 and "skip  micro-batches" in output
 
 
 @pytest.mark.slow

@@ -85,3 +85,28 @@ def test_quick_dropout_drops_its_share_independently_and_keeps_the_mean():
     assert result.unique().tolist() == [0, pytest.approx(1 / 0.7, rel=1e-4)]
     torch.testing.assert_close((result == 0).float().mean(0), torch.full((4,), 0.3), atol=0.004, rtol=0)
     torch.testing.assert_close(torch.corrcoef(result.T), torch.eye(4), atol=0.01, rtol=0)
+
+
+def test_a_row_with_branches_is_also_its_paths_from_the_start_to_each_end():
+    # 1 2 3 4, then 5 6 after 1 2, then 7 8 after 1 2 5.
+    tokens = [1, 2, 3, 4, 5, 6, 7, 8]
+    data = {"input_ids": [[9, 9, 9], tokens], "labels": [[9, 9, 9], tokens], "branches": [[], [4, 2, 6, 3]]}
+    batch = pack(data, [0, 1])
+    assert batch.position_ids.tolist() == [0, 1, 0, 1, 2, 3, 2, 3, 3] and batch.targets.tolist() == [
+        9,
+        9,
+        2,
+        3,
+        4,
+        6,
+        8,
+    ]
+    assert batch.pad(batch.input_ids).tolist() == [[9, 9, 0, 0], [1, 2, 3, 4], [1, 2, 5, 6], [1, 2, 5, 7]]
+    assert torch.equal(batch.pad(batch.input_ids).flatten()[batch.padded_index()], batch.input_ids)
+    (mask,) = batch.layout.group_masks(True, None, torch.float32)
+    assert [batch.input_ids[row == 0].tolist() for row in mask[-4:]] == [
+        [1, 2, 3, 4],
+        [1, 2, 5],
+        [1, 2, 5, 6],
+        [1, 2, 5, 7],
+    ]

@@ -106,7 +106,7 @@ rawloop.checkpoint.write_tensors = dying
     torchrun(edited(TRANSLATE, tmp_path, (MAIN, die_while_writing + MAIN)), flags, ranks=2, succeeds=False)
     assert checkpoints(flags) == ["checkpoint-3"]
     assert list(flags["output_dir"].glob(".checkpoint-6*/state.safetensors"))
-    assert "after step 3" in torchrun(TRANSLATE, flags, ranks=2)
+    assert "after step 3" in torchrun(TRANSLATE, flags | {"resume_edited": True}, ranks=2)
     assert not list(flags["output_dir"].glob(".checkpoint*"))
     assert_ends_as_unbroken(flags, 2)
 
@@ -142,7 +142,7 @@ def wait_for_signal():
     with (flags["output_dir"] / ".lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # workers that outlived their launcher may still be leaving
     assert checkpoints(flags) == ["checkpoint-4"]
-    train(TRANSLATE, flags, ranks=2)
+    train(TRANSLATE, flags | {"resume_edited": True}, ranks=2)
     assert_ends_as_unbroken(flags, 2)
 
 
@@ -203,7 +203,7 @@ def test_two_nodes_heal_after_a_kill_and_end_as_one_node_does(flags, tmp_path):
 
 @pytest.mark.slow
 def test_an_error_on_one_rank_ends_both_nodes_long_before_the_timeout(flags, tmp_path):
-    fail = "        if step == 2 and rank == 1: raise UsageError('only rank 1 saw this')\n"
+    fail = "        if step == 2 and rank == 1: raise rl.UsageError('only rank 1 saw this')\n"
     script, port = edited(TRANSLATE, tmp_path, (LOOP_TOP, LOOP_TOP + fail)), free_port()
     first, second = (torchrun_command(script, flags, 1, ["--nnodes=2", f"--node-rank={node}"], port) for node in (0, 1))
     with started(first) as one, started(second) as two:

@@ -160,7 +160,8 @@ def test_under_torchrun_a_mistake_is_reported_once(flags):
 
 
 def parse_without(package, argv):
-    from rawloop.recipes.mbart_translate import Args, clean_exit, parse_settings
+    from rawloop.recipes.mbart_translate import Args
+    from rawloop.run import clean_exit, parse_settings
 
     sys.modules[package] = None
     with clean_exit():

@@ -107,7 +107,7 @@ def test_gradients_are_reduced_once_a_step(flags, tmp_path):
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
     def counting(group, bucket):
         if bucket.is_last():
-            say("<all-reduce>")
+            rl.say("<all-reduce>")
         return allreduce_hook(group, bucket)
     net.register_comm_hook(None, counting)
     optimizer = build"""

@@ -9,8 +9,8 @@ import transformers
 from rawloop.data.columns import Column
 from rawloop.data.prepare import text_rows
 from rawloop.data.records import Source
-from rawloop.text.chat import PLAIN_IMAGE_TEMPLATE
 from rawloop.text.scratch_text import train_tokenizer
+from rawloop.text.template import PLAIN_IMAGE_TEMPLATE
 
 WORDS = [first + second for first in "bdfgk" for second in "aeiou"]
 PIECES = [("▁" + word, -2.0) for word in WORDS] + [("▁", -5.0)]
@@ -52,7 +52,7 @@ def t5_tokenizer():
 
 def tiny_seq2seq(family, vocab_size=50, dropout=0.0, **options):
     torch.manual_seed(0)
-    if family in ("t5", "mt5", "umt5"):
+    if family in ("t5", "mt5", "umt5", "switch_transformers"):
         shape = {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2, "dropout_rate": dropout}
         shape |= {"decoder_start_token_id": 0}
     elif family == "t5gemma":

@@ -18,7 +18,10 @@ import numpy as np
 from rawloop.errors import UsageError
 
 Columns = Mapping[str, Sequence[Any]]  # each entry is a text, a number or a list of numbers
-VERSION = 2  # raise it when a reader changes what it yields
+VERSION = 3  # raise it when a reader changes what it yields
+UNUSED = "unused field "  # the start of the counts that name a field which nothing reads
+# Most data has no branches. While this column is empty it is left out of the digest, which so stays what 0.1 computed.
+BRANCHES = "branches"
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,10 @@ class Rows:
         return self.columns[name]
 
     def summary(self) -> str:
-        return f"{len(self):,} rows" + "".join(f", {count:,} {what}" for what, count in self.counts.items() if count)
+        counted = {what: count for what, count in self.counts.items() if count}
+        unused = [repr(what.removeprefix(UNUSED)) for what in counted if what.startswith(UNUSED)]
+        notes = "".join(f", {count:,} {what}" for what, count in counted.items() if not what.startswith(UNUSED))
+        return f"{len(self):,} rows{notes}" + (f" (fields not used: {', '.join(unused)})" if unused else "")
 
     def take(self, rows: Iterable[int]) -> dict[str, list[Any]]:
         rows = list(rows)
@@ -158,7 +164,7 @@ def _build(folder: Path, produce: Callable[[Counter[str]], Iterable[Columns]]) -
                     values, dtypes[name] = values.astype(wide), wide.name
                 for part, array in (("values", values), ("offsets", ends[name] + np.cumsum(lengths))):
                     files[f"{name}.{part}"].write(array.data)
-                    digest.update(array.data)
+                    digest.update(array.data if name != BRANCHES or len(values) else b"")
                 ends[name] += len(values)
         sizes = {name: file.tell() for name, file in files.items()}
         for file in files.values():

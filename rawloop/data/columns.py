@@ -16,6 +16,7 @@ class Column:
     given: str | None = None
     usual: tuple[str, ...] = ()
     optional: bool = False  # a file or a record that lacks it gives None
+    hint: str = ""  # for the error if it is not found
 
     @property
     def number(self) -> int | None:
@@ -40,7 +41,7 @@ class Column:
         if self.given is None and not self.flag:
             return UsageError(f"{where}: expected a column named {' or '.join(self.usual)}. {found}")
         if self.given is None:
-            return UsageError(f"{where}: give --{self.flag}, as a name or a number counted from 0. {found}")
+            return UsageError(f"{where}: give --{self.flag}, as a name or a number counted from 0. {found}{self.hint}")
         return UsageError(f"{where}: no column {self.given!r} for --{self.flag}. {found}{suggest(self.given, names)}")
 
 

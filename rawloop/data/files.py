@@ -14,7 +14,8 @@ from typing import IO, cast
 from rawloop.errors import UsageError, suggest
 
 MAX_RECORD_CHARS = 2**26
-DATA_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
+USUAL_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
+DATA_SUFFIXES = (*USUAL_SUFFIXES, ".tmx", ".conll", ".conllu", ".iob", ".bio")
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -55,6 +56,8 @@ def find_files(source: str, flag: str) -> list[Path]:
             and suffix_of(file) in DATA_SUFFIXES
             and not file.name.lower().startswith((".", "~$", "readme", "license"))
         ]
+        # Annotations and memories that lie beside other data files are not more of the same rows.
+        files = [file for file in files if suffix_of(file) in USUAL_SUFFIXES] or files
         if not files:
             raise UsageError(f"--{flag}: the folder {source} has no {', '.join(DATA_SUFFIXES)} file.")
     elif path.exists():
@@ -93,7 +96,7 @@ def read_text(path: Path, encoding: str | None = None, limit: int = MAX_RECORD_C
     return "".join(pieces).lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
+def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
     return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
@@ -102,7 +105,7 @@ def _open_bytes(path: Path) -> IO[bytes]:
 @contextmanager
 def _open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     try:
-        with _open_bytes(path) as raw:
+        with open_bytes(path) as raw:
             head = raw.read(2**16)
             raw.seek(0)
             encoding = _choose_encoding(path, head, encoding)
@@ -149,7 +152,7 @@ def _undecodable(path: Path, encoding: str) -> UsageError:
     if encoding.lower().replace("_", "-").startswith(("utf-16", "utf-32")):
         return UsageError(f"{path} is not valid {encoding}: it is cut short, or --encoding is wrong.")
     number, line = 0, b""
-    with _open_bytes(path) as raw:
+    with open_bytes(path) as raw:
         for line in iter(lambda: raw.readline(MAX_RECORD_CHARS), b""):
             number += 1
             if _try_decode(line + b"\n", encoding) is None:

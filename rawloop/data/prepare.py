@@ -15,16 +15,16 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from rawloop.data.cache import Columns, Rows, cached_rows, short_hash
+from rawloop.data.cache import UNUSED, Columns, Rows, cached_rows, short_hash
 from rawloop.data.columns import Column
-from rawloop.data.files import DATA_SUFFIXES, find_files, read_lines, suffix_of
-from rawloop.data.records import Record, Source, content_digest, read_aligned, read_records
+from rawloop.data.files import USUAL_SUFFIXES, find_files, read_lines, suffix_of
+from rawloop.data.records import Record, Source, read_aligned, read_records, source_key
 from rawloop.errors import UsageError
 
 Convert = Callable[[dict[str, Any], str], Mapping[str, Any] | str]
 BATCH_ROWS = 2048
 DEFAULT_EVAL_FRACTION, DEFAULT_EVAL_LIMIT = 0.05, 1000
-STRUCTURED_SUFFIXES = set(DATA_SUFFIXES) - {".txt"}
+STRUCTURED_SUFFIXES = set(USUAL_SUFFIXES) - {".txt"}
 HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -34,8 +34,14 @@ def converted_rows(source: Source, columns: Mapping[str, Column], convert: Conve
     `key` must hold every setting that `convert` depends on.
     """
     key = [source_key(source), {name: asdict(column) for name, column in columns.items()}, _code_of(convert), key]
-    records = read_records(source, list(columns.values()))
-    return cached_rows(key, partial(_convert_all, records, list(columns), convert, source.path))
+
+    def produce(counts: Counter[str]) -> Iterator[Columns]:
+        unused: set[str] = set()
+        records = read_records(source, list(columns.values()), unused)
+        yield from _convert_all(records, list(columns), convert, source.path, counts)
+        counts.update(UNUSED + name for name in sorted(unused))
+
+    return cached_rows(key, produce)
 
 
 def text_rows(source: Source, columns: Mapping[str, Column]) -> Rows:
@@ -121,10 +127,6 @@ def _code_of(function: Callable[..., Any]) -> str:
         return inspect.getsource(function)
     except (OSError, TypeError):
         return ""
-
-
-def source_key(source: Source) -> list[Any]:
-    return [content_digest(source), source.encoding, source.header, source.dataset_config, source.split]
 
 
 def tokenizer_key(tokenizer: Any) -> str:

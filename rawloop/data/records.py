@@ -5,16 +5,19 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 from rawloop.data.columns import Column
+from rawloop.data.conll import holds_conll, read_conll
 from rawloop.data.files import DATA_SUFFIXES, find_files, read_lines, read_text, suffix_of
-from rawloop.data.tables import first_row, read_table
+from rawloop.data.tables import MAX_NAMED_UNUSED, first_row, has_header, read_table
+from rawloop.data.tmx import read_tmx
 from rawloop.errors import UsageError, import_extra
 
 Record = tuple[str, list[Any]]
+Keys = tuple[Any, ...]  # those that lead to a field
 MAX_NESTING = 100
 MAX_LIST_POSITION = 4  # a dotted name reaches this far into a list: answers.0.text
 MAX_DOCUMENT_CHARS = 2**30
@@ -32,6 +35,7 @@ class Source:
     split: str | None = None
     revision: str | None = None
     records: Sequence[Any] | None = None  # an embedded sample, which stands in for the file
+    tagged: bool = False  # whether a file may hold CoNLL columns, which could also pass for a table
 
     @property
     def is_dataset(self) -> bool:
@@ -65,34 +69,57 @@ def content_digest(source: Source) -> str:
     return digest.hexdigest()
 
 
-def read_records(source: Source, columns: Sequence[Column]) -> Iterator[Record]:
-    """Yield the chosen columns of every record. A table's cells stay text; other formats keep their types."""
-    for origin, values in _parts(source):
+def source_key(source: Source) -> list[Any]:
+    return [content_digest(source), source.encoding, source.header, source.dataset_config, source.split, source.tagged]
+
+
+def read_records(source: Source, columns: Sequence[Column], unused: set[str] | None = None) -> Iterator[Record]:
+    """Yield the chosen columns of every record. A table's cells stay text; other formats keep their types.
+
+    The name of every other field that holds a value is added to `unused`.
+    """
+    unused = set() if unused is None else unused
+    for origin, values in source_parts(source):
         if values is not None:
-            yield from _pick_fields(values, columns, origin)
-        else:
-            required = [column for column in columns if not column.optional]
-            header = first_row(origin, source.encoding, required) if len(required) < len(columns) else []
-            present = [c for c in columns if not c.optional or c.find(header, str(origin)) is not None]
-            for line, cells in read_table(origin, present, source.encoding, source.header):
-                if len(present) < len(columns):
-                    found = dict(zip(present, cells, strict=True))
-                    yield f"{origin}, line {line}", [found.get(column) for column in columns]
-                else:
-                    yield f"{origin}, line {line}", cells
+            yield from _pick_fields(values, columns, origin, unused)
+            continue
+        required = [column for column in columns if not column.optional]
+        header = first_row(origin, source.encoding, required) if len(required) < len(columns) else []
+        present = [c for c in columns if not c.optional or c.find(header, str(origin)) is not None]
+        for line, cells in read_table(origin, present, source.encoding, source.header, unused):
+            if len(present) < len(columns):
+                found = dict(zip(present, cells, strict=True))
+                yield f"{origin}, line {line}", [found.get(column) for column in columns]
+            else:
+                yield f"{origin}, line {line}", cells
 
 
-def field_names(source: Source) -> list[str]:
-    """Return the fields of the first record, or what would be a table's header."""
-    origin, values = next(_parts(source))
-    if values is None:
-        return first_row(origin, source.encoding)
-    for where, record in values:
-        return [".".join(map(str, keys)) for keys in _field_paths(record, where)]
-    raise UsageError(f"{origin} is empty.")
+def class_names(source: Source, column: Column) -> list[str] | None:
+    """Return the names that a hub dataset, or a Parquet file written from one, gives to a column's class numbers."""
+    if source.is_dataset:
+        features = _load_dataset(source).features
+    elif source.records is None and suffix_of(path := find_files(source.path, source.flag)[0]) == ".parquet":
+        datasets = import_extra("datasets", f"Reading {path}")
+        import pyarrow.parquet
+
+        features = datasets.Features.from_arrow_schema(pyarrow.parquet.read_schema(path))
+    else:
+        return None
+    found = column.find(list(features), source.path) if column.number is None else None
+    feature = None if found is None else list(features.values())[found]
+    return getattr(getattr(feature, "feature", feature), "names", None)
 
 
-def _parts(source: Source) -> Iterator[tuple[Path, Iterator[tuple[str, Any]] | None]]:
+def is_filled(value: Any) -> bool:
+    return value is not None and (not isinstance(value, str | list | dict) or len(value) > 0)
+
+
+def is_plain_text(path: Path, encoding: str | None) -> bool:
+    """Whether a file holds prose, and neither JSON nor a table with a header."""
+    return suffix_of(path) in (".txt", ".md", "") and not _holds_json(path, encoding) and not has_header(path, encoding)
+
+
+def source_parts(source: Source) -> Iterator[tuple[Path, Iterator[tuple[str, Any]] | None]]:
     """Yield each file with its structured records, or with None if it is a table."""
     if source.records is not None or source.is_dataset:
         yield Path(source.path), _numbered(source.path, source.records or _load_dataset(source))
@@ -102,8 +129,15 @@ def _parts(source: Source) -> Iterator[tuple[Path, Iterator[tuple[str, Any]] | N
     for path in find_files(source.path, source.flag):
         if suffix_of(path) == ".parquet":
             yield path, _numbered(path, _parquet_rows(path))
+        elif suffix_of(path) == ".tmx":
+            yield path, read_tmx(path)
+        elif _holds_json(path, source.encoding):
+            yield path, _json_values(path, source.encoding)
         else:
-            yield path, _json_values(path, source.encoding) if _holds_json(path, source.encoding) else None
+            yield (
+                path,
+                read_conll(path, source.encoding) if source.tagged and holds_conll(path, source.encoding) else None,
+            )
 
 
 def read_aligned(first: Source, second: Source) -> Iterator[Record]:
@@ -189,12 +223,12 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
     return value
 
 
-def _field_paths(record: Any, where: str) -> list[tuple[Any, ...]]:
+def field_paths(record: Any, where: str) -> list[Keys]:
     """Return the keys that lead to each field. Column numbers count the plain values, so those come first."""
     if not isinstance(record, dict | list):
         raise UsageError(f"{where}: expected an object with fields, but found {str(record)[:40]!r}.")
 
-    def walk(value: Any, keys: tuple[Any, ...], in_list: bool) -> Iterator[tuple[bool, tuple[Any, ...]]]:
+    def walk(value: Any, keys: Keys, in_list: bool) -> Iterator[tuple[bool, Keys]]:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield in_list or isinstance(item, dict), (*keys, key)
             if isinstance(item, dict):
@@ -205,32 +239,47 @@ def _field_paths(record: Any, where: str) -> list[tuple[Any, ...]]:
     return [keys for _, keys in sorted(walk(record, (), False), key=lambda found: found[0])]
 
 
-def _pick_fields(values: Iterable[tuple[str, Any]], columns: Sequence[Column], origin: Path | str) -> Iterator[Record]:
-    """The first record settles which field each column is; nested ones go by dotted name."""
-    chosen: list[tuple[Any, ...]] = []
+def _pick_fields(
+    values: Iterable[tuple[str, Any]], columns: Sequence[Column], origin: Path | str, unused: set[str]
+) -> Iterator[Record]:
+    """The first record settles which field each required column is. An optional one is sought in every record."""
+    required: dict[Column, Keys] | None = None
+    by_shape: dict[Any, list[Keys]] = {}
     for where, record in values:
-        if not chosen or not isinstance(record, dict | list):
-            paths = _field_paths(record, where)
+        shape = tuple(record) if isinstance(record, dict) else type(record)
+        if shape not in by_shape:
+            paths = field_paths(record, where)
             names = [".".join(map(str, keys)) for keys in paths]
-            plain_list = isinstance(record, list) and len(record) == len(columns)
-            for position, column in enumerate(columns):
-                found = position if plain_list and column.given is None else column.find(names, where)
-                if found is None and not column.optional:
-                    raise column.missing(names, where)
-                chosen.append(() if found is None or column.optional else paths[found])
-        pairs = zip(columns, chosen, strict=True)
-        yield where, [_follow(record, keys, where) if keys else _optional(record, c, where) for c, keys in pairs]
-    if not chosen:
+            plain_list = isinstance(record, list) and len(record) == sum(not column.optional for column in columns)
+            found = {column: column.find(names, where) for column in columns}
+            if required is None:
+                needed = [column for column in columns if not column.optional]
+                found |= {c: at for at, c in enumerate(needed) if plain_list and c.given is None}
+                if lacking := [column for column in needed if found[column] is None]:
+                    raise lacking[0].missing(names, where)
+                required = {column: paths[found[column] or 0] for column in needed}
+            if len(by_shape) > MAX_NAMED_UNUSED:
+                by_shape.clear()
+            by_shape[shape] = [required.get(c) or (() if (at := found[c]) is None else paths[at]) for c in columns]
+        chosen = by_shape[shape]
+        if len(unused) < MAX_NAMED_UNUSED:
+            unused.update(islice(_other_fields(record, chosen), MAX_NAMED_UNUSED))
+        yield where, [_follow(record, keys, where) if keys else None for keys in chosen]
+    if required is None:
         raise UsageError(f"{origin} is empty.")
 
 
-def _optional(record: Any, column: Column, where: str) -> Any:
-    paths = _field_paths(record, where)
-    found = column.find([".".join(map(str, keys)) for keys in paths], where)
-    return None if found is None else _follow(record, paths[found], where)
+def _other_fields(value: Any, chosen: list[Keys], above: Keys = ()) -> Iterator[str]:
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
+        if (keys := (*above, key)) in chosen or not is_filled(item):
+            continue
+        if any(path[: len(keys)] == keys for path in chosen):
+            yield from _other_fields(item, chosen, keys)
+        else:
+            yield ".".join(map(str, keys))
 
 
-def _follow(record: Any, keys: tuple[Any, ...], where: str) -> Any:
+def _follow(record: Any, keys: Keys, where: str) -> Any:
     for key in keys:
         if record is None:
             return None

@@ -15,11 +15,17 @@ from rawloop.errors import UsageError
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 HEAD_LINES = 200
 MAX_TITLE_ROWS = 20
+MAX_NAMED_UNUSED = 50
 GENERIC_NAMES = {"id", "index", "text", "label", "sentence", "input", "output"}
 
 
-def read_table(path: Path, columns: Sequence[Column], encoding: str | None, header: bool | None) -> Iterator[Row]:
-    """Yield each data row's line number and chosen cells. `header` None means: work out whether there is one."""
+def read_table(
+    path: Path, columns: Sequence[Column], encoding: str | None, header: bool | None, unused: set[str]
+) -> Iterator[Row]:
+    """Yield each data row's line number and chosen cells. `header` None means: work out whether there is one.
+
+    The name or the number of every other column that holds a value is added to `unused`.
+    """
     delimiter = _sniff_delimiter(path, list(islice(read_lines(path, encoding), HEAD_LINES)), columns)
     quoted = delimiter != "\t" or _tabs_are_quoted(path, encoding)
 
@@ -32,11 +38,15 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str | None, head
     skip, positions = _locate(path, head, columns, header)
     model_row = head[max(skip - 1, 0)][1]
     width = len(model_row)
+    others = [at for at in range(width) if at not in positions][:MAX_NAMED_UNUSED]
     for line, cells in islice(rows(), skip, None):
         if len(cells) <= max(positions) or any(cell.strip() for cell in cells[width:]):
             hint = f" Text that contains {delimiter!r} must be in double quotes." if len(cells) > width else ""
             raise UsageError(f"{path}, line {line}: {len(cells)} column(s) where the table has {width}.{hint}")
         if not (skip and cells == model_row):  # files joined with `cat` repeat their header
+            for at in [at for at in others if at < len(cells) and cells[at].strip()]:
+                others.remove(at)
+                unused.add((model_row[at].strip() if skip else "") or f"column {at}")
             yield line, [cells[position] for position in positions]
 
 
@@ -48,6 +58,22 @@ def first_row(path: Path, encoding: str | None, columns: Sequence[Column] = ()) 
     rows = [head[named[0] - 1][1]] if named else [cells for _, cells in head]
     wide = [cells for cells in rows if sum(bool(cell.strip()) for cell in cells) > 1]
     return [cell.strip().strip('"') for cell in (wide if 2 * len(wide) >= len(rows) > 0 else rows or [[]])[0]]
+
+
+def has_header(path: Path, encoding: str | None) -> bool:
+    """Whether a file is a table that names its columns. Prose has commas too, but not equally many on each line."""
+    lines = list(islice(read_lines(path, encoding), HEAD_LINES))
+    delimiter, names = _sniff_delimiter(path, lines, ()), first_row(path, encoding)
+    rows = [cells for _, cells in _leading_rows(path, lines, delimiter)]
+    below = rows[next((at for at, cells in enumerate(rows) if len(cells) == len(names)), 0) + 1 :]
+    are_names = all(re.fullmatch(r"([\w.-]+( [\w.-]+){0,2})?", name) for name in names)
+    if len(names) == 1:  # a lone word is more often a title, unless it is written as a field's name
+        are_names = are_names and names[0].islower()
+    # A broken row further down is for `read_table` to name.
+    regular = sum(
+        len(cells) == len(names) or (len(cells) > len(names) and not any(cells[len(names) :])) for cells in below
+    )
+    return are_names and bool(below) and ((delimiter == "\t" and len(names) > 1) or regular >= 0.9 * len(below))
 
 
 def _leading_rows(path: Path, lines: list[str], delimiter: str) -> list[Row]:

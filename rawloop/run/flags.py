@@ -193,6 +193,13 @@ class RecipeFlags(RunFlags, DataFlags, ModelFlags):
     """What a recipe honours that reads files of rows and can start from scratch, whatever its optimizer."""
 
     learning_rate: float = flag(None, "The peak rate. By default 5e-5, or 1e-3 from scratch.", fixed=True, low=0)
+    tokenizer_name: str | None = flag(None, "A tokenizer to use instead of the model's own.", fixed=True)
+    config_name: str | None = flag(None, "A config to use instead. Without a model, its weights are new.", fixed=True)
+    control_strings: Literal["auto", "text", "tokens"] = flag(
+        "auto",
+        "What </s> and the like are in your data. auto: tokens in text, prompt and completion, else text.",
+        fixed=True,
+    )
     scratch_width: int = flag(128, "Without a model: the new one's width.", fixed=True, low=8)
     scratch_layers: int = flag(2, "Its layers (on each side, if it has two).", fixed=True, low=1)
     scratch_dropout: float = flag(0.1, "Its dropout.", fixed=True, low=0, high=0.9)
@@ -204,8 +211,14 @@ class RecipeFlags(RunFlags, DataFlags, ModelFlags):
             self.learning_rate = 1e-3 if self.model_name_or_path is None else 5e-5
         if self.scratch_width % 2:
             raise UsageError("--scratch_width must be even.")
+        scratch = [name for name in vars(self) if name.startswith("scratch_")]
+        if self.config_name is not None:
+            refuse_unused(self, "with --config_name", *scratch)
+            if not (self.model_name_or_path or self.tokenizer_name):
+                raise UsageError("--config_name needs --tokenizer_name or --model_name_or_path, for its vocabulary.")
+        if self.tokenizer_name is not None:
+            refuse_unused(self, "with --tokenizer_name", "scratch_vocab_size")
         if self.model_name_or_path is not None:
-            scratch = [name for name in vars(self) if name.startswith("scratch_")]
             refuse_unused(self, "with --model_name_or_path", *scratch)
             if not self.has_data():
                 raise UsageError("--model_name_or_path needs --data_path: the sample is only for a model from scratch.")

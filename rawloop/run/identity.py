@@ -11,17 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from torch import Tensor
 
 from rawloop.checkpoint import refuse_changes
 from rawloop.data.cache import short_hash
-from rawloop.distributed import on_rank_zero
+from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, say
-from rawloop.folders import find_checkpoint, list_checkpoints, read_manifest
-from rawloop.run.lock import EXPORT, RUN_FILE, lock_folder
+from rawloop.folders import find_checkpoint, read_manifest
+from rawloop.run.lock import lock_folder
+from rawloop.run.released import has_same_files, is_released, newest_saved, released_runs, run_file_of
 from rawloop.run.settings import RECIPES
 from rawloop.version import __version__
+
+DATA = ("data_path", "eval_data_path")
 
 
 def claim_folder(args: Any, script: str, data: Any) -> tuple[Path, dict[str, Any]]:
@@ -63,7 +65,16 @@ def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edit
     base = Path("runs") / "-".join(filter(None, [Path(script).stem, name, short_hash([chosen, batch])[:8]]))
 
     # Runs of edited scripts stand beside it, with a second hash.
-    newest = [_newest_saved(folder) for folder in base.parent.glob(f"{glob.escape(base.name)}*")]
+    newest = [newest_saved(folder) for folder in base.parent.glob(f"{glob.escape(base.name)}*")]
+    if batch and not any(newest):  # 0.1 named its folders by a hash of the rows as it read them
+        newest = [
+            path
+            for path in released_runs(args)
+            if path.parent.name[:-8] == base.name[:-8]
+            and _saved_settings(path)["global_batch_size"]
+            in (batch, 0 if args.global_batch_size else batch * rank_and_world()[1])
+            and _is_same_data(path, args, settings)
+        ]
     saved = sorted(filter(None, newest), key=lambda path: -path.stat().st_mtime)
     alike = [
         path for path in saved if all(_saved_settings(path).get(k, v) == v for k, v in _plain_fields(args).items())
@@ -83,7 +94,17 @@ def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edit
 def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> None:
     """Raise an error unless these settings and this script continue the checkpoint or the model in `saved`."""
     before = _saved_settings(saved)
-    refuse_changes(saved, before, {name: value for name, value in settings.items() if name != "script"})
+    reread = [name for name in DATA if is_released(saved) and before.get(name) != settings.get(name)]
+    refuse_changes(saved, before, {name: value for name, value in settings.items() if name not in ("script", *reread)})
+    if reread and not (args.resume_edited or has_same_files(saved, args)):
+        raise UsageError(
+            f"{saved} was trained on other data:\n"
+            f"  {reread[0]}: was {before.get(reread[0])!r}, now {settings[reread[0]]!r}\n"
+            "If the files have only been moved or copied, the cause is that this rawloop reads some rows differently "
+            "than 0.1 did. Then add --resume_edited to continue. Otherwise use another --output_dir."
+        )
+    if reread:
+        say("This rawloop reads some of the rows differently than 0.1 did. The run goes on with the new reading.")
     version = (read_manifest(saved) or {}).get("version", "0.1.0")
     if not _is_edited(saved, settings["script"]):
         if version != __version__:
@@ -142,24 +163,20 @@ def _plain_fields(args: Any) -> dict[str, Any]:
         for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
             declared[field.name] = field.metadata.get("fixed", declared.get(field.name, True))
     plain = [field.name for field in dataclasses.fields(args) if "fixed" not in field.metadata]
-    where = ("output_dir", "resume_edited", "data_path", "eval_data_path")
+    where = ("output_dir", "resume_edited", *DATA)
     return {name: _comparable(getattr(args, name)) for name in plain if declared[name] and name not in where}
 
 
-def _newest_saved(folder: Path) -> Path | None:
-    return next(filter(read_manifest, [*list_checkpoints(folder).values(), folder / EXPORT]), None)
-
-
 def _saved_settings(saved: Path) -> dict[str, Any]:
-    manifest = read_manifest(saved) or {}
-    settings = manifest.get("settings") or {}
-    run_file = saved.with_name(RUN_FILE)
-    if "version" in manifest or not run_file.is_file():
-        return settings
-    try:  # 0.1 kept plain fields only here
-        return _comparable(dict(yaml.safe_load(run_file.read_bytes()))) | settings
-    except (yaml.YAMLError, TypeError, ValueError):
-        raise UsageError(f"{run_file} is damaged. Mend it, or delete it: the run writes it again.") from None
+    settings = (read_manifest(saved) or {}).get("settings") or {}
+    return _comparable(run_file_of(saved)) | settings if is_released(saved) else settings  # 0.1 kept plain fields there
+
+
+def _is_same_data(saved: Path, args: Any, settings: Mapping[str, Any]) -> bool:
+    before = _saved_settings(saved)
+    return all(before.get(name) == settings.get(name) for name in DATA) or (
+        is_released(saved) and has_same_files(saved, args)
+    )
 
 
 def _is_edited(saved: Path, script: Mapping[str, Any] | None) -> bool:

@@ -12,6 +12,7 @@ from torch import nn
 from rawloop.distributed import repeated_blocks
 from rawloop.errors import UsageError, import_extra, is_rank_zero, say
 from rawloop.run.flags import DataFlags, ModelFlags, OptimizerFlags, RecipeFlags
+from rawloop.run.weights import adapt_to_config, config_to_load, shares_a_class
 
 # Otherwise each switch between training and evaluation may fetch code from the hub, and on XLA fails.
 WITHOUT_HUB_KERNELS = {"use_kernels": False}
@@ -35,17 +36,46 @@ def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
     if not is_rank_zero():
         transformers.logging.set_verbosity_error()
     path = Path(name).expanduser()
-    if name and path.exists() and not (path / "config.json").exists():
+    if name and path.exists() and flag not in ("tokenizer_name", "config_name") and not (path / "config.json").exists():
         hint = f" Did you mean {path / 'model'}?" if (path / "model" / "config.json").exists() else ""
         raise UsageError(f"--{flag}: {name} is not a folder with a config.json.{hint}")
     if auto_class.__name__.startswith("AutoModel"):
         options |= WITHOUT_HUB_KERNELS
-    return load_or_blame(partial(auto_class.from_pretrained, **options), name, flag)
+    load = _load_tokenizer if auto_class is transformers.AutoTokenizer else auto_class.from_pretrained
+    return load_or_blame(partial(load, **options), name, flag)
 
 
 def from_pretrained(auto_class: Any, args: ModelFlags, **options: Any) -> Any:
-    """Load the config, tokenizer or model that the flags name."""
+    """Load the config, tokenizer, processor or model that the flags name."""
+    kinds = {"AutoConfig": "config_name", "AutoTokenizer": "tokenizer_name", "AutoProcessor": "tokenizer_name"}
+    flag = kinds.get(auto_class.__name__)
+    if flag is None and getattr(args, "config_name", None):
+        options = {"config": from_pretrained(transformers.AutoConfig, args)} | options
+    if flag and (name := getattr(args, flag, None)):
+        return load_named(auto_class, name, flag, **options)
     return load_named(auto_class, str(args.model_name_or_path), "model_name_or_path", revision=args.revision, **options)
+
+
+def _load_tokenizer(name: str, **options: Any) -> Any:
+    """Without a tokenizer_config.json, as for KoGPT2, `AutoTokenizer` assumes the special tokens of the model's family.
+
+    If the model has no room for those, the tokenizer is read as it stands, with the tokens that the config names.
+    """
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    added = sorted(tokenizer.added_tokens_decoder)
+    if not added or added[-1] != len(tokenizer) - 1 or get_tokenizer_config(name, **options):
+        return tokenizer
+    config = transformers.AutoConfig.from_pretrained(name, **options).get_text_config()
+    if added[-1] < config.vocab_size:
+        return tokenizer
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name, **options)
+    for role in ("bos", "eos", "pad"):
+        if isinstance(number := getattr(config, f"{role}_token_id", None), int) and number < len(tokenizer):
+            tokenizer.add_special_tokens({f"{role}_token": tokenizer.convert_ids_to_tokens(number)})
+    say(f"{name} has no tokenizer_config.json. The special tokens are its config's: {tokenizer.special_tokens_map}")
+    return tokenizer
 
 
 def new_or_pretrained(
@@ -64,13 +94,24 @@ def load_weights(
     """Return the named model or a random one, and the names of the tensors that a named one had no values for."""
     transformers.logging.disable_progress_bar()
     if name is None:
-        return auto_class.from_config(config, dtype=torch.float32 if dtype == "auto" else dtype), []
+        model = auto_class.from_config(config_to_load(config, None), dtype=torch.float32 if dtype == "auto" else dtype)
+        adapt_to_config(model, config)
+        return model, []
+    load = partial(load_named, name=name, flag="model_name_or_path", revision=revision)
+    classes = load(transformers.AutoConfig).id2label if auto_class.__name__.endswith("Classification") else None
+    if classes and classes[0] != "LABEL_0" and not shares_a_class(classes, config.id2label):
+        if len(classes) == len(config.id2label):
+            pairs = ", ".join(f"{classes[at]} as {label}" for at, label in config.id2label.items())
+            say(f"warning: no class has a name that the model knows, so its head is kept by position: {pairs}")
+        classes = None
     # The library's own report is a long table, and a new head is the normal case here.
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
-    model, report = load_named(auto_class, name, "model_name_or_path", revision=revision, config=config, **options)
+    stored = config_to_load(config, classes if classes and classes[0] != "LABEL_0" else None)
+    model, report = load(auto_class, config=stored, **options)
     transformers.logging.set_verbosity(verbosity)
+    adapt_to_config(model, config)
     return model, sorted({*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])})
 
 
@@ -111,6 +152,9 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
             is_rate = "drop" in name or (name == "p" and isinstance(module, nn.modules.dropout._DropoutNd))
             if args.disable_dropout and is_rate and isinstance(value, float):
                 setattr(module, name, 0.0)
+        if hasattr(module, "warn_if_padding_and_no_attention_mask"):
+            # Padding that follows a causal row needs no mask, and looking for it would wait for the device.
+            module.warn_if_padding_and_no_attention_mask = lambda *_: None
         if args.fsdp and vars(module).get("layerdrop"):
             raise UsageError("This model skips layers at random, which hangs --fsdp. Add --disable_dropout.")
     if args.gradient_checkpointing and hasattr(model, "enable_gradient_checkpointing"):  # diffusers

@@ -22,6 +22,7 @@ from rawloop.folders import best_checkpoint, write_atomically
 from rawloop.run.lock import EXPORT, RESULTS, unlock_folder
 from rawloop.run.log import format_metrics, json_line
 from rawloop.run.plan import Plan
+from rawloop.run.stored_names import as_stored
 
 STOPPED = 75  # EX_TEMPFAIL: the same command can be run again
 SECONDS_TO_LET_RANK_ZERO_SPEAK = 10
@@ -42,7 +43,7 @@ def export_model(
 ) -> None:
     """Write the weights, without optimizer state, to `output_dir/model`. Every rank must call it."""
     manifest = {"step": plan.total, "settings": plan.settings}
-    write_folder(plan.output_dir / EXPORT, manifest, model, beside=beside, tokenizer=tokenizer)
+    write_folder(plan.output_dir / EXPORT, manifest, model, beside=beside, tokenizer=tokenizer, convert=as_stored)
 
 
 def finish_run(plan: Plan, metrics: Mapping[str, float], predictions: Sequence[Mapping[str, Any]]) -> None:

@@ -18,6 +18,7 @@ from rawloop.folders import find_checkpoint, list_checkpoints, read_manifest, wr
 from rawloop.run.flags import RunFlags
 from rawloop.run.identity import choose_folder, identify, refuse_other_run, summarise_data
 from rawloop.run.lock import EXPORT, LOCK, RESULTS, RUN_FILE, lock_folder, unlock_folder
+from rawloop.run.released import BEGUN_BY, is_released, run_file_of
 
 DEFAULT_EPOCHS = 3
 
@@ -95,6 +96,11 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
     total = args.max_steps or math.ceil(Fraction(str(args.num_train_epochs or DEFAULT_EPOCHS)) * epoch)
     warmup = saved.get("warmup", args.warmup_steps or math.ceil(Fraction(str(args.warmup_ratio or 0)) * total))
     earlier_total = saved.get("total_steps", total)
+    if previous and (is_released(previous) or BEGUN_BY in saved):
+        settings[BEGUN_BY] = "0.1.0"
+        length = {"max_steps": None, "num_train_epochs": args.num_train_epochs}
+        if args.max_steps is None and length.items() <= run_file_of(previous).items():
+            total = max(total, earlier_total)  # the same epochs may now hold fewer rows
     if total < earlier_total:
         raise UsageError(
             f"{previous} belongs to a run of {earlier_total} steps, and --max_steps or --num_train_epochs now asks "

@@ -16,7 +16,7 @@ from rawloop.run.flags import RecipeFlags
 from rawloop.tasks.batch_dicts import as_dict, as_packed
 from rawloop.text.buckets import pad_rows, padded_logits
 from rawloop.text.decoder import continue_prompts, load_decoder, prompt_tokens
-from rawloop.text.forward import hidden_states
+from rawloop.text.forward import hidden_and_router_loss
 from rawloop.text.probes import output_head, refuse_non_causal, try_row_attention
 
 __all__ = ["CausalLoss", "continue_prompts", "load_language_model", "prompt_tokens"]
@@ -50,14 +50,14 @@ class CausalLoss(nn.Module):
 
     def hidden_and_loss(self, batch: Batch, *, each: bool = False) -> tuple[Tensor, Tensor]:
         """Return what the head reads at each target, and the loss: summed, or for `each` target."""
-        hidden, targets = hidden_states(self.model, as_packed(batch)), batch["labels"]
+        (hidden, router_loss), targets = hidden_and_router_loss(self.model, as_packed(batch)), batch["labels"]
 
         def loss_of(logits: Tensor, part: slice) -> Tensor:
             return F.cross_entropy(logits, targets[part], reduction="none").clamp(max=self.cap or torch.inf)
 
         if each:
             return hidden, -token_logprobs(hidden, self.output, targets)
-        return hidden, sum_over_logits(loss_of, hidden, self.output)
+        return hidden, sum_over_logits(loss_of, hidden, self.output) + router_loss
 
     def collate_padded(self, data: Rows, rows: Sequence[int], shape: tuple[int, int]) -> Batch:
         return pad_rows(data, rows, shape, self.model.config, labels="next")

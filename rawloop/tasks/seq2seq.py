@@ -11,7 +11,7 @@ from rawloop.batches import Batch
 from rawloop.data.cache import Rows
 from rawloop.loss import sum_over_logits
 from rawloop.tasks.batch_dicts import as_dict, as_packed
-from rawloop.text.forward import hidden_states
+from rawloop.text.forward import hidden_and_router_loss
 from rawloop.text.probes import output_head, try_row_attention
 from rawloop.text.translation import pack_pairs, translate
 
@@ -37,7 +37,8 @@ class Seq2SeqLoss(nn.Module):
         def loss_of(logits: Tensor, part: slice) -> Tensor:
             return F.cross_entropy(logits, packed.targets[part], reduction="none", label_smoothing=smoothing)
 
-        return sum_over_logits(loss_of, hidden_states(self.model, packed), self.output)
+        hidden, router_loss = hidden_and_router_loss(self.model, packed)
+        return sum_over_logits(loss_of, hidden, self.output) + router_loss
 
     def generate(self, sources: Sequence[Sequence[int]], **options: Any) -> Tensor:
         return translate(self.model, sources, **options)

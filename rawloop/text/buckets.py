@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from rawloop.batches import Batch
-from rawloop.data.cache import Ragged, Rows
+from rawloop.data.cache import BRANCHES, Ragged, Rows
 from rawloop.errors import UsageError
-from rawloop.packing import IGNORE
+from rawloop.packing import IGNORE, pack
 from rawloop.text.forward import LAYER_STACKS
 
 SHORTEST_BUCKET = 16
@@ -66,19 +66,47 @@ def pad_rows(
     for name, width in (("token_type_ids", shape[1]), ("class", 1)):
         if name in data.columns:
             batch[name] = pad_column(data[name], rows, (shape[0], width), 0)
+    if BRANCHES in data.columns and data[BRANCHES].values.size:  # the same for every batch, as the compiler needs
+        batch |= _branch_masks(data, rows, shape, config)
+        for index, row in enumerate(rows):
+            batch["labels"][index, data[BRANCHES][row][::2].astype(int) - 1] = IGNORE
     return batch
+
+
+def _branch_masks(data: Rows, rows: Sequence[int], shape: tuple[int, int], config: Any) -> Batch:
+    """Return `position_ids`, and for each token the first later one that no longer sees it."""
+    kinds = set(getattr(config, "layer_types", None) or ["full_attention"])
+    if kinds != {"full_attention"} or (getattr(config, "sliding_window", None) or shape[1]) < shape[1]:
+        raise UsageError(
+            "This chat template rewrites earlier replies. Under XLA that needs a model with plain, full attention. "
+            "Give a --chat_template that keeps them, or make each reply the end of a row of its own."
+        )
+    positions, ends = torch.arange(shape[1]).repeat(shape[0], 1), torch.full(shape, shape[1])
+    for index, row in enumerate(rows):
+        whole = data["input_ids"][row]
+        tree = pack({"input_ids": [whole], "labels": [data["labels"][row]], BRANCHES: [data[BRANCHES][row]]}, [0])
+        if tree.branch_ends is not None:
+            positions[index], ends[index, : len(tree.input_ids)] = 0, tree.branch_ends
+            positions[index, : len(tree.input_ids)] = tree.position_ids
+    return {"position_ids": positions, "branch_ends": ends}
+
+
+def _model_inputs(model: Any, batch: Batch) -> Batch:
+    inputs: Batch = {name: batch[name] for name in ("input_ids", "token_type_ids", "attention_mask") if name in batch}
+    lowest = torch.finfo(model.dtype).min
+    if "branch_ends" in batch:
+        places = torch.arange(batch["input_ids"].shape[1], device=batch["input_ids"].device)
+        is_hidden = (places[:, None] < places) | (places[:, None] >= batch["branch_ends"][:, None, None])
+        inputs |= {"attention_mask": is_hidden.to(model.dtype) * lowest, "position_ids": batch["position_ids"]}
+    elif model.config.model_type in LAYER_STACKS and not getattr(model.config, "is_decoder", False):
+        # These take a ready-made mask, which spares transformers a host read.
+        inputs["attention_mask"] = (1 - batch["attention_mask"][:, None, None].to(model.dtype)) * lowest
+    return inputs | ({"use_cache": False} if getattr(model.config, "use_cache", False) else {})
 
 
 def padded_logits(model: Any, batch: Batch) -> Tensor:
     """Return the model's logits for a `pad_rows` batch, in fp32. No shape depends on the data."""
-    inputs: Batch = {name: batch[name] for name in ("input_ids", "token_type_ids", "attention_mask") if name in batch}
-    if model.config.model_type in LAYER_STACKS and not getattr(model.config, "is_decoder", False):
-        # These take a ready-made mask, which spares transformers a host read.
-        is_padding = 1 - batch["attention_mask"][:, None, None].to(model.dtype)
-        inputs["attention_mask"] = is_padding * torch.finfo(model.dtype).min
-    if getattr(model.config, "use_cache", False):
-        inputs["use_cache"] = False
-    return model(**inputs).logits.float()
+    return model(**_model_inputs(model, batch)).logits.float()
 
 
 def padded_logits_and_states(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:

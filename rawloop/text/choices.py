@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rawloop.data.cache import Columns, Rows, cached_rows
-from rawloop.data.columns import Column, loosely
+from rawloop.data.columns import Column
+from rawloop.data.fields import fields_of
 from rawloop.data.prepare import as_list, as_text, converted_rows
-from rawloop.data.records import Source, field_names
+from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import UsageError
 from rawloop.run.flags import refuse_unused
@@ -42,7 +43,7 @@ class ChoiceFlags(LayoutFlags):
 
 def read_choices_or_examples(source: Source, args: ChoiceFlags) -> tuple[str, Rows]:
     """As `read_examples`. Multiple-choice rows get the right one as `example`, all `candidates`, and its `answer`."""
-    if not (args.choice_formats or args.choices_column or "choices" in map(loosely, field_names(source))):
+    if not (args.choice_formats or args.choices_column or "choices" in fields_of(source).anywhere):
         refuse_unused(args, "without --choice_formats or --choices_column", *ChoiceFlags.__annotations__)
         return read_examples(source, args)
     refuse_unused(args, "on multiple-choice rows", *LayoutFlags.__annotations__)

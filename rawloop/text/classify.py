@@ -1,22 +1,23 @@
 """Rows and metrics for classifying a text or a pair of texts."""
 
 from collections import Counter
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from rawloop.data.cache import Columns, Rows
 from rawloop.data.columns import Column
+from rawloop.data.fields import fields_of
 from rawloop.data.prepare import as_text, converted_rows, hold_out, spread, token_rows
-from rawloop.data.records import Source, field_names
+from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import say
 from rawloop.run.flags import data_sources, refuse_unused
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.samples import reviews
-from rawloop.text.labelling import LabelFlags, name_classes
-from rawloop.text.labels import as_label, check_class_weights, choose_names, class_number, f1_scores
+from rawloop.text.control import control_strings
+from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, name_classes
+from rawloop.text.labels import check_class_weights, choose_names, class_number, f1_scores, own_names
 from rawloop.text.scratch_text import config_and_tokenizer
 
 TEXT_NAMES = ("text", "sentence", "document", "content", "review", "title", "sentence1", "premise")
@@ -40,20 +41,26 @@ class ClassifyFlags(LabelFlags):
 def load_data(args: ClassifyFlags) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
     sources = data_sources(args, sample=reviews.labelled_texts)
-    first = _read(next(filter(None, sources)), args, args.label_names)
+    source = next(filter(None, sources))
+    classes = known_classes(args, source, Column("label_column", args.label_column, LABEL_NAMES))
+    first = _read(source, args, classes, classes.given, any_case=True)
     texts = (text for name, column in spread(first, 100_000).items() if name != "label" for text in column)
     config, tokenizer = config_and_tokenizer(args, texts, decoder=False)
-    names = choose_names(args.label_names, config, set(first["label"]))
+    names = choose_names(classes.given, config, set(first["label"]))
+    from_data = not classes.given and names != own_names(config)
     check_class_weights(args.class_weights, names)
     name_classes(config, tokenizer, names)
     config.problem_type = "single_label_classification"
 
-    tokenize = partial(token_rows, encode=_encode, tokenizer=tokenizer, names=names)
-    tokenize = partial(tokenize, max_length=length_limit(args, config, 256))
-    train = sources[0] and tokenize(first)
-    valid = sources[1] and tokenize(_read(sources[1], args, names))
+    options: dict[str, Any] = {"names": names, "max_length": length_limit(args, config, 256)}
+    options |= {"as_text": args.control_strings != "tokens", "format": args.text_format or ""}
+    train = sources[0] and token_rows(first, _encode, tokenizer, **options)
+    valid = sources[1] and token_rows(
+        _read(sources[1], args, classes, names, any_case=not from_data), _encode, tokenizer, **options
+    )
     if train and valid is None:
         train, valid = hold_out(train, args.eval_fraction)
+    finish_loading(train, valid, tokenizer, config, from_data=from_data)
     return train, valid, tokenizer, config
 
 
@@ -78,11 +85,10 @@ def preview(data: Rows, tokenizer: Any, config: Any) -> None:
     shown = spread(data, 5)
     for tokens, (label,) in zip(shown["input_ids"], shown["labels"], strict=True):
         say(f"{len(tokens):4} tokens: {tokenizer.decode(tokens.tolist())} [[{config.id2label[label]}]]")
-    counts = Counter(data["labels"].scalars().tolist())
-    say(f"\n{data.summary()}; " + ", ".join(f"{counts[index]:,} {name}" for index, name in config.id2label.items()))
+    say(f"\n{data.summary()}")
 
 
-def _read(source: Source, args: ClassifyFlags, names: Any) -> Rows:
+def _read(source: Source, args: ClassifyFlags, classes: Classes, names: list[str], *, any_case: bool) -> Rows:
     """Return `text`, perhaps `text_pair`, and `label`. With `names`, any other label is an error at its line."""
     if args.text_format:
         columns = {f"{{{name}}}": Column("text_format", name) for name in template_fields(args.text_format)}
@@ -90,7 +96,7 @@ def _read(source: Source, args: ClassifyFlags, names: Any) -> Rows:
         columns = {"text": Column("text_column", args.text_column, TEXT_NAMES)}
         pair = args.text_pair_column
         if pair is None and args.text_column is None:  # half of a usual pair must not be trained on in silence
-            fields = field_names(source)
+            fields = fields_of(source).names
             for first, second in USUAL_PAIRS.items():
                 if {first, second} <= set(fields):
                     columns["text"], pair = Column("text_column", first), second
@@ -98,27 +104,34 @@ def _read(source: Source, args: ClassifyFlags, names: Any) -> Rows:
             columns["text_pair"] = Column("text_pair_column", pair)
 
     def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
-        label = as_label(record.pop("label"), where)
+        if (label := classes.label(record.pop("label"), where)) is None:
+            return "dropped for a label that means none"
         texts = {name.strip("{}"): as_text(value, name, where) for name, value in record.items()}
         if not label or not (any if args.text_format else all)(texts.values()):
             return "dropped for an empty text or label"
         if names:
-            class_number(label, names, where)
+            class_number(label, names, where, any_case=any_case)
         return ({"text": fill(args.text_format, texts)} if args.text_format else texts) | {"label": label}
 
     columns["label"] = Column("label_column", args.label_column, LABEL_NAMES)
-    return converted_rows(source, columns, convert, ["classify", args.text_format, names])
+    return converted_rows(source, columns, convert, ["classify", args.text_format, names, any_case, asdict(classes)])
 
 
-def _encode(batch: Columns, counts: Counter[str], tokenizer: Any, *, names: list[str], max_length: int) -> Columns:
+def _encode(
+    batch: Columns, counts: Counter[str], tokenizer: Any, *, names: list[str], max_length: int, **reading: Any
+) -> Columns:
     texts = [list(batch[name]) for name in ("text", "text_pair") if name in batch]
-    tokenize = partial(tokenizer, return_attention_mask=False, verbose=False)
-    encoded = dict(tokenize(*texts))
-    for row, tokens in enumerate(encoded["input_ids"]):
-        if len(tokens) > max_length:
+    options = {"return_attention_mask": False, "verbose": False}
+    encoded, control = dict(tokenizer(*texts, **options)), control_strings(tokenizer)
+    for row, sides in enumerate(zip(*texts, strict=True)):
+        reader, again = control.choose(sides, counts, **reading), None
+        if reader is not tokenizer:
+            again = reader(*sides, **options)
+        if len(again["input_ids"] if again else encoded["input_ids"][row]) > max_length:
             counts[f"cut to {max_length} tokens"] += 1
-            for name, cut in tokenize(*(text[row] for text in texts), truncation=True, max_length=max_length).items():
-                encoded[name][row] = cut
+            again = reader(*sides, truncation=True, max_length=max_length, **options)
+        for name, values in (again or {}).items():
+            encoded[name][row] = values
     # A text of nothing but characters that the tokenizer removes still needs a position to be classified at.
     encoded["input_ids"] = [tokens or [tokenizer.pad_token_id] for tokens in encoded["input_ids"]]
-    return encoded | {"labels": [[class_number(label, names, "the data")] for label in batch["label"]]}
+    return encoded | {"labels": [[class_number(label, names, "the data", any_case=True)] for label in batch["label"]]}

@@ -1,5 +1,6 @@
 """What classifying texts and tagging tokens share: their flags, their class names and their batches."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,15 +8,57 @@ from typing import Any
 import numpy as np
 import torch
 
+from rawloop.data.columns import Column
+from rawloop.data.records import Source, class_names
 from rawloop.packing import IGNORE, Packed, pack_aligned
 from rawloop.run.flags import TrainingFlags
+from rawloop.run.released import released_runs
 from rawloop.run.settings import flag
+from rawloop.run.weights import ask_for_vocabulary
+from rawloop.text.labels import as_label, report_classes
 
 
 @dataclass
 class LabelFlags(TrainingFlags):
     label_names: tuple[str, ...] = flag((), "The classes in order. By default found in the data.", fixed=True)
     class_weights: tuple[float, ...] = flag((), "Each class's weight in the loss, in that order.", fixed=True)
+    drop_labels: tuple[str, ...] = flag(
+        (), "Labels that mean none, such as -1. Such rows or words are not trained.", fixed=True
+    )
+
+
+@dataclass(frozen=True)
+class Classes:
+    """What is known of the classes before the rows are read."""
+
+    given: list[str]  # in order; empty if the data is to decide
+    by_number: list[str]  # the names that a hub dataset gives to its class numbers
+    none: list[str]  # the labels that mean none
+
+    def label(self, value: Any, where: str) -> str | None:
+        """Return a label as text, or None if it means that there is none."""
+        label = as_label(value, where)
+        if label in self.none:
+            return None
+        return self.by_number[int(label)] if label.isdecimal() and int(label) < len(self.by_number) else label
+
+
+def known_classes(args: LabelFlags, source: Source, column: Column) -> Classes:
+    stated = class_names(source, column) or []
+    none = ["-100", *args.drop_labels, *(["-1"] if stated else [])]
+    if args.label_names:
+        return Classes([*args.label_names], [], none)
+    for saved in released_runs(args):  # its head was trained with the classes that 0.1 found, in their order
+        names = json.loads((saved / "config.json").read_text(encoding="utf-8")).get("id2label", {})
+        return Classes([names[number] for number in sorted(names, key=int)], [], none)
+    return Classes(stated, stated, none)
+
+
+def finish_loading(train: Any, valid: Any, tokenizer: Any, config: Any, *, from_data: bool) -> None:
+    """List the classes, and make room for added tokens."""
+    rows = train or valid
+    report_classes([*config.id2label.values()], labels_of(rows, range(len(rows))), from_data=from_data)
+    ask_for_vocabulary(config, tokenizer, max(int(rows["input_ids"].values.max()) for rows in (train, valid) if rows))
 
 
 def name_classes(config: Any, tokenizer: Any, names: Sequence[str]) -> None:

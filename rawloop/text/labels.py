@@ -1,12 +1,20 @@
 """Labels as names or numbers, their class numbers, and F1."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
+from rawloop.data.columns import loosely
 from rawloop.data.prepare import as_text
-from rawloop.errors import UsageError, suggest
+from rawloop.errors import UsageError, say, suggest
+
+NO_LABEL = ("-1", "n/a", "na", "nan", "null", "?", "-")
+ENTITY_TAG = re.compile(r"[BIES]-.+")
+MAX_LISTED = 100
 
 
 def as_label(value: Any, where: str) -> str:
@@ -19,23 +27,36 @@ def as_label(value: Any, where: str) -> str:
     return text.lower() if text.lower() in ("true", "false") else text
 
 
-def class_number(label: str, names: Sequence[str], where: str) -> int:
+def class_number(label: str, names: Sequence[str], where: str, *, any_case: bool = False) -> int:
     """A label is one of the names or, where those are not themselves numbers, a position among them."""
     if label in names:
         return names.index(label)
+    if any_case and len(alike := [at for at, name in enumerate(names) if name.casefold() == label.casefold()]) == 1:
+        return alike[0]
     if label.isdecimal() and int(label) < len(names) and not any(name.isdecimal() for name in names):
         return int(label)
     known = ", ".join(names[:20])
-    raise UsageError(f"{where}: the label {label!r} is not one of {known}.{suggest(label, names)} See --label_names.")
+    advice = (
+        "If it means that there is no label, see --drop_labels."
+        if label.casefold() in NO_LABEL
+        else "See --label_names."
+    )
+    raise UsageError(f"{where}: the label {label!r} is not one of {known}.{suggest(label, names)} {advice}")
+
+
+def own_names(config: Any) -> list[str]:
+    """Return the classes of a model that already has a head, and otherwise none."""
+    saved = [str(name) for _, name in sorted((getattr(config, "id2label", None) or {}).items())]
+    return saved if saved and saved[0] != "LABEL_0" else []
 
 
 def choose_names(given: Sequence[str], config: Any, found: Collection[str]) -> list[str]:
     """Return the class names: those given, else the model's own if they cover the data, else the data's, sorted."""
-    saved = [str(name) for _, name in sorted((getattr(config, "id2label", None) or {}).items())]
+    saved = own_names(config)
     numbered = [] if any(name.isdecimal() for name in saved) else map(str, range(len(saved)))
     if given:
         names = list(given)
-    elif saved and saved[0] != "LABEL_0" and set(found) <= {*saved, *numbered}:
+    elif saved and {label.casefold() for label in found} <= {*map(str.casefold, saved), *numbered}:
         names = saved
     elif all(re.fullmatch(r"-?\d+", label) for label in found):
         names = sorted(found, key=int)
@@ -44,6 +65,45 @@ def choose_names(given: Sequence[str], config: Any, found: Collection[str]) -> l
     if len(set(names)) < max(len(names), 2):
         raise UsageError(f"There must be two or more distinct classes, but there are {names}. See --label_names.")
     return names
+
+
+def report_classes(names: Sequence[str], labels: np.ndarray, *, from_data: bool) -> None:
+    """List the classes with their counts, and warn of any that the data may not mean as a class of its own."""
+    counts = np.bincount(labels, minlength=len(names))
+    more = f", and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
+    say(
+        "classes: "
+        + ", ".join(f"{name!r} {count:,}" for name, count in zip(names[:MAX_LISTED], counts, strict=False))
+        + more
+    )
+    if not from_data:
+        return
+    if doubtful := [name for name in names if name.casefold() in NO_LABEL]:
+        flag = f"--drop_labels={shlex.quote(','.join(doubtful))}"
+        say(f"warning: {' or '.join(map(repr, doubtful))} often means no label, but is a class here. {flag} drops it.")
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(loosely(name).strip("_.,;:!'\"") if re.search(r"[^\W\d]", name) else name, []).append(name)
+    for twins in [twins for twins in spellings.values() if len(twins) > 1][:MAX_LISTED]:
+        say(f"warning: {', '.join(map(repr, twins))} are separate classes, but look like spellings of one.")
+
+
+def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+    """Return the type, first word and last word of each entity, by the rules of CoNLL's scorer and of seqeval."""
+    found, start, before, kind_before = set(), 0, "O", ""
+    for at, tag in enumerate([*tags, "O"]):
+        mark, kind = (tag[0], tag[2:]) if ENTITY_TAG.fullmatch(tag) else ("O", "")
+        goes_on = before in "BI" and mark in "IE" and kind == kind_before
+        if before != "O" and not goes_on:
+            found.add((kind_before, start, at - 1))
+        start, before, kind_before = start if goes_on else at, mark, kind
+    return found
+
+
+def entity_f1(predicted: Iterable[Sequence[str]], gold: Iterable[Sequence[str]]) -> float:
+    """Return F1 over all the rows' entities. One is right only if its type and both its ends are."""
+    pairs = [(entities(ours), entities(theirs)) for ours, theirs in zip(predicted, gold, strict=True)]
+    return 2 * sum(len(ours & theirs) for ours, theirs in pairs) / max(sum(len(a) + len(b) for a, b in pairs), 1)
 
 
 def check_class_weights(weights: Sequence[float], names: Sequence[str]) -> None:

@@ -5,13 +5,14 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from rawloop.data.cache import Columns, Ragged, Rows, short_hash
+from rawloop.data.cache import BRANCHES, Columns, Ragged, Rows, short_hash
 from rawloop.data.files import read_text
 from rawloop.data.prepare import drop_rows, hold_out, spread, token_rows
 from rawloop.errors import UsageError, say
@@ -19,10 +20,13 @@ from rawloop.loss import IGNORE
 from rawloop.run.flags import RecipeFlags, data_sources, refuse_unused
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
+from rawloop.run.weights import ask_for_vocabulary
 from rawloop.samples import reviews
-from rawloop.text.chat import PLAIN_TEMPLATE, encode_chat, end_of_turn
+from rawloop.text.chat import encode_chat, stop_tokens
+from rawloop.text.control import AS_TEXT, AS_TOKENS, ControlStrings, control_strings
 from rawloop.text.lm_layouts import LayoutFlags, read_examples
 from rawloop.text.scratch_text import config_and_tokenizer
+from rawloop.text.template import DEFAULT_DATE, PLAIN_TEMPLATE, ChatTemplate
 
 DEFAULT_MAX_LENGTH, DEFAULT_SCRATCH_MAX_LENGTH = 1024, 256
 METRICS = ["eval_loss", "eval_perplexity"]
@@ -36,6 +40,14 @@ class LanguageDataFlags(LayoutFlags, RecipeFlags):
         "end", "What a long row loses: its end, its prompt's end, or its start.", fixed=True
     )
     chat_template: str | None = flag(None, "A Jinja file to use instead of the tokenizer's template.")
+    chat_date: str = flag(DEFAULT_DATE, "What a chat template prints as today's date, as YYYY-MM-DD.", fixed=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            date.fromisoformat(self.chat_date)
+        except ValueError:
+            raise UsageError(f"--chat_date must be a date such as {DEFAULT_DATE}, but is {self.chat_date!r}.") from None
 
 
 def load_data(
@@ -54,7 +66,7 @@ def load_data(
     splits = [read(source, args) if source else None for source in sources]
     layouts = {split[0] for split in splits if split}
     config, tokenizer = config_and_tokenizer(args, _texts(next(filter(None, splits))[1]), decoder=True)
-    if args.model_name_or_path is None and "input_ids" in layouts:
+    if not (args.model_name_or_path or args.tokenizer_name) and "input_ids" in layouts:
         raise UsageError("Rows of input_ids need --model_name_or_path: a new tokenizer would not know their numbers.")
     if "prompt_completion" not in layouts:
         refuse_unused(args, "unless rows have a prompt and a completion", "truncate")
@@ -63,7 +75,9 @@ def load_data(
     if "messages" in layouts:
         _set_chat_template(args, tokenizer, config)
     else:
-        refuse_unused(args, "unless rows are chats", "chat_template")
+        refuse_unused(args, "unless rows are chats", "chat_template", "chat_date")
+    if "prompt_completion" in layouts and tokenizer.chat_template:
+        say("This model has a chat template, which is not applied to plain prompts. --apply_chat_template applies it.")
 
     framing: dict[str, Any] = {"add_bos": args.add_bos, "add_eos": args.add_eos, "truncate": args.truncate}
     train, valid = (split and tokenize(*split, args, tokenizer, config, **framing) for split in splits)
@@ -94,26 +108,37 @@ def tokenize(
     truncate: str = "end",
 ) -> Rows:
     """Return the rows that have something to train, with any other columns of `examples` kept."""
-    default = DEFAULT_MAX_LENGTH if args.model_name_or_path else DEFAULT_SCRATCH_MAX_LENGTH
+    default = DEFAULT_MAX_LENGTH if args.model_name_or_path or args.config_name else DEFAULT_SCRATCH_MAX_LENGTH
     max_length = length_limit(args, config, default)
     first_token = tokenizer("a")["input_ids"][:1]
     add_bos = first_token == [tokenizer.bos_token_id] if add_bos is None else add_bos
     if (add_bos and tokenizer.bos_token_id is None) or (add_eos and tokenizer.eos_token_id is None):
         raise UsageError("--model_name_or_path: its tokenizer has no BOS or EOS to add. Is it a language model's?")
     bos, eos = [tokenizer.bos_token_id] * add_bos, [tokenizer.eos_token_id] * add_eos
+    as_text = args.control_strings == "text" or (args.control_strings == "auto" and layout == "messages")
+    formats = "".join(
+        getattr(args, f"{name}_format", None) or "" for name in ("text", "prompt", "completion", "question")
+    )
+    framing: dict[str, Any] = {"bos": bos, "eos": eos, "as_text": as_text, "formats": formats}
     if layout == "blocks":
-        return _blocks(token_rows(examples, _encode_stream, tokenizer, bos=bos, eos=eos), max_length)
-    options = {"layout": layout, "bos": bos, "eos": eos, "max_length": max_length, "truncate": truncate}
-    rows = token_rows(examples, _encode_rows, tokenizer, **options)
-    largest = max(int(rows[name].values.max(initial=0)) for name in ("input_ids", "labels"))
-    if largest >= config.get_text_config().vocab_size:
-        raise UsageError(f"The data holds token {largest}, beyond the model's vocabulary. Is the tokenizer its own?")
+        rows = _blocks(token_rows(examples, _encode_stream, tokenizer, **framing), max_length)
+    elif layout == "messages":
+        options = {"template": str(tokenizer.chat_template), "date": getattr(args, "chat_date", DEFAULT_DATE)}
+        rows = token_rows(examples, _encode_chats, tokenizer, as_text=as_text, max_length=max_length, **options)
+    else:
+        rows = token_rows(
+            examples, _encode_rows, tokenizer, layout=layout, max_length=max_length, truncate=truncate, **framing
+        )
+    ask_for_vocabulary(
+        config, tokenizer, max(int(rows[name].values.max(initial=0)) for name in ("input_ids", "labels"))
+    )
     return drop_rows(rows, rows["targets"].scalars() == 0, f"dropped with nothing to train within {max_length} tokens")
 
 
 def train_on_everything(rows: Rows) -> Rows:
     """Make every token a target, the prompt's too."""
-    targets = Ragged(rows["input_ids"].lengths() - 1, np.arange(len(rows) + 1))
+    branches = rows[BRANCHES].lengths() // 2 if BRANCHES in rows.columns else 0  # nothing predicts the start of one
+    targets = Ragged(rows["input_ids"].lengths() - 1 - branches, np.arange(len(rows) + 1))
     return replace(rows, columns=rows.columns | {"labels": rows["input_ids"], "targets": targets})
 
 
@@ -126,18 +151,30 @@ def score(sums: list[float], counts: list[int]) -> tuple[dict[str, float], list[
 
 def preview(data: Rows, tokenizer: Any) -> None:
     shown = spread(data, 5)
-    for tokens, labels in zip(shown["input_ids"], shown["labels"], strict=True):
+    for row, (tokens, labels) in enumerate(zip(shown["input_ids"], shown["labels"], strict=True)):
         trained = np.append(False, labels[1:] != IGNORE)
-        cuts = np.flatnonzero(np.diff(trained)) + 1
-        runs = [tokenizer.decode(run.tolist()) for run in np.split(tokens, cuts)]
-        marked = "".join(f"[[{run}]]" if index % 2 else run for index, run in enumerate(runs))
+        branches = dict(shown[BRANCHES][row].reshape(-1, 2).tolist()) if BRANCHES in shown else {}
+        marked, starts = "", sorted({0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), *branches})
+        for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
+            # Decoded alone, a run would lose the space before its first word.
+            before, with_it = (tokenizer.decode(tokens[max(start - 1, 0) : end].tolist()) for end in (start, stop))
+            run = (
+                with_it[len(before) :] if with_it.startswith(before) else tokenizer.decode(tokens[start:stop].tolist())
+            )
+            marked += (
+                f"\n(what follows goes on from position {branches[start]}, and does not see the rest)\n"
+                if start in branches
+                else ""
+            )
+            marked += f"[[{run}]]" if trained[start] else run
         say(f"\n{len(tokens)} tokens, {trained.sum()} [[trained]]:\n{marked}")
     say(f"\n{data.summary()}; {data['targets'].scalars().sum():,} trained tokens")
 
 
 def _texts(examples: Rows) -> Iterator[str]:
     for example in spread(examples, 100_000)["example"]:
-        for part in json.loads(example):
+        parts = json.loads(example)
+        for part in parts["messages"] if isinstance(parts, dict) else parts:
             yield str(part["content"] if isinstance(part, dict) else part[0])
 
 
@@ -148,21 +185,55 @@ def _set_chat_template(args: LanguageDataFlags, tokenizer: Any, config: Any) -> 
         say("The tokenizer has no chat template: using a plain one, which is saved with the model.")
         tokenizer.chat_template = PLAIN_TEMPLATE
     stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    if (closing := end_of_turn(tokenizer)) not in stops:
-        config.eos_token_id = [closing, *(token for token in stops if token is not None)]
+    if closing := [token for token in stop_tokens(ChatTemplate(tokenizer)) if token not in stops]:
+        config.eos_token_id = [*closing, *(token for token in stops if token is not None)]
+    if "strftime_now" in str(tokenizer.chat_template):
+        say(f"The chat template prints today's date. It is {args.chat_date} for the whole run: see --chat_date.")
 
 
-def _segments(examples: list[Any], tokenizer: Any, eos: list[int]) -> list[list[tuple[list[int], bool]]]:
+def _segments(
+    examples: list[Any], counts: Counter[str], control: ControlStrings, eos: list[int], *, as_text: bool, formats: str
+) -> list[list[tuple[list[int], bool]]]:
     """Tokenise each segment alone, as a prompt is when generating, so that no token straddles a boundary."""
-    texts = [text for example in examples for text, _, _ in example]
-    pieces = iter(tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])
-    return [[(next(pieces) + eos * ends, trained) for _, trained, ends in example] for example in examples]
+    tokenizer, options = (
+        control.tokenizer,
+        {"add_special_tokens": False, "return_attention_mask": False, "verbose": False},
+    )
+    closing = tokenizer.eos_token if eos and not as_text else None
+    for segment in (segment for example in examples for segment in example):
+        if closing and segment[2] and segment[0].rstrip().endswith(closing):
+            segment[0] = segment[0].rstrip()
+    pieces = iter(tokenizer([text for example in examples for text, _, _ in example], **options)["input_ids"])
+    rows = []
+    for example in examples:
+        texts, tokens = [text for text, _, _ in example], [next(pieces) for _ in example]
+        reader = control.choose(texts, counts, as_text=as_text, format=formats)
+        if len(example) == 2 and not example[0][2] and control.adds_a_space:
+            tokens = [*control.join(reader, *texts)]
+        elif reader is not tokenizer:
+            tokens = reader(texts, **options)["input_ids"]
+        # Text that was formatted beforehand may have its own EOS.
+        rows.append(
+            [
+                (some + eos * (ends and some[-1:] != eos), trained)
+                for some, (_, trained, ends) in zip(tokens, example, strict=True)
+            ]
+        )
+    return rows
 
 
-def _encode_stream(batch: Columns, counts: Counter[str], tokenizer: Any, *, bos: list[int], eos: list[int]) -> Columns:
+def _encode_stream(
+    batch: Columns, counts: Counter[str], tokenizer: Any, *, bos: list[int], eos: list[int], **reading: Any
+) -> Columns:
+    examples = [*map(json.loads, batch["example"])]
+    documents = [row[0][0] for row in _segments(examples, counts, control_strings(tokenizer), eos, **reading)]
     # A long document comes in pieces that do not know which is first, so the BOS follows the previous end.
-    documents = _segments([*map(json.loads, batch["example"])], tokenizer, eos if bos == eos else eos + bos)
-    return {"input_ids": [document[0][0] for document in documents]}
+    return {
+        "input_ids": [
+            tokens[bool(bos) and tokens[:1] == bos and len(tokens) > 1 :] + bos * (example[0][2] and bos != eos)
+            for tokens, example in zip(documents, examples, strict=True)
+        ]
+    }
 
 
 def _blocks(documents: Rows, size: int) -> Rows:
@@ -186,13 +257,15 @@ def _encode_rows(
     eos: list[int],
     max_length: int,
     truncate: str,
+    **reading: Any,
 ) -> Columns:
     examples = [*map(json.loads, batch["example"])]
     lengths = None
-    if layout == "messages":
-        examples = [_masked(*encode_chat(messages, tokenizer)) for messages in examples]
-    elif layout != "input_ids":
-        rows = [[(bos, False), *segments] for segments in _segments(examples, tokenizer, eos)]
+    if layout != "input_ids":
+        rows = []
+        for (first, trained), *others in _segments(examples, counts, control_strings(tokenizer), eos, **reading):
+            has_bos = bool(bos) and first[:1] == bos  # text that was formatted beforehand
+            rows.append([(bos, False), (first[has_bos:], trained), *others])
         lengths = [sum(len(tokens) for tokens, _ in row) for row in rows]
         if layout == "choices":  # a question must keep its end, and every answer must be there to be scored
             truncate = "start"
@@ -202,10 +275,40 @@ def _encode_rows(
         examples = [_masked([token for token, _ in row], [trained for _, trained in row]) for row in flat]
     lengths = lengths or [len(tokens) for tokens, _ in examples]
     counts[f"cut to {max_length} tokens"] += sum(length > max_length for length in lengths)
+    return _columns([(tokens[:max_length], labels[:max_length]) for tokens, labels in examples])
+
+
+def _encode_chats(
+    batch: Columns, counts: Counter[str], tokenizer: Any, *, template: str, date: str, as_text: bool, max_length: int
+) -> Columns:
+    """`template` is the tokenizer's own. It is passed so that the cache's key holds it."""
+    chat_template, examples, branches = ChatTemplate(tokenizer, date=date), [], []
+    for example in map(json.loads, batch["example"]):
+        protected = chat_template.control.protect(example)
+        if protected != example:
+            counts[AS_TEXT if as_text else AS_TOKENS] += 1
+        example = protected if as_text else example
+        messages, tools = (example["messages"], example["tools"]) if isinstance(example, dict) else (example, None)
+        chat = encode_chat(messages, chat_template, tools)
+        counts.update(sorted(chat.notes))
+        # `max_length` limits what a token sees. Branches come on top of that, up to as many tokens again.
+        kept = [at for at, position in enumerate(chat.positions) if position < max_length][: 2 * max_length]
+        counts[f"cut to {max_length} tokens"] += len(kept) < len(chat.tokens)
+        examples.append(_masked([chat.tokens[at] for at in kept], [chat.trained[at] for at in kept]))
+        positions = np.array(chat.positions, int)[kept]
+        starts = np.flatnonzero(np.diff(positions) != 1) + 1
+        branches.append(np.stack([starts, positions[starts]], axis=1).flatten().tolist())
+        counts["whose earlier replies the template rewrites, so that each is trained in its own context"] += (
+            len(starts) > 0
+        )
+    return {**_columns(examples), BRANCHES: branches}
+
+
+def _columns(examples: list[tuple[list[int], list[int]]]) -> Columns:
     return {
-        "input_ids": [tokens[:max_length] for tokens, _ in examples],
-        "labels": [labels[:max_length] for _, labels in examples],
-        "targets": [[sum(label != IGNORE for label in labels[1:max_length])] for _, labels in examples],
+        "input_ids": [tokens for tokens, _ in examples],
+        "labels": [labels for _, labels in examples],
+        "targets": [[sum(label != IGNORE for label in labels[1:])] for _, labels in examples],
     }
 
 

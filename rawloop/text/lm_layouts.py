@@ -6,19 +6,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any, Literal
 
-from rawloop.data.cache import Columns, Rows, cached_rows
-from rawloop.data.columns import Column, loosely
+from rawloop.data.cache import BRANCHES, Columns, Rows, cached_rows
+from rawloop.data.columns import Column
+from rawloop.data.fields import Fields, fields_of
 from rawloop.data.files import find_files, read_lines, suffix_of
-from rawloop.data.prepare import as_list, as_number, as_text, converted_rows, source_key
-from rawloop.data.records import Source, field_names
+from rawloop.data.prepare import as_list, as_number, as_text, converted_rows
+from rawloop.data.records import Source, is_filled, is_plain_text, source_key
 from rawloop.data.templates import fill, parse_filter, template_fields
 from rawloop.errors import UsageError
 from rawloop.run.flags import Flags, refuse_unused
 from rawloop.run.settings import flag
-from rawloop.text.chat import as_messages
 from rawloop.text.labels import as_label, class_number
+from rawloop.text.messages import Messages, as_messages, as_tools, from_history
 
 Layout = Literal["auto", "blocks", "text", "input_ids", "prompt_completion", "messages", "turns"]
 TEXT_NAMES = ("text", "content", "document")
@@ -30,6 +32,8 @@ PAIR_FORMATS = {
     ("instruction", "output"): ("{instruction}\n", "{output}"),
     ("question", "answer"): ("{question}\n", "{answer}"),
 }
+MASKS = ("attention_mask", "completion_mask", "assistant_masks")
+IMAGE_NAMES = ("image", "images")
 PIECE_CHARS = 20_000
 
 
@@ -43,6 +47,9 @@ class LayoutFlags(Flags):
     reply_marker: str | None = flag(None, "The turns that start with this are trained.", fixed=True)
     row_filter: str | None = flag(None, "Keep only some rows, such as 'label >= 0.5'.", fixed=True)
     label_names: tuple[str, ...] = flag((), "What a format's {label} says for 0, 1, ...", fixed=True)
+    apply_chat_template: bool = flag(
+        False, "Train each prompt and completion as a user's turn and a reply.", fixed=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,30 +73,48 @@ class LayoutFlags(Flags):
 
 def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()) -> tuple[str, Rows]:
     """Return a source's layout, and its rows with the column `example` and a column for each field in `numbers`."""
-    names = field_names(source)
-    known = {loosely(name) for name in names}
-    layout = _recognise(args, known)
+    if _is_prose(source, args):
+        fields, layout = Fields([], set(), set(), set(), set()), "blocks"
+    else:
+        fields = fields_of(source)
+        layout = _recognise(args, fields)
+    known, named_layout = fields.anywhere, layout
     if numbers and layout == "blocks":
         raise UsageError(f"Texts are joined into blocks, which have no {numbers[0]}. Keep them apart: --layout text.")
-    if taken := set(numbers) & {"example", "input_ids", "labels", "targets"}:
+    if taken := set(numbers) & {"example", "input_ids", "labels", "targets", BRANCHES}:
         raise UsageError(f"The field {min(taken)} cannot be kept, because rawloop makes a column of that name.")
     if _is_plain_text(source, args, layout, known):
         return "blocks", cached_rows(["plain text", source_key(source)], partial(_plain_pieces, source))
 
     convert: Callable[[dict[str, Any], str], Any]
+    has_formats = bool(args.text_format or args.prompt_format)
+    found = f"{source.path} has {', '.join(map(repr, fields.names[:20]))}"
+    optional: list[str] = []
     if layout == "input_ids":
-        fields, convert = ["input_ids", *(["labels"] if "labels" in known else [])], _token_ids
+        needed, optional, convert = ["input_ids"], ["labels", *MASKS], _token_ids
     elif layout == "messages":
-        fields = ["conversations" if "conversations" in known and "messages" not in known else "messages"]
-        convert = partial(_conversation, fields[0])
+        needed = ["conversations" if "conversations" in known and "messages" not in known else "messages"]
+        optional, convert = ["system", "tools"], partial(_conversation, needed[0])
     else:
-        formats = _formats(args, layout, known, f"{source.path} has {', '.join(map(repr, names[:20]))}")
-        fields = [name for text in formats for name in template_fields(text)]
+        formats = _formats(args, layout, fields, found)
+        needed = [name for text in formats for name in template_fields(text)]
         convert = partial(_formatted, args, layout, formats)
+        if not has_formats and "input" in needed:
+            optional = ["input"]
+        # A system text, earlier turns or lists of messages can only be trained as a chat.
+        is_chat = not has_formats and (fields.lists & set(needed) or fields.filled & {"system", "history", "tools"})
+        if layout == "prompt_completion" and (is_chat or args.apply_chat_template):
+            layout, convert = "messages", partial(_pair_as_chat, args, formats)
+            optional += [] if has_formats else ["system", "history", "tools"]
+    if named_layout != "prompt_completion":
+        refuse_unused(args, "unless rows have a prompt and a completion", "apply_chat_template")
+    if args.layout == "auto" and not has_formats and layout != "blocks":
+        optional += IMAGE_NAMES
 
     filter_field, passes = parse_filter(args.row_filter) if args.row_filter else (None, None)
     named_by = "text_format" if args.text_format else "prompt_format" if args.prompt_format else "layout"
-    columns = {name: Column(named_by, name) for name in fields}
+    columns = {name: Column(named_by, name) for name in needed}
+    columns |= {name: Column(named_by, name, optional=True) for name in optional if name in known}
     columns |= {name: Column("", usual=(name,)) for name in numbers if name not in columns}
     if filter_field:
         columns.setdefault(filter_field, Column("row_filter", filter_field))
@@ -97,26 +122,53 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
     def example(record: dict[str, Any], where: str) -> dict[str, Any] | str:
         if passes and filter_field and not passes(record[filter_field], where):
             return "left out by --row_filter"
+        if images := [name for name in IMAGE_NAMES if name in optional and is_filled(record.get(name))]:
+            raise UsageError(
+                f"{where}: the row has {images[0]}, which a text model cannot see. Use vision_language.py, or give "
+                f"--layout {named_layout} to train on the text alone."
+            )
         value = convert(record, where)
         kept = {name: as_number(record[name], name, where) for name in numbers}
-        return {"example": json.dumps(value, ensure_ascii=False), **kept} if value else "dropped for an empty text"
+        return (
+            {"example": as_text(json.dumps(value, ensure_ascii=False), "row", where), **kept}
+            if value
+            else "dropped for an empty text"
+        )
 
     key = [layout, numbers, {name: getattr(args, name) for name in LayoutFlags.__annotations__}]
     return layout, converted_rows(source, columns, example, key)
 
 
-def _recognise(args: LayoutFlags, known: set[str]) -> str:
-    if args.layout != "auto":
-        return args.layout
+def _is_prose(source: Source, args: LayoutFlags) -> bool:
+    if (
+        args.layout not in ("auto", "blocks")
+        or args.text_format
+        or args.prompt_format
+        or args.turn_markers
+        or args.row_filter
+    ):
+        return False
+    is_files = source.records is None and not source.is_dataset and source.header is None
+    return is_files and all(is_plain_text(path, source.encoding) for path in find_files(source.path, source.flag))
+
+
+def _recognise(args: LayoutFlags, fields: Fields) -> str:
     by_flags = {"prompt_completion": args.prompt_format, "turns": args.turn_markers, "text": args.text_format}
-    # A question and its answer beside a text are often just about that text, which is then what is trained.
-    pairs = [fields for fields in PAIR_FORMATS if "question" not in fields or not known & set(TEXT_NAMES)]
-    by_fields = {
-        "input_ids": "input_ids" in known,
-        "messages": known & {"messages", "conversations"},
-        "prompt_completion": any(known.issuperset(fields) for fields in pairs),
-    }
-    return next((layout for layout, fits in [*by_flags.items(), *by_fields.items()] if fits), "blocks")
+    if args.layout != "auto" or any(by_flags.values()):
+        return args.layout if args.layout != "auto" else next(layout for layout, given in by_flags.items() if given)
+    for known in (fields.everywhere, fields.anywhere):
+        has_text = known & set(TEXT_NAMES)
+        # A question and its answer beside a text are often just about that text, which is then what is trained.
+        pairs = [names for names in PAIR_FORMATS if "question" not in names or not has_text]
+        by_fields = {
+            "input_ids": "input_ids" in known,
+            "messages": known & {"messages", "conversations"},
+            "prompt_completion": any(map(known.issuperset, pairs)),
+            "blocks": has_text,
+        }
+        if any(by_fields.values()):
+            return next(layout for layout, fits in by_fields.items() if fits)
+    return "blocks"
 
 
 def _is_plain_text(source: Source, args: LayoutFlags, layout: str, known: set[str]) -> bool:
@@ -125,14 +177,17 @@ def _is_plain_text(source: Source, args: LayoutFlags, layout: str, known: set[st
     return all(suffix_of(path) in (".txt", ".md", "") for path in find_files(source.path, source.flag))
 
 
-def _formats(args: LayoutFlags, layout: str, known: set[str], found: str) -> tuple[str, ...]:
+def _formats(args: LayoutFlags, layout: str, fields: Fields, found: str) -> tuple[str, ...]:
+    """Fields that every row has come first. Alpaca's `input` counts as one of them if any row has it."""
+    choices = fields.everywhere | (fields.anywhere & {"input"}), fields.anywhere
     options: list[tuple[str, ...]]
     if layout == "prompt_completion":
         if args.prompt_format and args.completion_format:
             return args.prompt_format, args.completion_format
-        options = [formats for fields, formats in PAIR_FORMATS.items() if known.issuperset(fields)]
+        options = [formats for known in choices for names, formats in PAIR_FORMATS.items() if known.issuperset(names)]
     else:
-        options = [(args.text_format,)] if args.text_format else [(f"{{{n}}}",) for n in TEXT_NAMES if n in known]
+        usual = [(f"{{{name}}}",) for known in choices for name in TEXT_NAMES if name in known]
+        options = [(args.text_format,)] if args.text_format else [*usual]
     if not options:
         raise UsageError(
             f"Cannot tell what to train on: {found}. Expected text, input_ids, messages, or prompt and completion. "
@@ -146,7 +201,7 @@ def _formatted(args: LayoutFlags, layout: str, formats: tuple[str, ...], record:
     # White space between a prompt and its completion is the user's to choose.
     strip = layout != "prompt_completion"
     texts = {
-        name: as_text(record[name], name, where, strip=strip) for text in formats for name in template_fields(text)
+        name: as_text(record.get(name), name, where, strip=strip) for text in formats for name in template_fields(text)
     }
     if args.label_names:
         texts["label"] = args.label_names[class_number(as_label(record["label"], where), args.label_names, where)]
@@ -162,17 +217,53 @@ def _formatted(args: LayoutFlags, layout: str, formats: tuple[str, ...], record:
 
 
 def _conversation(field: str, record: dict[str, Any], where: str) -> Any:
-    return as_messages(as_list(record[field], field, where), where)
+    return _with_system_and_tools(as_list(record[field], field, where), record, where)
+
+
+def _pair_as_chat(args: LayoutFlags, formats: tuple[str, ...], record: dict[str, Any], where: str) -> Any:
+    """Of a prompt's turns none is trained. Either side may be a text or a list of messages."""
+    sides: list[Any] = [record[names[0]] if (names := template_fields(text)) else None for text in formats]
+    if args.prompt_format or not any(isinstance(side, list) for side in sides):
+        if (segments := _formatted(args, "prompt_completion", formats, record, where)) is None:
+            return None
+        sides = [text.strip() for text, _, _ in segments]
+    prompt, completion = (
+        side if isinstance(side, list) else [{"role": role, "content": as_text(side, role, where)}]
+        for side, role in zip(sides, ("user", "assistant"), strict=True)
+    )
+    untrained = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in prompt]
+    return _with_system_and_tools([*from_history(record.get("history"), where), *untrained, *completion], record, where)
+
+
+def _with_system_and_tools(turns: list[Any], record: dict[str, Any], where: str) -> Messages | dict[str, Any]:
+    messages, tools = as_messages(turns, where), as_tools(record.get("tools"), where)
+    system = {"role": "system", "content": as_text(record.get("system"), "system", where, strip=False)}
+    if messages and system["content"].strip() and messages[0] != system:
+        if messages[0]["role"] == "system":
+            raise UsageError(f"{where}: the row has both a system field and another system turn. Keep one.")
+        messages.insert(0, system)
+    return {"messages": messages, "tools": tools} if messages and tools else messages
 
 
 def _token_ids(record: dict[str, Any], where: str) -> Any:
     tokens = as_list(record["input_ids"], "input_ids", where)
-    labels = as_list(record["labels"], "labels", where) if record.get("labels") is not None else tokens
-    if len(labels) != len(tokens):
-        raise UsageError(f"{where}: {len(tokens)} input_ids but {len(labels)} labels. Labels are not shifted.")
-    for name, values, allowed in (("input_ids", tokens, ()), ("labels", labels, (-100,))):
-        if wrong := [v for v in values if type(v) is not int or not (0 <= v < 2**31 or v in allowed)]:
+    given = {name: as_list(record[name], name, where) for name in ("labels", *MASKS) if is_filled(record.get(name))}
+    for name, values in ({"input_ids": tokens} | given).items():
+        if len(values) != len(tokens):
+            hint = " Labels are not shifted." if name == "labels" else ""
+            raise UsageError(f"{where}: {len(tokens)} input_ids but {len(values)} {name}.{hint}")
+        if name in MASKS and (wrong := [value for value in values if value not in (0, 1)]):
+            raise UsageError(f"{where}: {name} holds {wrong[0]!r}, which is neither 0 nor 1.")
+        allowed = (-100,) if name == "labels" else ()
+        if name not in MASKS and (
+            wrong := [v for v in values if type(v) is not int or not (0 <= v < 2**31 or v in allowed)]
+        ):
             raise UsageError(f"{where}: {name} holds {wrong[0]!r}, which is not a token number.")
+    labels = given.get("labels", tokens)
+    for mask in (given[name] for name in MASKS if name in given):
+        labels = [label if is_trained else -100 for label, is_trained in zip(labels, mask, strict=True)]
+    if "attention_mask" in given:
+        tokens, labels = ([*compress(values, given["attention_mask"])] for values in (tokens, labels))
     return tokens and [tokens, labels]
 
 

@@ -58,7 +58,7 @@ def output_head(model: Any) -> Head:
         return fed[-1].view(output.shape).clone()
 
     with _probing(model), layer.register_forward_hook(feed_known_values):
-        logits = run_language_model(model, _batch(model, FIRST)).flatten(0, -2).float()
+        logits = run_language_model(model, _batch(model, FIRST)).logits.flatten(0, -2).float()
     if logits.shape == fed[0].shape:
         shift = model.final_logits_bias if hasattr(model, "final_logits_bias") else 0
         scale = float(f"{(logits[1, 0] - logits[0, 0]) / fed[0][1, 0]:.7g}")
@@ -101,7 +101,7 @@ class _HeadThroughModel(Head):
 
     def __call__(self, hidden: Tensor) -> Tensor:
         with self.layer.register_forward_pre_hook(lambda layer, inputs: hidden[None]):
-            return run_language_model(self.model, _batch(self.model, FIRST[:1]))[0].float()
+            return run_language_model(self.model, _batch(self.model, FIRST[:1])).logits[0].float()
 
 
 @contextmanager

@@ -15,12 +15,16 @@ PAD, BOS, EOS = "<pad>", "<s>", "</s>"
 
 def config_and_tokenizer(args: RecipeFlags, texts: Iterable[str], *, decoder: bool) -> tuple[Any, Any]:
     """Return those of the model that the flags name; if they name none, new ones fitted to `texts`."""
-    if args.model_name_or_path is not None:
+    if args.model_name_or_path or args.config_name:
         config, tokenizer = from_pretrained(AutoConfig, args), from_pretrained(AutoTokenizer, args)
         if config.is_encoder_decoder:
             raise UsageError(f"--model_name_or_path: {config.model_type} is an encoder-decoder; see mbart_translate.")
         return config, tokenizer
 
+    if args.tokenizer_name:
+        say(f"No --model_name_or_path: training a small {'Llama' if decoder else 'BERT'} from scratch.")
+        tokenizer = from_pretrained(AutoTokenizer, args)
+        return scratch_config(args, tokenizer, decoder=decoder), tokenizer
     say(f"No --model_name_or_path: training a tokenizer and a small {'Llama' if decoder else 'BERT'} from scratch.")
     tokenizer = train_tokenizer(texts, args.scratch_vocab_size, decoder=decoder)
     return scratch_config(args, tokenizer, decoder=decoder), tokenizer

@@ -3,23 +3,32 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any
 
 from rawloop.data.cache import Columns, Rows
-from rawloop.data.columns import Column, loosely
+from rawloop.data.columns import Column
+from rawloop.data.fields import fields_of
 from rawloop.data.prepare import as_list, as_text, converted_rows, drop_rows, hold_out, spread, token_rows
-from rawloop.data.records import Source, field_names
+from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
 from rawloop.loss import IGNORE
 from rawloop.run.flags import data_sources, refuse_unused
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.samples import reviews
-from rawloop.text.labelling import LabelFlags, name_classes
-from rawloop.text.labels import as_label, check_class_weights, choose_names, class_number, f1_scores
+from rawloop.text.control import control_strings
+from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, name_classes
+from rawloop.text.labels import (
+    ENTITY_TAG,
+    check_class_weights,
+    choose_names,
+    class_number,
+    entity_f1,
+    f1_scores,
+    own_names,
+)
 from rawloop.text.scratch_text import config_and_tokenizer
 from rawloop.text.spans import Range, merge, parse_spans, span_f1
 
@@ -44,54 +53,79 @@ class TaggingFlags(LabelFlags):
 
 def load_data(args: TaggingFlags) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
-    sources = data_sources(args, sample=reviews.texts_with_spans)
+    sources = [
+        source and replace(source, tagged=True) for source in data_sources(args, sample=reviews.texts_with_spans)
+    ]
     source = next(filter(None, sources))
     by_word = bool(args.words_column or args.tags_column)
     if not (by_word or args.text_column or args.spans_column):
-        fields = set(map(loosely, field_names(source)))
+        fields = fields_of(source).anywhere
         by_word = "spans" not in fields and bool(fields & set(WORD_NAMES))
-    read = _read_words if by_word else _read_spans
-    first = read(source, args, args.label_names)
+    if not by_word:
+        refuse_unused(args, "on character spans", "drop_labels")
+    classes = known_classes(args, source, Column("tags_column", args.tags_column, TAG_NAMES))
+
+    def read(source: Source, names: list[str], *, any_case: bool) -> Rows:
+        return _read_words(source, args, classes, names, any_case=any_case) if by_word else _read_spans(source, args)
+
+    first = read(source, classes.given, any_case=True)
     config, tokenizer = config_and_tokenizer(args, spread(first, 100_000)["text"], decoder=False)
     if not tokenizer.is_fast:
         raise UsageError("--model_name_or_path: this tokenizer cannot say which characters each token covers.")
     if by_word:
-        names = choose_names(args.label_names, config, {mark[2] for row in first["marks"] for mark in json.loads(row)})
+        names = choose_names(classes.given, config, {mark[2] for row in first["marks"] for mark in json.loads(row)})
     elif len(names := list(args.label_names or SPAN_CLASSES)) != 2:
         raise UsageError("--label_names: spans have two classes, outside and inside.")
+    from_data = by_word and not classes.given and names != own_names(config)
     check_class_weights(args.class_weights, names)
     name_classes(config, tokenizer, names)
 
     def tokenize(texts: Rows) -> Rows:
         options = {"names": names, "by_word": by_word, "max_length": length_limit(args, config, 256)}
-        rows = token_rows(texts, _encode, tokenizer, **options)
+        rows = token_rows(texts, _encode, tokenizer, as_text=args.control_strings != "tokens", **options)
         return drop_rows(rows, rows["ranges"].lengths() == 0, "dropped with no token to label")
 
     train = sources[0] and tokenize(first)
-    valid = sources[1] and tokenize(read(sources[1], args, names))
+    valid = sources[1] and tokenize(read(sources[1], names, any_case=not from_data))
     if train and valid is None:
         train, valid = hold_out(train, args.eval_fraction)
+    finish_loading(train, valid, tokenizer, config, from_data=from_data)
     return train, valid, tokenizer, config
+
+
+def metric_names(config: Any) -> list[str]:
+    has_entities = any(ENTITY_TAG.fullmatch(name) for name in config.id2label.values())
+    return [*METRICS, *(["eval_entity_f1"] if has_entities else [])]
 
 
 def score(valid: Rows, predicted: list[list[int]], config: Any) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Return the metrics, and one prediction for each row, given the classes of each row's labelled tokens."""
     names = [name for _, name in sorted(config.id2label.items())]
     gold = [labels[labels != IGNORE].tolist() for labels in valid["labels"]]
-    predictions = []
+    predictions, predicted_tags, gold_tags = [], [], []
     for row, classes in enumerate(predicted):
         text, ranges = valid["text"][row], valid["ranges"][row].reshape(-1, 2).tolist()
         marks = json.loads(valid["marks"][row])
         found = [(start, end) for (start, end), label in zip(ranges, classes, strict=True) if label]
         # The marks of the whole text count, so what was cut off is missed.
-        wanted = [(mark[0], mark[1]) for mark in marks if len(mark) == 2 or class_number(mark[2], names, "a row")]
+        wanted = [
+            (mark[0], mark[1])
+            for mark in marks
+            if len(mark) == 2 or class_number(mark[2], names, "a row", any_case=True)
+        ]
         by_word = any(len(mark) == 3 for mark in marks)
         spans = {"spans": merge(wanted, text if by_word else None), "prediction": merge(found, text)}
+        if by_word:
+            guesses = {start: names[label] for (start, _), label in zip(ranges, classes, strict=True)}
+            predicted_tags.append([guesses.get(start, "O") for start, _, _ in marks])
+            gold_tags.append([names[class_number(tag, names, "a row", any_case=True)] for _, _, tag in marks])
         predictions.append(
             {"text": text, **spans, **({"tags": [names[label] for label in classes]} if by_word else {})}
         )
     metrics = f1_scores(chain.from_iterable(predicted), chain.from_iterable(gold))
     metrics["eval_span_f1"] = sum(span_f1(row["prediction"], row["spans"]) for row in predictions) / len(predictions)
+    if "eval_entity_f1" in metric_names(config):
+        metrics["eval_entity_f1"] = entity_f1(predicted_tags, gold_tags)
     return metrics, predictions
 
 
@@ -126,7 +160,7 @@ def _token_ranges(text: str, offsets: list[Range], special: list[int]) -> list[R
     return ranges
 
 
-def _read_spans(source: Source, args: TaggingFlags, names: Any) -> Rows:
+def _read_spans(source: Source, args: TaggingFlags) -> Rows:
     def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
         text = as_text(record["text"], "text", where, strip=False)  # offsets count from the text as it stands
         if not text.strip():
@@ -138,38 +172,49 @@ def _read_spans(source: Source, args: TaggingFlags, names: Any) -> Rows:
     return converted_rows(source, columns, convert, ["spans", args.span_threshold])
 
 
-def _read_words(source: Source, args: TaggingFlags, names: Any) -> Rows:
+def _read_words(source: Source, args: TaggingFlags, classes: Classes, names: list[str], *, any_case: bool) -> Rows:
     """Words are joined by spaces, and each becomes a mark of `[start, end, tag]`."""
 
     def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
         words = [as_text(word, "word", where) for word in as_list(record["words"], "words", where)]
-        tags = [as_label(tag, where) for tag in as_list(record["tags"], "tags", where)]
-        if len(words) != len(tags) or not all(tags):
-            raise UsageError(f"{where}: {len(words)} words but {sum(map(bool, tags))} tags.")
+        tags = [classes.label(tag, where) for tag in as_list(record["tags"], "tags", where)]
+        if len(words) != len(tags) or "" in tags:
+            raise UsageError(f"{where}: {len(words)} words but {len(tags) - tags.count('')} tags.")
         marks, start = [], 0
         for word, tag in zip(words, tags, strict=True):
-            if names:
-                class_number(tag, names, where)
-            marks.append([start, start + len(word), tag])
+            if tag is not None:
+                marks.append([start, start + len(word), tag])
+                if names:
+                    class_number(tag, names, where, any_case=any_case)
             start += len(word) + 1
         return {"text": " ".join(words), "marks": json.dumps(marks)} if any(words) else "dropped for an empty text"
 
     columns = {"words": Column("words_column", args.words_column, WORD_NAMES)}
     columns["tags"] = Column("tags_column", args.tags_column, TAG_NAMES)
-    return converted_rows(source, columns, convert, ["words", names])
+    return converted_rows(source, columns, convert, ["words", names, any_case, asdict(classes)])
 
 
 def _encode(
-    batch: Columns, counts: Counter[str], tokenizer: Any, *, names: list[str], by_word: bool, max_length: int
+    batch: Columns,
+    counts: Counter[str],
+    tokenizer: Any,
+    *,
+    names: list[str],
+    by_word: bool,
+    max_length: int,
+    as_text: bool,
 ) -> Columns:
-    tokenize = partial(tokenizer, return_offsets_mapping=True, return_special_tokens_mask=True, verbose=False)
-    encoded = tokenize(list(batch["text"]))
+    options = {"return_offsets_mapping": True, "return_special_tokens_mask": True, "verbose": False}
+    encoded, control = tokenizer(list(batch["text"]), **options), control_strings(tokenizer)
     columns: dict[str, list[Any]] = {"input_ids": [], "labels": [], "ranges": []}
     for row, text in enumerate(batch["text"]):
-        one = {name: values[row] for name, values in encoded.items()}
+        reader = control.choose([text], counts, as_text=as_text)
+        one = (
+            {name: values[row] for name, values in encoded.items()} if reader is tokenizer else reader(text, **options)
+        )
         if len(one["input_ids"]) > max_length:
             counts[f"cut to {max_length} tokens"] += 1
-            one = tokenize(text, truncation=True, max_length=max_length)
+            one = reader(text, truncation=True, max_length=max_length, **options)
         marks, labels, ranges = json.loads(batch["marks"][row]), [], []
         for token in _token_ranges(text, one["offset_mapping"], one["special_tokens_mask"]):
             met = [mark for mark in marks if token and mark[0] < token[1] and token[0] < mark[1]]
@@ -177,7 +222,7 @@ def _encode(
                 labels.append(IGNORE)
             elif by_word:  # a word's first token speaks for it
                 marks.remove(met[0])
-                labels.append(class_number(met[0][2], names, "the data"))
+                labels.append(class_number(met[0][2], names, "the data", any_case=True))
                 ranges += met[0][:2]
             else:
                 labels.append(int(bool(met)))

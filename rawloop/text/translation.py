@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from rawloop.data.columns import Column
 from rawloop.data.prepare import spread
 from rawloop.errors import UsageError, say, suggest
 from rawloop.packing import Packed, pack_aligned, to_device
+from rawloop.run.weights import grow_embeddings
+from rawloop.text.control import control_strings
 from rawloop.text.decoder import padded_prompts
 
 LANGUAGE_NAMES = {
@@ -39,7 +41,8 @@ def pair_column(side: str, given: str | None, language: str) -> Column:
     """Return the "source" or "target" column. Unless given, it is found by its language or by a usual name."""
     codes = (language, short_code(language))
     names = (*codes, *(f"translation.{code}" for code in codes), *LANGUAGE_NAMES.get(codes[1], ()), *SIDE_NAMES[side])
-    return Column(f"{side}_column", given, names)
+    flag = "src_lang" if side == "source" else "tgt_lang"
+    return Column(f"{side}_column", given, names, hint=f" The {side} language is taken to be {language}: see --{flag}.")
 
 
 def set_languages(tokenizer: Any, src_lang: str, tgt_lang: str) -> None:
@@ -56,16 +59,23 @@ def set_languages(tokenizer: Any, src_lang: str, tgt_lang: str) -> None:
     tokenizer.init_kwargs.update(src_lang=src_lang, tgt_lang=tgt_lang)  # so that the export remembers them
 
 
-def encode_pairs(pairs: Columns, counts: Counter[str], tokenizer: Any, *, prefix: str, max_length: int) -> Columns:
+def encode_pairs(
+    pairs: Columns, counts: Counter[str], tokenizer: Any, *, prefix: str, max_length: int, as_text: bool = True
+) -> Columns:
     """For `token_rows`: return `input_ids` and `labels`, given `source` and `target`."""
     sources, targets = [prefix + source for source in pairs["source"]], list(pairs["target"])
-    tokenize = partial(tokenizer, return_attention_mask=False, verbose=False)
-    whole = tokenize(sources, text_target=targets)
+    options = {"return_attention_mask": False, "verbose": False}
+    whole, control = tokenizer(sources, text_target=targets, **options), control_strings(tokenizer)
     input_ids, labels = whole["input_ids"], whole["labels"]
-    for row in range(len(sources)):
+    for row, (source, target) in enumerate(zip(sources, targets, strict=True)):
+        reader = control.choose([source, target], counts, as_text=as_text, format=prefix)
+        if reader is not tokenizer:
+            input_ids[row], labels[row] = itemgetter("input_ids", "labels")(
+                reader(source, text_target=target, **options)
+            )
         if max(len(input_ids[row]), len(labels[row])) > max_length:
             # The tokenizer cuts the text, and keeps the language code and </s>.
-            cut = tokenize(sources[row], text_target=targets[row], truncation=True, max_length=max_length)
+            cut = reader(source, text_target=target, truncation=True, max_length=max_length, **options)
             input_ids[row], labels[row] = cut["input_ids"], cut["labels"]
             counts[f"cut to {max_length} tokens"] += 1
     unknown = tokenizer.unk_token_id
@@ -104,7 +114,11 @@ def translate(model: Any, sources: Sequence[Sequence[int]], **options: Any) -> T
 
 
 def set_decoding(model: Any, tokenizer: Any, *, num_beams: int, max_length: int) -> None:
-    """Make `generate`, here and in the export, start as training does and run as long as a target may be."""
+    """Make `generate`, here and in the export, start as training does and run as long as a target may be.
+
+    If the tokenizer has added tokens, the embeddings grow to hold them.
+    """
+    grow_embeddings(model, len(tokenizer))
     frame = tokenizer(text_target="")["input_ids"]  # only what the tokenizer puts around a target
     config = model.generation_config
     # mBART-50 starts from </s> and must be forced to its language code; mBART-25 starts from the code itself.

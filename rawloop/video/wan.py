@@ -1,6 +1,7 @@
 """A Wan image-to-video pipeline: its rules, its parts, and running its transformer."""
 
 import importlib
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,8 @@ class Rules:
 
 def quiet_libraries() -> None:
     """Importing the pipeline warns about parts that it never uses here."""
+    # Under autocast on a CPU, torch notes that Wan's norms, whose weights stay fp32, take a slower kernel.
+    warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
     for library in map(importlib.import_module, ("diffusers", "transformers")):
         library.utils.logging.disable_progress_bar()
         library.utils.logging.set_verbosity_error()

@@ -4,20 +4,24 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from rawloop.data.cache import Columns, Rows
-from rawloop.data.columns import Column, loosely
+from rawloop.data.columns import Column
+from rawloop.data.fields import fields_of
 from rawloop.data.media import checked_rows, file_hash
 from rawloop.data.prepare import as_list, as_text, converted_rows, tokenizer_key
-from rawloop.data.records import Source, field_names
+from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import UsageError
 from rawloop.loss import IGNORE
-from rawloop.text.chat import Messages, as_messages, encode_chat, render_chat
+from rawloop.text.chat import encode_as_history
+from rawloop.text.messages import Messages, as_messages
+from rawloop.text.template import ChatTemplate
 from rawloop.vision.flags import DatasetFlags
 from rawloop.vision.images import read_image
 
@@ -30,7 +34,7 @@ MARKER = "<image>"
 
 def read_chats(source: Source, flags: DatasetFlags) -> Rows:
     """Return each row's `messages`, in which `images` counts those that begin a turn, and its `images`, as JSON."""
-    known = {loosely(name) for name in field_names(source)}
+    known = fields_of(source).anywhere
     is_chat = not flags.answer_column and bool(known & {"conversations", "messages"})
     is_caption = "caption" in known and not known & set(QUESTION_NAMES) and not flags.question_column
     prompt = flags.prompt_format or (CAPTION_PROMPT if is_caption else None)
@@ -83,9 +87,19 @@ def _place_images(messages: Messages, count: int, where: str) -> Messages:
     return messages
 
 
+def template_of(processor: Any) -> ChatTemplate:
+    return _template_of(processor, str(processor.chat_template))
+
+
+@lru_cache(maxsize=4)
+def _template_of(processor: Any, source: str) -> ChatTemplate:
+    return ChatTemplate(processor.tokenizer, processor)
+
+
 def process(processor: Any, chats: list[Messages], images: list[list[Any]], *, ask: bool = False) -> dict[str, Any]:
     """Return the processor's tensors for these conversations, padded on the right."""
-    texts, start = [render_chat(messages, processor, ask=ask) for messages in chats], processor.tokenizer.bos_token
+    template, start = template_of(processor), processor.tokenizer.bos_token
+    texts = [template.render(messages, ask=ask) for messages in chats]
     options = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
     if start and texts[0].startswith(start):  # the rule of transformers' own apply_chat_template
         options["add_special_tokens"] = False
@@ -117,7 +131,11 @@ def _encode(messages: Messages, paths: list[Path], processor: Any, limit: int, c
     except UsageError as error:
         kind = "corrupt" if all(path.exists() for path in paths) else "missing"
         return row | {"fault": f"dropped for a {kind} image", "detail": str(error)}
-    short, trained = encode_chat(messages, processor.tokenizer, processor)
+    template = template_of(processor)
+    chat = encode_as_history(messages, template)
+    short, trained = chat.tokens, chat.trained
+    counts.update(sorted(chat.notes))
+    counts["with a special token's string, read as that token"] += template.control.protect(messages) != messages
     try:
         tokens = process(processor, [messages], [images])["input_ids"][0].tolist()
     except (ValueError, IndexError, StopIteration) as error:

@@ -18,10 +18,12 @@ from rawloop.errors import UsageError, say
 from rawloop.run.flags import data_sources
 from rawloop.run.imports import build
 from rawloop.run.models import from_pretrained, length_limit
+from rawloop.run.weights import ask_for_vocabulary
 from rawloop.samples import pictures
 from rawloop.text import lm_data
-from rawloop.text.chat import PLAIN_IMAGE_TEMPLATE, end_of_turn
-from rawloop.vision.data import read_chats, tokenize
+from rawloop.text.chat import stop_tokens
+from rawloop.text.template import PLAIN_IMAGE_TEMPLATE
+from rawloop.vision.data import read_chats, template_of, tokenize
 from rawloop.vision.flags import DatasetFlags, VisionFlags
 from rawloop.vision.scratch_llava import new_config_and_processor
 
@@ -164,6 +166,9 @@ def load_data(args: VisionFlags) -> tuple[Any, Any, Any, Any]:
         else:
             limit = length_limit(args, config, DEFAULT_MAX_LENGTH)
             train, valid = (split and tokenize(*split, processor, limit) for split in chats[name])
+            ask_for_vocabulary(
+                config, processor.tokenizer, max(int(rows["input_ids"].values.max()) for rows in (train, valid) if rows)
+            )
             if train and valid is None:
                 train, valid = hold_out(
                     train, args.eval_fraction if flags.eval_fraction is None else flags.eval_fraction
@@ -212,7 +217,7 @@ def _config_and_processor(args: VisionFlags, chats: list[Rows]) -> tuple[Any, An
             "<image>", str(getattr(processor, "image_token", "<image>"))
         )
     if chats:  # the export must stop where replies are taught to end
-        config.eos_token_id = end_of_turn(processor.tokenizer, processor)
+        config.eos_token_id = stop_tokens(template_of(processor))[0]
     return config, processor
 
 

@@ -7,8 +7,8 @@ import transformers
 
 from rawloop.errors import say
 from rawloop.run.flags import RecipeFlags
-from rawloop.text.chat import PLAIN_IMAGE_TEMPLATE
 from rawloop.text.scratch_text import scratch_config, train_tokenizer
+from rawloop.text.template import PLAIN_IMAGE_TEMPLATE
 
 IMAGE_SIZE, PATCH_SIZE = 32, 8
 

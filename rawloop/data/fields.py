@@ -1,0 +1,62 @@
+"""Which fields a source's records have, found by reading all of them once."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rawloop.data.cache import Columns, cached_rows
+from rawloop.data.columns import loosely
+from rawloop.data.records import Source, field_paths, is_filled, source_key, source_parts
+from rawloop.data.tables import first_row
+from rawloop.errors import UsageError
+
+MAX_FIELDS = 1000  # records that use their content as keys must not fill memory
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The sets hold names as `loosely` spells them. A table's header counts as one record with every field filled."""
+
+    names: list[str]
+    anywhere: set[str]
+    everywhere: set[str]
+    filled: set[str]  # not empty in some record
+    lists: set[str]  # a list in some record
+
+
+def fields_of(source: Source) -> Fields:
+    found = cached_rows(["fields", source_key(source)], lambda counts: _scan(source))
+    names, marks = (list(found["name"]), list(found["marks"])) if found.columns else ([], [])
+    having = [{loosely(name) for name, row in zip(names, marks, strict=True) if row[at]} for at in range(3)]
+    return Fields(names, set(map(loosely, names)), *having)
+
+
+def _scan(source: Source) -> Iterator[Columns]:
+    shapes: dict[tuple[object, ...], list[str]] = {}
+    seen: Counter[tuple[object, ...]] = Counter()
+    filled: set[str] = set()
+    lists: set[str] = set()
+    for origin, values in source_parts(source):
+        if values is None:
+            header = first_row(origin, source.encoding)
+            values = iter([(str(origin), dict.fromkeys(header, "?"))])
+        before = seen.total()
+        for where, record in values:
+            shape = tuple(record) if isinstance(record, dict) else (type(record),)
+            if shape not in shapes:
+                if len(shapes) >= MAX_FIELDS:
+                    continue
+                shapes[shape] = [".".join(map(str, keys)) for keys in field_paths(record, where)]
+            seen[shape] += 1
+            for name, value in record.items() if isinstance(record, dict) else ():
+                if name not in filled and is_filled(value):
+                    filled.add(name)
+                if isinstance(value, list):
+                    lists.add(name)
+        if seen.total() == before == 0:
+            raise UsageError(f"{origin} is empty.")
+    records = Counter[str]()
+    for shape, names in shapes.items():
+        records.update(dict.fromkeys(names, seen[shape]))
+    marks = [[int(count == seen.total()), int(name in filled), int(name in lists)] for name, count in records.items()]
+    yield {"name": [name.encode(errors="replace").decode() for name in records], "marks": marks}

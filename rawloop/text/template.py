@@ -1,0 +1,144 @@
+"""Render conversations with any chat template, and learn its habits from a few made-up ones."""
+
+import json
+from datetime import datetime
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from jinja2 import TemplateError
+
+from rawloop.errors import UsageError
+from rawloop.text.control import control_strings, shared_start
+from rawloop.text.messages import REASONING_KEYS, Messages
+
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message['role'] | capitalize + ':\\n' + message['content'] }}"
+    "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+PLAIN_IMAGE_TEMPLATE = PLAIN_TEMPLATE.replace(
+    " + message['content'] }}",
+    " }}{% for part in message['content'] %}{{ part['text'] if part['type'] == 'text' else '<image>\\n' }}{% endfor %}",
+)
+DEFAULT_DATE = "2026-01-01"
+ASK, REPLY, RESULT = ({"role": role, "content": f"Zq{role}"} for role in ("user", "assistant", "tool"))
+FUNCTION = {"name": "zqname", "arguments": {"zqkey": "zqvalue"}}
+CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "c00000000", "type": "function", "function": FUNCTION}],
+}
+RESULT = RESULT | {"name": "zqname", "tool_call_id": "c00000000"}
+
+
+class ChatTemplate:
+    """The template of a tokenizer or, if one is given, of a processor. It always prints the same `date`."""
+
+    def __init__(self, tokenizer: Any, processor: Any = None, *, date: str = DEFAULT_DATE) -> None:
+        self.tokenizer, self.owner, self.date = tokenizer, processor or tokenizer, datetime.fromisoformat(date)
+        self.control = control_strings(tokenizer)
+        self.source = str(self.owner.chat_template)
+        # Templates disagree on the form of a message. Some want their content as a list of parts.
+        self.parts = processor is not None
+        self.call_form: tuple[bool, str | None] = False, ""
+        plain = self._try([ASK, REPLY])
+        self.parts = self.parts or REPLY["content"] not in plain
+        # Some want a call's arguments as JSON text, and some look for a call only where the content is null.
+        for self.call_form in product((False, True), ("", None)):
+            if "zqvalue" in (text := self._try([ASK, CALL])) and "{'zqkey'" not in text:
+                self.writes_calls = True
+                break
+        else:
+            self.call_form, self.writes_calls = (False, ""), False
+
+    def render(self, messages: Messages, tools: Any = None, *, ask: bool = False) -> str:
+        """Return the conversation's text; with `ask`, followed by the generation prompt."""
+        try:
+            return self.owner.apply_chat_template(
+                [self._in_its_form(message) for message in messages],
+                tools=tools or None,
+                tokenize=False,
+                add_generation_prompt=ask,
+                chat_template=self._with_fixed_date(tools) if "strftime_now" in self.source else None,
+            )
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            start = messages[0]["content"][:60] if messages else ""
+            raise UsageError(f"The chat template refuses the conversation that starts {start!r}: {error}") from None
+
+    def is_special(self, token: int) -> bool:
+        return bool(self._added.get(token, "").strip())
+
+    @cached_property
+    def _added(self) -> dict[int, str]:
+        return {number: token.content for number, token in self.tokenizer.added_tokens_decoder.items()}
+
+    @cached_property
+    def after_last_turn(self) -> str:
+        """What follows the last reply's stop token only because the conversation ends there, such as Phi-3's EOS."""
+        last, earlier = (self._after_reply([ASK, REPLY, *more]) for more in ([], [ASK]))
+        (tokens, ends), (other, _) = self.control.encode(last), self.control.encode(earlier)
+        shared = [at for at in range(shared_start(tokens, other)) if self.is_special(tokens[at])]
+        return last[ends[shared[-1]] :] if shared else ""
+
+    @cached_property
+    def next_turns(self) -> tuple[str, str] | None:
+        """For a template that closes no reply, as GLM's: the tokens that open the user's and a tool's next turn."""
+        if any(map(self.is_special, self.control.encode(self._after_reply([ASK, REPLY]))[0])):
+            return None
+        user = self._first_token(self._after_reply([ASK, REPLY, ASK]))
+        call, with_result = (self._try([ASK, CALL, *more]).rpartition("zqvalue")[2] for more in ([], [RESULT]))
+        tool = self._first_token(with_result.removeprefix(call))
+        if not user:
+            raise UsageError(
+                "The chat template does not end a reply with a special token, so the model could not learn to stop. "
+                "Give another with --chat_template."
+            )
+        return user, tool or user
+
+    def _with_fixed_date(self, tools: Any) -> str:
+        """Return the template with a `strftime_now` of its own in front, which hides the one that reads the clock."""
+        named = self.owner.chat_template
+        source = named if isinstance(named, str) else named["tool_use" if tools and "tool_use" in named else "default"]
+        values = {f"%{code}": self.date.strftime(f"%{code}") for code in "aAbBdDeFHIjmMpSTyYzZ"}
+        values |= {"%-d": str(self.date.day), "%-m": str(self.date.month)}
+        filters = "".join(f" | replace({code!r}, {value!r})" for code, value in values.items())
+        return "{% macro strftime_now(form) %}{{ form" + filters + " }}{% endmacro %}\n" + source
+
+    def _first_token(self, text: str) -> str:
+        """Return the text up to and with its first token that is not white space, if that is a special one."""
+        tokens, ends = self.control.encode(text)
+        token, end = next(
+            ((token, end) for token, end in zip(tokens, ends, strict=True) if text[:end].strip()), (-1, 0)
+        )
+        return text[:end] if self.is_special(token) else ""
+
+    def _after_reply(self, messages: Messages) -> str:
+        return self.render(messages).rpartition(REPLY["content"])[2]
+
+    def _try(self, messages: Messages) -> str:
+        """A template that refuses a made-up form just does not take that form."""
+        try:
+            return self.render(messages)
+        except UsageError:
+            return ""
+
+    def _in_its_form(self, message: dict[str, Any]) -> dict[str, Any]:
+        turn = {key: value for key, value in message.items() if key not in ("weight", "images")}
+        if "reasoning_content" in turn:
+            turn |= dict.fromkeys(REASONING_KEYS, turn["reasoning_content"])
+        if self.parts:
+            turn["content"] = [
+                *[{"type": "image"}] * message.get("images", 0),
+                {"type": "text", "text": turn["content"]},
+            ]
+        if "tool_calls" in turn:
+            as_json, blank = self.call_form
+            turn["content"] = turn["content"] if message["content"] else blank
+            if as_json:
+                turn["tool_calls"] = [call | {"function": _with_json(call["function"])} for call in turn["tool_calls"]]
+        return turn
+
+
+def _with_json(function: dict[str, Any]) -> dict[str, Any]:
+    return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
