@@ -1,12 +1,14 @@
 """Copies of the released recipes, and the runs that they stopped midway: see released/README.md."""
 
 import json
+import os
 import shutil
+import time
 from importlib.util import find_spec
 
 import pytest
 import torch
-from launch import ROOT, logged, train
+from launch import ROOT, logged, refused, train
 
 RELEASED = ROOT / "tests" / "released"
 CASES = json.loads((RELEASED / "cases.json").read_text(encoding="utf-8"))
@@ -45,3 +47,38 @@ def test_the_released_generate_answers_as_the_current_one():
     flags = {"model_name_or_path": model, "prompt": ["ba", "be bi"], "director_class": 1, "max_new_tokens": 4}
     released, current = (train(folder / "recipes" / "generate.py", flags) for folder in (RELEASED, ROOT))
     assert released == current and released.count('"text"') == 2
+
+
+CHANGED = json.loads((RELEASED / "changed-cases.json").read_text(encoding="utf-8"))
+REREAD = "reads some of the rows differently than 0.1 did"
+
+
+def stopped_run(name, folder):
+    """Lay a run out as it was left: its checkpoint is newer than its data."""
+    case = CHANGED[name]
+    shutil.copytree(RELEASED / "inputs", folder / "inputs")
+    run = shutil.copytree(RELEASED / "stopped" / case["folder"], folder / "runs" / case["folder"])
+    (run / "checkpoint-1/rawloop.json").touch()
+    return ROOT / "recipes" / f"{case['recipe']}.py", case["flags"], run
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [("plain chats", ""), ("weighted chats", REREAD), ("ignored tags", REREAD), ("added pad", "the embeddings grow")],
+)
+def test_a_released_run_that_is_now_treated_differently_continues_and_says_so(name, says, tmp_path):
+    script, flags, run = stopped_run(name, tmp_path)
+    output = train(script, flags | {"stop_after_step": 2}, cwd=tmp_path)
+    assert "after step 1" in output and says in output and (REREAD in output) == (says == REREAD)
+    output = train(script, flags, cwd=tmp_path)
+    assert "after step 2" in output and REREAD not in output
+    assert [step for step, loss in logged(run, "loss") if loss > 0] == [1, 2, 3, 4]
+
+
+def test_data_that_was_written_since_does_not_pass_for_another_reading(tmp_path):
+    script, flags, run = stopped_run("weighted chats", tmp_path)
+    data = tmp_path / flags["data_path"]
+    os.utime(data, (later := time.time() + 60, later))
+    assert "Resuming" not in train(script, flags | {"stop_after_step": 1}, cwd=tmp_path)
+    assert "Then add --resume_edited" in refused(script, flags | {"output_dir": run}, cwd=tmp_path)
+    assert REREAD in train(script, flags | {"output_dir": run, "resume_edited": True}, cwd=tmp_path)

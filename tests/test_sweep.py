@@ -20,8 +20,8 @@ VOCABULARY, LENGTHS = 128, (2, 30, 9, 80)
 SMALL = {
     32: "hidden_size d_model n_embd embed_dim embedding_size word_embed_proj_dim emb_dim dim attention_hidden_size",
     48: "intermediate_size ffn_dim d_ff n_inner dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size mlp_dim",
-    16: "head_dim moe_intermediate_size shared_expert_intermediate_size kv_lora_rank q_lora_rank v_head_dim kv_channels "
-    "shared_intermediate_size expert_ffn_hidden_size intermediate_size_mlp",
+    16: "head_dim moe_intermediate_size shared_expert_intermediate_size kv_lora_rank q_lora_rank v_head_dim "
+    "kv_channels shared_intermediate_size expert_ffn_hidden_size intermediate_size_mlp",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window attention_chunk_size",
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_local_experts num_experts "
     "n_routed_experts moe_num_experts",

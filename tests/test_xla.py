@@ -180,3 +180,18 @@ def test_mistakes(case):
     assert "the longest row" in refused(XLA, flags | {"length_buckets": 8})
     assert "Did you mean nsmc" in refused(XLA, {"task": "nsmcc"})
     assert "not for causal_lm" in refused(XLA, {"task": "causal_lm", "config": "nsmc"})
+
+
+def test_chats_whose_replies_are_branches_equal_the_eager_recipes(case, on_xla, tmp_path):
+    script, flags, _ = case("causal_lm")
+    turn = "{{ m.role }}:{{ 'ku ' if loop.last and m.role != 'user' }}{{ m.content }}</s>"
+    (tmp_path / "a.jinja").write_text(
+        "{% for m in messages %}" + turn + "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    exchange = [{"role": "user", "content": "ba"}, {"role": "assistant", "content": "be bi"}]
+    chats = write_jsonl(tmp_path / "chats.jsonl", [{"messages": exchange * count} for count in (1, 2, 3)])
+    flags |= {"data_path": chats, "eval_data_path": chats, "chat_template": tmp_path / "a.jinja", "max_steps": 2}
+    flags |= {"disable_dropout": True, "adam_epsilon": 1e-3}
+    assert "2 whose earlier replies the template rewrites" in train(script, flags | {"output_dir": tmp_path / "eager"})
+    on_xla(flags | {"length_buckets": 128})
+    assert_close_runs(tmp_path / "run", tmp_path / "eager")

@@ -52,6 +52,10 @@ def output_head(model: Any) -> Head:
     fed: list[Tensor] = []
 
     def feed_known_values(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        if output.shape[:-1].numel() != len(FIRST):
+            raise UsageError(
+                f"{type(model).__name__} does not predict one token at each position, so it cannot be used."
+            )
         # An untrained model's own logits are so small that a cap would pass unnoticed.
         levels = torch.tensor([0.0, 2**-6, 2**20, -20.0], device=output.device).view(-1, 1)
         fed.append(levels * torch.linspace(1, 2, output.shape[-1], device=output.device))
@@ -106,14 +110,16 @@ class _HeadThroughModel(Head):
 
 @contextmanager
 def _probing(model: Any) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
+    # Some layers remember what they last saw: NLLB's router would keep the probe's few tokens as its capacity.
+    settings = {m: {name: v for name, v in vars(m).items() if isinstance(v, int | float)} for m in model.modules()}
     model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes.items():
-            module.training = training
+        for module, values in settings.items():
+            for name, value in values.items():  # `training` is one of them
+                setattr(module, name, value)
 
 
 def _batch(model: Any, *rows: list[int]) -> Packed:

@@ -135,7 +135,8 @@ def _encode(messages: Messages, paths: list[Path], processor: Any, limit: int, c
     chat = encode_as_history(messages, template)
     short, trained = chat.tokens, chat.trained
     counts.update(sorted(chat.notes))
-    counts["with a special token's string, read as that token"] += template.control.protect(messages) != messages
+    if template.control.protect(messages) != messages:
+        counts["with a special token's string, read as that token"] += 1
     try:
         tokens = process(processor, [messages], [images])["input_ids"][0].tolist()
     except (ValueError, IndexError, StopIteration) as error:
