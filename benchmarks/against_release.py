@@ -19,6 +19,7 @@ from pathlib import Path
 
 import causal_lm
 import classify
+import large_corpus
 import lomo
 import translation
 import video_cache
@@ -56,6 +57,10 @@ def workloads(data, folder):
         rows = write_jsonl(folder / "tasks.jsonl", causal_lm.first_tasks(tasks))
         return "causal_lm", 5, 8, files(causal_lm.MODEL, rows, max_length=512)
 
+    def corpus():
+        large_corpus.write_corpus(folder / "pairs.tsv", 200_000)
+        return "mbart_translate", 1, 8, {"data_path": folder / "pairs.tsv"}
+
     tatoeba = {"config": "mbart_scratch", "data_path": data / "tatoeba-cmn-eng/cmn.txt"}
     t5 = {"target_path": german, "source_prefix": "translate English to German: ", "src_lang": "en", "tgt_lang": "de"}
     nsmc = files(classify.MODEL, ratings, max_length=128)
@@ -76,18 +81,27 @@ def workloads(data, folder):
         "video": lambda: video(False),
         "video-cached": lambda: video(True),
         "vision": vision,
+        "first-start": corpus,
         "xla": lambda: ("xla_finetune", 12, 8, nsmc | {"task": "classify", "global_batch_size": 32}),
     }
 
 
 def run_version(root, folder, core, workload):
-    """Return the mean seconds of a step, without the first and any that compiled, and the peak private memory."""
+    """Return the mean seconds of a step, without the first and any that compiled, and the peak private memory.
+
+    A run of one step is there to time the preparation of its data, so it counts whole, and starts with no cache.
+    """
     recipe, steps, batch_size, flags = workload
     shutil.rmtree(folder / "run", ignore_errors=True)
     flags = flags | {"max_steps": steps, "per_device_train_batch_size": batch_size, "save_strategy": "no"}
     python, _, *words = recipe_command(recipe, folder, flags)
     command = ["taskset", "-c", core, python, root / "recipes" / f"{recipe}.py", *words]
-    usage = run_process(command, threads=1, env={"PYTHONPATH": str(root)})
+    cache = folder / "run-cache"
+    if steps == 1:
+        shutil.rmtree(cache, ignore_errors=True)
+    usage = run_process(command, threads=1, env={"PYTHONPATH": str(root), "RAWLOOP_CACHE": str(cache)})
+    if steps == 1:
+        return usage["wall_seconds"], usage["private_gb"]
     lines = read_jsonl(folder / "run" / "metrics.jsonl")
     steady = [now for before, now in pairwise(lines) if now.get("compiles") == before.get("compiles")]
     return statistics.mean(line["seconds_per_step"] for line in steady), usage["private_gb"]

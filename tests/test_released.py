@@ -31,7 +31,8 @@ def assert_logged_as_then(case, folder):
 
 def test_a_released_recipe_trains_to_the_same_losses(case, tmp_path):
     ranks = 1 if case["recipe"] == "xla_finetune" else 2
-    train(RELEASED / "recipes" / f"{case['recipe']}.py", case["flags"] | {"output_dir": "run"}, ranks, cwd=tmp_path)
+    flags = case["flags"] | {"output_dir": "run", "fsdp": ranks > 1}
+    train(RELEASED / "recipes" / f"{case['recipe']}.py", flags, ranks, cwd=tmp_path)
     assert_logged_as_then(case, tmp_path / "run")
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -12,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rawloop.data.cache import BRANCHES, Columns, Ragged, Rows, short_hash
+from rawloop.data.cache import BRANCHES, Ragged, Rows, short_hash
 from rawloop.data.files import read_text
 from rawloop.data.prepare import drop_rows, hold_out, spread, token_rows
 from rawloop.errors import UsageError, say
@@ -22,8 +21,8 @@ from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.run.weights import ask_for_vocabulary
 from rawloop.samples import reviews
-from rawloop.text.chat import encode_chat, stop_tokens
-from rawloop.text.control import AS_TEXT, AS_TOKENS, ControlStrings, control_strings
+from rawloop.text.chat import stop_tokens
+from rawloop.text.lm_encoding import encode_chats, encode_rows, encode_stream
 from rawloop.text.lm_layouts import LayoutFlags, read_examples
 from rawloop.text.scratch_text import config_and_tokenizer
 from rawloop.text.template import DEFAULT_DATE, PLAIN_TEMPLATE, ChatTemplate
@@ -121,17 +120,16 @@ def tokenize(
     )
     framing: dict[str, Any] = {"bos": bos, "eos": eos, "as_text": as_text, "formats": formats}
     if layout == "blocks":
-        rows = _blocks(token_rows(examples, _encode_stream, tokenizer, **framing), max_length)
+        rows = _blocks(token_rows(examples, encode_stream, tokenizer, **framing), max_length)
     elif layout == "messages":
         options = {"template": str(tokenizer.chat_template), "date": getattr(args, "chat_date", DEFAULT_DATE)}
-        rows = token_rows(examples, _encode_chats, tokenizer, as_text=as_text, max_length=max_length, **options)
+        rows = token_rows(examples, encode_chats, tokenizer, as_text=as_text, max_length=max_length, **options)
     else:
         rows = token_rows(
-            examples, _encode_rows, tokenizer, layout=layout, max_length=max_length, truncate=truncate, **framing
+            examples, encode_rows, tokenizer, layout=layout, max_length=max_length, truncate=truncate, **framing
         )
-    ask_for_vocabulary(
-        config, tokenizer, max(int(rows[name].values.max(initial=0)) for name in ("input_ids", "labels"))
-    )
+    largest = max(int(rows[name].values.max(initial=0)) for name in ("input_ids", "labels"))
+    ask_for_vocabulary(config, tokenizer, largest)
     return drop_rows(rows, rows["targets"].scalars() == 0, f"dropped with nothing to train within {max_length} tokens")
 
 
@@ -158,14 +156,11 @@ def preview(data: Rows, tokenizer: Any) -> None:
         for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
             # Decoded alone, a run would lose the space before its first word.
             before, with_it = (tokenizer.decode(tokens[max(start - 1, 0) : end].tolist()) for end in (start, stop))
-            run = (
-                with_it[len(before) :] if with_it.startswith(before) else tokenizer.decode(tokens[start:stop].tolist())
-            )
-            marked += (
-                f"\n(what follows goes on from position {branches[start]}, and does not see the rest)\n"
-                if start in branches
-                else ""
-            )
+            run = with_it[len(before) :]
+            if not with_it.startswith(before):  # a character is split between the two
+                run = tokenizer.decode(tokens[start:stop].tolist())
+            if start in branches:
+                marked += f"\n(what follows goes on from position {branches[start]}, and does not see the rest)\n"
             marked += f"[[{run}]]" if trained[start] else run
         say(f"\n{len(tokens)} tokens, {trained.sum()} [[trained]]:\n{marked}")
     say(f"\n{data.summary()}; {data['targets'].scalars().sum():,} trained tokens")
@@ -191,51 +186,6 @@ def _set_chat_template(args: LanguageDataFlags, tokenizer: Any, config: Any) -> 
         say(f"The chat template prints today's date. It is {args.chat_date} for the whole run: see --chat_date.")
 
 
-def _segments(
-    examples: list[Any], counts: Counter[str], control: ControlStrings, eos: list[int], *, as_text: bool, formats: str
-) -> list[list[tuple[list[int], bool]]]:
-    """Tokenise each segment alone, as a prompt is when generating, so that no token straddles a boundary."""
-    tokenizer, options = (
-        control.tokenizer,
-        {"add_special_tokens": False, "return_attention_mask": False, "verbose": False},
-    )
-    closing = tokenizer.eos_token if eos and not as_text else None
-    for segment in (segment for example in examples for segment in example):
-        if closing and segment[2] and segment[0].rstrip().endswith(closing):
-            segment[0] = segment[0].rstrip()
-    pieces = iter(tokenizer([text for example in examples for text, _, _ in example], **options)["input_ids"])
-    rows = []
-    for example in examples:
-        texts, tokens = [text for text, _, _ in example], [next(pieces) for _ in example]
-        reader = control.choose(texts, counts, as_text=as_text, format=formats)
-        if len(example) == 2 and not example[0][2] and control.adds_a_space:
-            tokens = [*control.join(reader, *texts)]
-        elif reader is not tokenizer:
-            tokens = reader(texts, **options)["input_ids"]
-        # Text that was formatted beforehand may have its own EOS.
-        rows.append(
-            [
-                (some + eos * (ends and some[-1:] != eos), trained)
-                for some, (_, trained, ends) in zip(tokens, example, strict=True)
-            ]
-        )
-    return rows
-
-
-def _encode_stream(
-    batch: Columns, counts: Counter[str], tokenizer: Any, *, bos: list[int], eos: list[int], **reading: Any
-) -> Columns:
-    examples = [*map(json.loads, batch["example"])]
-    documents = [row[0][0] for row in _segments(examples, counts, control_strings(tokenizer), eos, **reading)]
-    # A long document comes in pieces that do not know which is first, so the BOS follows the previous end.
-    return {
-        "input_ids": [
-            tokens[bool(bos) and tokens[:1] == bos and len(tokens) > 1 :] + bos * (example[0][2] and bos != eos)
-            for tokens, example in zip(documents, examples, strict=True)
-        ]
-    }
-
-
 def _blocks(documents: Rows, size: int) -> Rows:
     """See the documents, which lie end to end in the cache, as rows of `size` tokens. Nothing is copied."""
     stream = documents["input_ids"].values
@@ -245,81 +195,3 @@ def _blocks(documents: Rows, size: int) -> Rows:
     blocks, targets = Ragged(stream, offsets), Ragged(np.diff(offsets) - 1, np.arange(len(offsets)))
     columns = {"input_ids": blocks, "labels": blocks, "targets": targets}
     return Rows(columns, short_hash([documents.digest, size]), documents.counts)
-
-
-def _encode_rows(
-    batch: Columns,
-    counts: Counter[str],
-    tokenizer: Any,
-    *,
-    layout: str,
-    bos: list[int],
-    eos: list[int],
-    max_length: int,
-    truncate: str,
-    **reading: Any,
-) -> Columns:
-    examples = [*map(json.loads, batch["example"])]
-    lengths = None
-    if layout != "input_ids":
-        rows = []
-        for (first, trained), *others in _segments(examples, counts, control_strings(tokenizer), eos, **reading):
-            has_bos = bool(bos) and first[:1] == bos  # text that was formatted beforehand
-            rows.append([(bos, False), (first[has_bos:], trained), *others])
-        lengths = [sum(len(tokens) for tokens, _ in row) for row in rows]
-        if layout == "choices":  # a question must keep its end, and every answer must be there to be scored
-            truncate = "start"
-        if truncate != "end" and layout in ("prompt_completion", "choices"):
-            rows = [_shorten_prompt(row, max_length, keep_end=truncate == "start") for row in rows]
-        flat = [[(token, trained) for tokens, trained in row for token in tokens] for row in rows]
-        examples = [_masked([token for token, _ in row], [trained for _, trained in row]) for row in flat]
-    lengths = lengths or [len(tokens) for tokens, _ in examples]
-    counts[f"cut to {max_length} tokens"] += sum(length > max_length for length in lengths)
-    return _columns([(tokens[:max_length], labels[:max_length]) for tokens, labels in examples])
-
-
-def _encode_chats(
-    batch: Columns, counts: Counter[str], tokenizer: Any, *, template: str, date: str, as_text: bool, max_length: int
-) -> Columns:
-    """`template` is the tokenizer's own. It is passed so that the cache's key holds it."""
-    chat_template, examples, branches = ChatTemplate(tokenizer, date=date), [], []
-    for example in map(json.loads, batch["example"]):
-        protected = chat_template.control.protect(example)
-        if protected != example:
-            counts[AS_TEXT if as_text else AS_TOKENS] += 1
-        example = protected if as_text else example
-        messages, tools = (example["messages"], example["tools"]) if isinstance(example, dict) else (example, None)
-        chat = encode_chat(messages, chat_template, tools)
-        counts.update(sorted(chat.notes))
-        # `max_length` limits what a token sees. Branches come on top of that, up to as many tokens again.
-        kept = [at for at, position in enumerate(chat.positions) if position < max_length][: 2 * max_length]
-        counts[f"cut to {max_length} tokens"] += len(kept) < len(chat.tokens)
-        examples.append(_masked([chat.tokens[at] for at in kept], [chat.trained[at] for at in kept]))
-        positions = np.array(chat.positions, int)[kept]
-        starts = np.flatnonzero(np.diff(positions) != 1) + 1
-        branches.append(np.stack([starts, positions[starts]], axis=1).flatten().tolist())
-        counts["whose earlier replies the template rewrites, so that each is trained in its own context"] += (
-            len(starts) > 0
-        )
-    return {**_columns(examples), BRANCHES: branches}
-
-
-def _columns(examples: list[tuple[list[int], list[int]]]) -> Columns:
-    return {
-        "input_ids": [tokens for tokens, _ in examples],
-        "labels": [labels for _, labels in examples],
-        "targets": [[sum(label != IGNORE for label in labels[1:])] for _, labels in examples],
-    }
-
-
-def _masked(tokens: list[int], trained: list[bool]) -> tuple[list[int], list[int]]:
-    return tokens, [token if wanted else IGNORE for token, wanted in zip(tokens, trained, strict=True)]
-
-
-def _shorten_prompt(
-    row: list[tuple[list[int], bool]], max_length: int, *, keep_end: bool
-) -> list[tuple[list[int], bool]]:
-    """A long completion may not push the prompt below a quarter of the row; beyond that it loses its own end."""
-    start, (prompt, _), completion = row
-    room = max(max_length - len(start[0]) - len(completion[0]), max_length // 4)
-    return [start, (prompt[-room:] if keep_end else prompt[:room], False), completion]

@@ -102,7 +102,8 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
         if not has_formats and "input" in needed:
             optional = ["input"]
         # A system text, earlier turns or lists of messages can only be trained as a chat.
-        is_chat = not has_formats and (fields.lists & set(needed) or fields.filled & {"system", "history", "tools"})
+        has_context = args.layout == "auto" and fields.filled & {"system", "history", "tools"}
+        is_chat = not has_formats and (has_context or fields.lists & set(needed))
         if layout == "prompt_completion" and (is_chat or args.apply_chat_template):
             layout, convert = "messages", partial(_pair_as_chat, args, formats)
             optional += [] if has_formats else ["system", "history", "tools"]
