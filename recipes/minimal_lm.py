@@ -27,7 +27,7 @@ class Args:  # a run cannot resume with another value of a `fixed` flag
     global_batch_size: int = flag(16, "Rows in a step, whatever the number of ranks.", fixed=True, low=1)
     per_device_train_batch_size: int = flag(8, "The most rows in one forward.", low=1)
     max_steps: int = flag(200, "Length of the run.", fixed=True, low=1)
-    learning_rate: float | None = flag(None, "The peak rate. By default 5e-5, or 1e-3 for a new model.", fixed=True)
+    learning_rate: float | None = flag(None, "The peak rate: 5e-5, or 1e-3 for a new model.", fixed=True, low=0)
     mixed_precision: str = flag("auto", "auto is bf16 where the hardware has it; no is fp32.", fixed=True)
     disable_dropout: bool = flag(False, "Train without dropout.", fixed=True)
     save_steps: int = flag(100, "Steps between checkpoints.", low=1)
@@ -65,7 +65,8 @@ def main(args: Args) -> None:
     model = load_decoder(args.model_name_or_path, config, tokenizer).train(not args.disable_dropout)
     packed = use_row_attention(model)
     net = rl.replicate(Loss(model), device)  # DistributedDataParallel, if there are several ranks
-    peak = args.learning_rate or (5e-5 if args.model_name_or_path else 1e-3)
+    usual_rate = 5e-5 if args.model_name_or_path else 1e-3
+    peak = usual_rate if args.learning_rate is None else args.learning_rate
     optimizer = torch.optim.AdamW(rl.decay_param_groups(model, weight_decay=0.01), lr=peak, fused=True)
     start = rl.load_checkpoint(folder, model, optimizer)
 

@@ -65,7 +65,8 @@ def _load_tokenizer(name: str, **options: Any) -> Any:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     added = sorted(tokenizer.added_tokens_decoder)
-    if not added or added[-1] != len(tokenizer) - 1 or get_tokenizer_config(name, **options):
+    has_family = type(tokenizer) is not transformers.PreTrainedTokenizerFast
+    if not (has_family and added and added[-1] == len(tokenizer) - 1) or get_tokenizer_config(name, **options):
         return tokenizer
     config = transformers.AutoConfig.from_pretrained(name, **options).get_text_config()
     if added[-1] < config.vocab_size:

@@ -45,6 +45,8 @@ class ControlStrings:
 
     def choose(self, texts: Sequence[str], counts: Counter[str], *, as_text: bool, format: str = "") -> Any:
         """Return the tokenizer for one row's texts, and count the row if they hold more such strings than `format`."""
+        if not any(map(self.pattern.search, texts)):  # nearly every row, so this is kept cheap
+            return self.tokenizer
         own = len(self.pattern.findall(format))
         if sum(len(self.pattern.findall(text)) for text in texts) <= own:
             return self.tokenizer
