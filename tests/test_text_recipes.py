@@ -74,8 +74,9 @@ def test_a_stopped_run_ends_with_the_same_bits_and_exports_its_best(changes, cas
     train(script, flags | {"output_dir": tmp_path / "unbroken"}, ranks=2)
     assert_same_run(flags["output_dir"], tmp_path / "unbroken")
     best, _ = min(logged(flags["output_dir"], "eval_loss"), key=lambda entry: entry[1])
-    for path in (flags["output_dir"] / "model").glob("*.safetensors"):
-        assert path.read_bytes() == (tmp_path / "unbroken" / f"checkpoint-{best}" / path.name).read_bytes()
+    exported, saved = flags["output_dir"] / "model", tmp_path / "unbroken" / f"checkpoint-{best}"
+    for name in {"model.safetensors", *(path.name for path in exported.glob("*.safetensors"))}:
+        torch.testing.assert_close(load_file(exported / name), load_file(saved / name), rtol=0, atol=0)
     if script in (CAUSAL_LM, DIRECTOR):
         assert read_jsonl(flags["output_dir"] / "samples.jsonl") == read_jsonl(tmp_path / "unbroken" / "samples.jsonl")
 
