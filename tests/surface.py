@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import rawloop
+from rawloop import text
 from rawloop.command.main import recipe_files
 from rawloop.run.settings import ALIASES, CONFIG_FLAGS, presets
 
@@ -109,7 +110,7 @@ def recipe_flags():
 
 def current(pinned):
     """Describe what is offered now, and what has become of the `pinned` names."""
-    paths = {*RETURNED, *(f"rawloop.{name}" for name in rawloop.__all__)}
+    paths = {*RETURNED, *(f"{module.__name__}.{name}" for module in (rawloop, text) for name in module.__all__)}
     paths |= {name for name in pinned if name.startswith("rawloop.")}
     paths |= {path for script in recipe_files().values() for path in names_used_by(script)}
     facts = {name: items for path in sorted(paths) for name, items in describe(path, pinned.get(path, ())).items()}

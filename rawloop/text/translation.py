@@ -67,8 +67,13 @@ def encode_pairs(
     options = {"return_attention_mask": False, "verbose": False}
     whole, control = tokenizer(sources, text_target=targets, **options), control_strings(tokenizer)
     input_ids, labels = whole["input_ids"], whole["labels"]
+    # Searching every text for mBART's many special strings is slow, so only rows with extra added tokens are searched.
+    is_added, empty = set(tokenizer.added_tokens_decoder).__contains__, tokenizer("", text_target="", **options)
+    in_frame = sum(map(is_added, empty["input_ids"] + empty["labels"]))
     for row, (source, target) in enumerate(zip(sources, targets, strict=True)):
-        reader = control.choose([source, target], counts, as_text=as_text, format=prefix)
+        reader = tokenizer
+        if sum(map(is_added, input_ids[row] + labels[row])) > in_frame:
+            reader = control.choose([source, target], counts, as_text=as_text, format=prefix)
         if reader is not tokenizer:
             input_ids[row], labels[row] = itemgetter("input_ids", "labels")(
                 reader(source, text_target=target, **options)
