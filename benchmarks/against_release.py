@@ -22,7 +22,6 @@ import classify
 import large_corpus
 import lomo
 import translation
-import video_cache
 import vision_language
 from harness import RECIPES, options, read_jsonl, recipe_command, run_process, spread, write_jsonl
 
@@ -50,6 +49,8 @@ def workloads(data, folder):
         return "vision_language", 4, 8, {"config": folder / "stage.yaml"}
 
     def video(cached):
+        import video_cache  # needs the video extra, which an XLA environment may lack
+
         flags = video_cache.prepare(folder, data / "asl-clips") | {"cache_latents": cached, "train_batch_size": None}
         return "video_diffusion", 200 if cached else 20, 2, flags
 
