@@ -70,8 +70,8 @@ def run_process(command, *, threads=None, env=None):
         process = subprocess.Popen([str(word) for word in command], env=env, stdout=output, stderr=output)
         while process.poll() is None:
             # The kernel's own high-water mark. getrusage would report this parent's, if that were higher.
-            peak = max(peak, _status_gb(process.pid, "VmHWM"))
-            private = max(private, _status_gb(process.pid, "RssAnon"))
+            peak = max(peak, status_gb(process.pid, "VmHWM"))
+            private = max(private, status_gb(process.pid, "RssAnon"))
             time.sleep(0.05)
         output.seek(0)
         if process.returncode:
@@ -81,7 +81,7 @@ def run_process(command, *, threads=None, env=None):
     return {"wall_seconds": time.perf_counter() - start, "peak_gb": peak, "private_gb": private}
 
 
-def _status_gb(pid, field):
+def status_gb(pid, field):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next((int(line.split()[1]) * 1024 / 1e9 for line in lines if line.startswith(field)), 0.0)
 

@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -17,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError
-from rawloop.folders import find_checkpoint, publish, read_manifest, rotate
+from rawloop.folders import find_checkpoint, publish, rotate
+from rawloop.manifest import read_manifest
 from rawloop.state import restore, snapshot
 from rawloop.tensorfile import (
     Growth,
@@ -100,10 +101,14 @@ def write_folder(
     if convert and WEIGHTS in files and (converted := convert(modules[WEIGHTS], files[WEIGHTS])):
         (files[WEIGHTS], contents[WEIGHTS]), manifest = converted, manifest | {"converted": True}
     values = chain.from_iterable(contents.values())
+    # Buffers, such as masks, may hold infinities on purpose.
+    exempt = {
+        name for one in modules.values() for name, tensor in _named_weights(one).items() if not tensor.requires_grad
+    }
 
     def write(staging: Path) -> None:
         for name, layout in files.items():
-            write_tensors(staging / name, layout, values)
+            write_tensors(staging / name, layout, _finite(layout, values, exempt) if name in modules else values)
         if tree:
             (staging / STATE_TREE).write_text(json.dumps(tree), encoding="utf-8")
         _write_config(_unwrap(model), staging)
@@ -119,6 +124,15 @@ def write_folder(
     if rank_and_world()[0] != 0:
         deque(values, maxlen=0)
     on_rank_zero(publish_and_drain)
+
+
+def _finite(names: Iterable[str], values: Iterator[Tensor], exempt: set[str]) -> Iterator[Tensor]:
+    """Pass the weights on. Broken ones must not be exported, nor push the last good checkpoint out."""
+    for name, value in zip(names, values, strict=False):
+        is_checked = name not in exempt and value.numel() and value.is_floating_point() and value.element_size() > 1
+        if is_checked and not all(map(math.isfinite, value.aminmax())):
+            raise UsageError(f"the weight {name} is not finite. Try a lower --learning_rate, or fp32")
+        yield value
 
 
 def load_checkpoint(
@@ -139,6 +153,19 @@ def load_checkpoint(
     folder = on_rank_zero(partial(find_checkpoint, Path(path)))
     if folder is None:
         return 0
+    return read_folder(folder, model, optimizer, beside=beside, state=state, settings=settings)
+
+
+def read_folder(
+    folder: Path,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    beside: Mapping[str, nn.Module] | None = None,
+    state: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> int:
+    """As `load_checkpoint`, from exactly `folder`. The caller has checked that the files it needs are whole."""
     manifest = read_manifest(folder)
     if manifest is None:
         raise UsageError(f"Rank {rank_and_world()[0]} cannot read {folder}. All nodes must share that storage.")
@@ -146,7 +173,8 @@ def load_checkpoint(
         refuse_changes(folder, manifest.get("settings") or {}, settings)
 
     modules = _modules_by_file(model, beside)
-    tree = json.loads((folder / STATE_TREE).read_text(encoding="utf-8")) if STATE_TREE in manifest["files"] else {}
+    has_tree = (optimizer or state) and STATE_TREE in manifest["files"]
+    tree = json.loads((folder / STATE_TREE).read_text(encoding="utf-8")) if has_tree else {}
     absent = [name for name in modules if name not in manifest["files"]]
     absent += [name for name in state or {} if name not in tree.get("state", {})]
     optimizers = _optimizers_by_key(optimizer)

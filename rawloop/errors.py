@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import os
+import re
 import sys
 from collections.abc import Iterable
 from types import ModuleType
@@ -10,6 +11,11 @@ from types import ModuleType
 
 class UsageError(ValueError):
     """Something the user can mend. The message names the flag, or the file, line and field."""
+
+
+def printable(text: str) -> str:
+    """Return the text with its control characters spelt out, so that data cannot give a terminal commands."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def is_rank_zero() -> bool:
@@ -21,7 +27,7 @@ def say(message: str) -> None:
     if is_rank_zero():
         from tqdm import tqdm
 
-        tqdm.write(message)
+        tqdm.write(printable(str(message)))
         sys.stdout.flush()
 
 

@@ -1,87 +1,83 @@
-"""Checkpoint folders on disk: publishing one whole, telling whole from damaged, and rotation. No collectives here."""
+"""A run's folder on disk: what belongs to it, publishing whole, finding checkpoints, and rotation. No collectives."""
 
-import json
 import os
 import re
 import shutil
-import zlib
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from rawloop.errors import UsageError, say
-from rawloop.version import __version__
+from rawloop.manifest import MANIFEST, changes, damage, flush, is_untouched, read_manifest, seal
 
-FORMAT = 1
-MANIFEST = "rawloop.json"
+LOCK, MARK, RUN_FILE, RESULTS, EXPORT, ADAPTER = ".lock", ".rawloop", "run.yaml", "results.json", "model", "adapter"
+OUTPUTS = (RUN_FILE, RESULTS, EXPORT, ADAPTER, "metrics.jsonl", "predictions.jsonl", "samples.jsonl")
+MARK_TEXT = "This folder holds a rawloop run.\n"
+LEFTOVER = re.compile(rf"\.(checkpoint-[0-9]+|{EXPORT}|{ADAPTER})\.rawloop-(partial|old)")
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Whether the folder's content proves that a run wrote its outputs. A file's name alone proves nothing."""
+
+    def head(name: str) -> bytes:
+        with suppress(OSError), (folder / name).open("rb") as file:
+            return file.read(2**20)
+        return b""
+
+    if head(MARK) == MARK_TEXT.encode() or any(
+        map(read_manifest, [folder / EXPORT, *list_checkpoints(folder).values()])
+    ):
+        return True
+    # 0.1 left no mark. Before its first checkpoint there was only its lock, and the settings that it resolved.
+    return (
+        (folder / LOCK).exists() and b"\nstop_after_step: " in head(RUN_FILE) and b"\nddp_timeout: " in head(RUN_FILE)
+    )
+
+
+def is_run_output(file: Path) -> bool:
+    is_saved = re.fullmatch(rf"checkpoint-[0-9]+|{EXPORT}|{ADAPTER}", file.parent.name) and read_manifest(file.parent)
+    return bool(is_saved) or (file.name in OUTPUTS and is_run_folder(file.parent))
 
 
 def publish(folder: Path, write: Callable[[Path], None], manifest: dict[str, Any]) -> None:
     """Let `write` fill a hidden folder, flush it, and only then rename it to `folder`."""
     staging = folder.with_name(f".{folder.name}.rawloop-partial")
     try:
-        for leftover in folder.parent.glob(".*.rawloop-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        for leftover in folder.parent.glob(".*"):
+            if LEFTOVER.fullmatch(leftover.name):
+                shutil.rmtree(leftover, ignore_errors=True)
         staging.mkdir(parents=True)
         write(staging)
-        files = {name: _measure(staging / name) for name in _file_names(staging)}
-        record = {"format": FORMAT, "version": __version__, **manifest, "files": files}
-        (staging / MANIFEST).write_text(json.dumps(record), encoding="utf-8")
-        for path in [*staging.rglob("*"), staging]:
-            _flush(path)
+        seal(staging, manifest)
         replaced = _move_away(folder) if os.path.lexists(folder) else None
         staging.rename(folder)
-        _flush(folder.parent)
+        flush(folder.parent)
     except Exception as error:
         shutil.rmtree(staging, ignore_errors=True)
         # Tokenizers are written by Rust, whose I/O errors arrive as plain exceptions.
-        if not isinstance(error, OSError) and "os error" not in str(error):
+        if not isinstance(error, OSError | UsageError) and "os error" not in str(error):
             raise
-        reason = getattr(error, "strerror", None) or error
+        reason = str(getattr(error, "strerror", None) or error).removesuffix(".")
         raise UsageError(f"Could not save {folder}: {reason}. Earlier checkpoints are untouched.") from None
     if replaced:
         shutil.rmtree(replaced)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Replace a text file, so that a kill leaves either the old one or the new one."""
-    staging = path.with_name(f".{path.name}.partial")
+def write_atomically(path: Path, text: str | Iterable[str]) -> None:
+    """Write a text file, or its lines as they come, so that a kill or an error never leaves half of it."""
+    staging = path.with_name(f".{path.name}.rawloop-partial")
     try:
-        staging.write_text(text, encoding="utf-8")
-        _flush(staging)
+        with staging.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines([text] if isinstance(text, str) else text)
+        flush(staging)
         staging.replace(path)
     except OSError as error:
         raise UsageError(f"Could not write {path}: {error.strerror}.") from None
-
-
-def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """Return what rawloop recorded about a folder that it wrote, or None if there is no readable record."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-        newer = manifest["format"] > FORMAT
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    if newer:
-        raise UsageError(f"{folder} has format {manifest['format']}; this rawloop reads up to {FORMAT}. Upgrade it.")
-    return manifest if {"step", "files"} <= manifest.keys() else None
-
-
-def damage(folder: Path, *, read_all: bool = True) -> str | None:
-    """Return what is wrong with a checkpoint, or None if it is whole. Without `read_all`, checksums are skipped."""
-    manifest = read_manifest(folder)
-    if manifest is None:
-        return f"{MANIFEST} is missing or unreadable"
-    for name, recorded in manifest["files"].items():
-        path = folder / name
-        if not path.is_file():
-            return f"{name} is missing"
-        if path.stat().st_size != recorded["bytes"]:
-            return f"{name} has {path.stat().st_size} bytes instead of {recorded['bytes']}"
-        if read_all and _measure(path) != recorded:
-            return f"{name} fails its checksum"
-    return None
+    finally:
+        with suppress(OSError):
+            staging.unlink()
 
 
 def list_checkpoints(output_dir: Path) -> dict[int, Path]:
@@ -113,68 +109,49 @@ def find_checkpoint(path: Path) -> Path | None:
     return None
 
 
+def ranked_checkpoints(output_dir: Path, step: int) -> list[Path]:
+    """Return the checkpoints up to `step` that have a score, whole or not: the best first, then the earliest."""
+    scored = [
+        (-score, saved_at, folder)
+        for saved_at, folder in list_checkpoints(output_dir).items()
+        if saved_at <= step and (score := (read_manifest(folder) or {}).get("score")) is not None
+    ]
+    return [folder for _, _, folder in sorted(scored)]
+
+
 def best_checkpoint(output_dir: Path, step: int) -> Path | None:
-    """Return the checkpoint with the highest score up to `step`; of equals, the earliest."""
-    scored = []
-    for saved_at, folder in list_checkpoints(output_dir).items():
-        score = (read_manifest(folder) or {}).get("score")
-        if saved_at <= step and score is not None and damage(folder, read_all=False) is None:
-            scored.append((score, -saved_at, folder))
-    return max(scored)[2] if scored else None
+    """Return the best checkpoint up to `step` whose weights are whole, and name each one that had to be passed over."""
+    ranked = ranked_checkpoints(output_dir, step)
+    unranked = [folder for folder in list_checkpoints(output_dir).values() if ranked and not read_manifest(folder)]
+    for folder in [*unranked, *ranked]:
+        faults = {name: fault for name, fault in changes(folder).items() if _holds_weights(name) or name == MANIFEST}
+        if not faults:
+            return folder
+        name, fault = faults.popitem()
+        say(f"warning: {folder / name} {fault}. That checkpoint may have been the best, but it cannot be exported.")
+    return None
 
 
 def rotate(output_dir: Path, step: int, keep: int) -> None:
     """Keep the newest `keep` whole checkpoints up to `step`, and the best; delete the other older ones."""
     older = [folder for saved_at, folder in list_checkpoints(output_dir).items() if saved_at <= step]
-    kept = [folder for folder in older if damage(folder, read_all=False) is None][:keep]
-    best = best_checkpoint(output_dir, step)
-    for folder in older:
-        if folder not in kept and folder != best and _is_all_ours(folder):
+    whole = [folder for folder in older if damage(folder, read_all=False) is None]
+    best = next((folder for folder in ranked_checkpoints(output_dir, step) if folder in whole), None)
+    for folder in whole[keep:]:
+        if folder != best and is_untouched(folder, read_all=False):
             # Renamed first, so that a kill cannot leave half a checkpoint under its old name.
             shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.rawloop-old")))
 
 
-def _is_all_ours(folder: Path) -> bool:
-    manifest = read_manifest(folder)
-    ours = {MANIFEST, *manifest["files"]} if manifest else set()
-    return bool(ours) and not folder.is_symlink() and set(_file_names(folder)) <= ours
+def _holds_weights(name: str) -> bool:
+    return name.endswith(".safetensors") and name != "state.safetensors"
 
 
 def _move_away(folder: Path) -> Path | None:
-    """Free a name. Return the folder's hidden name if it may be deleted; anything of the user's is set aside."""
-    if _is_all_ours(folder):
+    """Free a name. Return the folder's hidden name if it may be deleted; anything else is set aside."""
+    if is_untouched(folder):
         return folder.rename(folder.with_name(f".{folder.name}.rawloop-old"))
     names = (folder.with_name(f"set-aside-{number}-{folder.name}") for number in count(1))
     aside = folder.rename(next(name for name in names if not os.path.lexists(name)))
-    say(f"{folder} held files that rawloop has no record of; they are now in {aside}")
+    say(f"{folder} held files that were added, edited or damaged; it is now {aside}")
     return None
-
-
-def _file_names(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
-
-
-def _measure(path: Path) -> dict[str, int]:
-    status = path.stat()
-    return {"bytes": status.st_size, "crc32": _checksum(path, status.st_ino, status.st_ctime_ns)}
-
-
-@lru_cache(maxsize=32)
-def _checksum(path: Path, *version: int) -> int:
-    """Cached, because a recipe finds its checkpoint before building the model and again when loading it."""
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # some network file systems cannot flush a folder
-            raise
-    finally:
-        os.close(descriptor)

@@ -121,7 +121,6 @@ def main(args: Args) -> None:
         workers=args.dataloader_num_workers,
     )
     stop_requested = rl.watch_signals()
-    skipped = 0
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
 
@@ -150,7 +149,7 @@ def main(args: Args) -> None:
         log.advance()
         if broken or run.due(done, args.logging_steps, plan.total):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        skipped = rl.count_skip(skipped, done, scaler.get_scale()) if broken else 0
+        log.skips = rl.count_skip(log.skips, done, scaler.get_scale()) if broken else 0
         scaler.update()
         metrics = {}
         if run.due(done, plan.eval_every, plan.total):

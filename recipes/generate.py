@@ -5,7 +5,7 @@ python recipes/generate.py --model_name_or_path runs/NAME/model --data_path text
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from transformers import AutoConfig, AutoTokenizer
 from rawloop import UsageError, ddp_setup, say
 from rawloop.data.prepare import read_texts
 from rawloop.data.templates import fill
+from rawloop.folders import write_atomically
 from rawloop.run import clean_exit, flag, json_line, load_named, parse_settings, positions_of, refuse_unused
 from rawloop.text import continue_prompts, prompt_tokens
 from rawloop.text.steering import HEAD_NAME, dexperts_decoding, director_decoding, director_head
@@ -203,19 +204,19 @@ def main(args: Args) -> None:
 
     prefix = args.source_prefix or getattr(config, "source_prefix", "")
     torch.manual_seed(args.seed)
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # JSON is UTF-8 whatever the locale
-    try:
-        output = Path(args.output_path).expanduser().open("x", encoding="utf-8") if args.output_path else nullcontext()
-    except OSError as error:
-        raise UsageError(f"--output_path: cannot write {args.output_path}: {error.strerror}.") from None
-    with output as file:
+
+    def lines() -> Iterator[str]:
         for start in range(0, len(inputs), args.batch_size):
             texts = inputs[start : start + args.batch_size]
             results = answer([prefix + (text if args.source_prefix else text.removeprefix(prefix)) for text in texts])
-            for text, result in zip(texts, results, strict=True):
-                print(json_line({"input": text, **result}), end="", file=file, flush=True)
+            yield from (json_line({"input": text, **result}) for text, result in zip(texts, results, strict=True))
+
     if args.output_path:
-        say(f"Wrote {len(inputs):,} results to {args.output_path}")
+        write_atomically(Path(args.output_path).expanduser(), lines())
+        return say(f"Wrote {len(inputs):,} results to {args.output_path}")
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # JSON is UTF-8 whatever the locale
+    for line in lines():
+        print(line, end="", flush=True)
 
 
 if __name__ == "__main__":

@@ -215,7 +215,6 @@ def main(args: Args) -> None:
         workers=args.dataloader_num_workers,
     )
     stop_requested = rl.watch_signals()
-    skipped = 0
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
 
@@ -242,7 +241,7 @@ def main(args: Args) -> None:
         log.advance()
         if norm is not None and (broken or logging):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        skipped = rl.count_skip(skipped, done, loss_scale) if broken else 0
+        log.skips = rl.count_skip(log.skips, done, loss_scale) if broken else 0
         metrics = {}
         if run.due(done, plan.eval_every, plan.total):
             metrics, predictions = evaluate(objective, valid, candidates, args, device)

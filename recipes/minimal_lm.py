@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import rawloop as rl
-from rawloop.run import claim_folder, clean_exit, flag, parse_settings
+from rawloop.run import claim_folder, clean_exit, export_model, flag, parse_settings
 from rawloop.text import hidden_and_router_loss, load_decoder, output_head, use_row_attention
 from rawloop.text.lm_data import load_rows
 
@@ -99,9 +99,7 @@ def main(args: Args) -> None:
         if done % args.save_steps == 0 or done == args.max_steps:
             rl.save_checkpoint(folder, done, model, optimizer, tokenizer=tokenizer, settings=settings, keep=2)
 
-    if rank == 0:
-        model.save_pretrained(folder / "model")
-        tokenizer.save_pretrained(folder / "model")
+    export_model(folder, model, tokenizer)
     rl.say(f"The model is in {folder / 'model'}")
 
 

@@ -165,7 +165,6 @@ def main(args: Args) -> None:
 
     stop_requested = rl.watch_signals()
     peak = args.learning_rate * (plan.batch_size if args.scale_lr else 1)
-    skipped = 0
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
     if plan.eval_every and plan.start == 0 and args.first_iter_validation:
@@ -195,7 +194,7 @@ def main(args: Args) -> None:
         log.advance()
         if broken or run.due(done, args.logging_steps, plan.total):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        skipped = rl.count_skip(skipped, done, scaler.get_scale()) if broken else 0
+        log.skips = rl.count_skip(log.skips, done, scaler.get_scale()) if broken else 0
         scaler.update()
         metrics = {}
         if run.due(done, plan.eval_every, plan.total):

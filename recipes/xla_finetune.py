@@ -254,7 +254,6 @@ def main(args: Any) -> None:
         return step, lr, lr_and_targets, batches
 
     stop_requested = rl.watch_signals()
-    skipped = 0
     unread: list[tuple[int, float, Tensor, list[tuple[list[int], dict[str, Tensor]]]]] = []
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
@@ -295,7 +294,7 @@ def main(args: Any) -> None:
                 compiles, nanoseconds, _ = xla_metrics.metric_data("CompileTime")
                 compiling = {"compiles": compiles, "compile_seconds": nanoseconds / 1e9}
                 log.training(at, learning_rate=lr, grad_norm=grad_norm, skipped=broken, **compiling)
-            skipped = rl.count_skip(skipped, at, 1) if broken else 0
+            log.skips = rl.count_skip(log.skips, at, 1) if broken else 0
         metrics = {}
         if run.due(done, plan.eval_every, plan.total):
             metrics, predictions = evaluate(net, valid, args, config, buckets, dtype)

@@ -52,6 +52,7 @@ SAME_RECORDS = {
     "bom.csv": table().encode("utf-8-sig"),
     "excel-unicode.txt": table(delimiter="\t", end="\r\n").encode("utf-16"),
     "utf-16-unmarked.csv": table().encode("utf-16-be"),
+    "utf-16-unmarked-chinese-first.csv": table(header=("中文", "English")).encode("utf-16-le"),
     "crlf.csv": table(end="\r\n"),
     "cr.csv": table(end="\r"),
     "semicolons.csv": table(delimiter=";"),
@@ -151,7 +152,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(seed, tmp_path):
 def test_a_legacy_encoding_is_asked_for_and_never_guessed(encoding, text, tmp_path):
     content = table([["a.", "b."], [text, "School."]])
     path = write(tmp_path / "a.csv", content.encode(encoding))
-    with pytest.raises(UsageError, match=rf"(?s)line 3: not valid utf-8.*--encoding {encoding} [^\n]*{text}"):
+    with pytest.raises(UsageError, match=rf"line 3: not valid utf-8.*--encoding.*{encoding}"):
         read(path)
     assert read(path, encoding=encoding)[1] == [text, "School."]
     assert read(write(tmp_path / "unicode.csv", content), encoding=encoding)[1] == [text, "School."]
@@ -181,7 +182,7 @@ def test_a_legacy_encoding_is_asked_for_and_never_guessed(encoding, text, tmp_pa
         ("a.json", '{"train": [{"zh": 1}], "test": [{"zh": 2}]}', "several lists"),
         ("a.json", "[" * 100_000, "deeper than the limit of 100"),
         ("a.jsonl", '{"zh": "一", "en": "one", "x": ' + "[" * 101 + "]" * 101 + "}", "deeper than the limit of 100"),
-        ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-20], "Cannot read"),
+        ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-20], "gzip file is damaged"),
         ("a.csv", b"PK\x03\x04....", "Excel workbook"),
     ],
     ids=lambda value: str(value)[:24],

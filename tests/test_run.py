@@ -153,9 +153,11 @@ def test_a_mistake_is_named_before_the_weights_are_read(changes, message, flags,
 
 
 @pytest.mark.slow
-def test_under_torchrun_a_mistake_is_reported_once(flags):
+def test_under_torchrun_a_mistake_is_the_last_thing_shown(flags):
     output = torchrun(TRANSLATE, flags | {"data_path": "missing.csv"}, ranks=2, succeeds=False)
-    assert output.count("no such file") == 1
+    last_lines = [line.strip() for line in output.splitlines() if line.strip(" =")]
+    assert last_lines[-1].startswith("error: --data_path: no such file: missing.csv"), output
+    assert output.count("no such file") == 2  # as it happens, and at the end of the launcher's report
     assert "UsageError" not in output and 'mbart_translate.py", line' not in output
 
 

@@ -22,7 +22,7 @@ from rawloop.command.trials import (
     unmoved_weights,
     weight_distance,
 )
-from rawloop.errors import UsageError
+from rawloop.errors import UsageError, say
 
 Trial = Callable[..., Path]
 SAVE_EVERY, STOP, TOTAL = 2, 3, 6
@@ -198,7 +198,7 @@ def check_script(script: Path, user_flags: list[str], names: list[str]) -> bool:
                 if not done:
                     raise UsageError(f"{script.name} does not run with these flags:\n{failure}") from None
                 passed, detail = False, "\n" + textwrap.indent(str(failure), " " * 8)
-            print(f"{'pass' if passed else 'FAIL'}  {name}: {detail}", flush=True)
+            say(f"{'pass' if passed else 'FAIL'}  {name}: {detail}")
             if not passed:
                 failures += 1
                 print(textwrap.indent(textwrap.fill(f"Usual cause: {usual_cause}", 100), " " * 6), flush=True)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from rawloop.command.check import CHECKS, check_script
-from rawloop.errors import UsageError, suggest
+from rawloop.errors import UsageError, printable, suggest
 from rawloop.run.settings import RECIPES, presets
 
 
@@ -70,7 +70,7 @@ def main() -> int:
         else:
             list_recipes()
     except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -7,7 +7,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -15,10 +15,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from rawloop.errors import UsageError
+from rawloop.errors import UsageError, say
+from rawloop.manifest import MANIFEST, changes, read_manifest, seal, stamp
 
 Columns = Mapping[str, Sequence[Any]]  # each entry is a text, a number or a list of numbers
-VERSION = 3  # raise it when a reader changes what it yields
+Batch = Columns | Iterator[Columns]  # a large batch may come in pieces, which leaves the digest as it is
+VERSION = 4  # raise it when a reader changes what it yields
+PARTS = ("values", "offsets")
 UNUSED = "unused field "  # the start of the counts that name a field which nothing reads
 # Most data has no branches. While this column is empty it is left out of the digest, which so stays what 0.1 computed.
 BRANCHES = "branches"
@@ -93,85 +96,94 @@ def cache_dir() -> Path:
     return Path(os.environ.get("RAWLOOP_CACHE") or default).expanduser()
 
 
-def cached_rows(key: Any, produce: Callable[[Counter[str]], Iterable[Columns]]) -> Rows:
-    """Return the rows stored under `key`; if there are none, store the batches that `produce` yields first.
+def cached_rows(key: Any, produce: Callable[[Counter[str]], Iterable[Batch]]) -> Rows:
+    """Return the rows stored under `key`; if there are none, store the batches that `produce` yields first."""
+    return _open(built_once(short_hash([VERSION, key]), lambda folder: _build(folder, produce)))
 
-    Whoever comes first builds and the others wait on a file lock, so no collective can time out on a large corpus.
+
+def remembered(file: Path, question: str, answer: Callable[[], str]) -> str:
+    """Return `answer()`, which is asked again only once the file has been written to or replaced."""
+    key = [question, os.path.realpath(file), stamp(file.stat())]
+    return cached_rows(key, lambda counts: [{"answer": [answer()]}])["answer"][0]
+
+
+def built_once(name: str, write: Callable[[Path], dict[str, Any] | None]) -> Path:
+    """Return the cache's folder of this name. Unless it passes its checksums, `write` fills it first.
+
+    What `write` returns goes into the manifest. Whoever comes first builds and the others wait on a file lock, so no
+    collective can time out on a large corpus.
     """
-    folder = cache_dir() / short_hash([VERSION, key])
-    with _locked(folder):
-        if not _is_whole(folder):
-            _build(folder, produce)
-        return _open(folder)
-
-
-def built_once(name: str, write: Callable[[Path], None]) -> Path:
-    """Return the cache's folder of this name, which `write` fills unless it has done so before."""
     folder = cache_dir() / name
-    with _locked(folder):
-        if not (folder / ".whole").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            write(folder)
-            (folder / ".whole").touch()
-    return folder
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+    if not _faults(folder):
+        return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+            if faults := _faults(folder):
+                if (folder / MANIFEST).exists():
+                    say(f"{folder / min(faults)} in the data cache is damaged, so it is built again.")
+                _fill(folder, write)
     except OSError as error:
         advice = "Set RAWLOOP_CACHE to a writable folder with enough room."
         raise UsageError(f"Cannot use the data cache in {folder.parent}: {error.strerror}. {advice}") from None
+    return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def _faults(folder: Path) -> dict[str, str]:
     try:
-        sizes = json.loads((folder / "index.json").read_text())["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError, KeyError):
-        return False
+        return changes(folder)
+    except (UsageError, OSError) as error:  # whatever is wrong with an entry, it can be made again
+        return {MANIFEST: str(error)}
 
 
-def _build(folder: Path, produce: Callable[[Counter[str]], Iterable[Columns]]) -> None:
-    """The index is written last, so a folder left by a kill is never taken for a whole one."""
+def _fill(folder: Path, write: Callable[[Path], dict[str, Any] | None]) -> None:
+    """The manifest is written last, so a folder left by a kill is never taken for a whole one."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
+    try:
+        seal(folder, write(folder) or {})
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _build(folder: Path, produce: Callable[[Counter[str]], Iterable[Batch]]) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     digest = hashlib.sha256()
     dtypes: dict[str, str] = {}
-    ends: Counter[str] = Counter()
+    files: dict[str, tuple[IO[bytes], IO[bytes]]] = {}  # each column's values and offsets
+
+    def append(name: str, items: Sequence[Any]) -> None:
+        values, lengths = _flatten(name, items)
+        if name not in files:
+            first, second = (stack.enter_context((folder / f"{name}.{part}").open("w+b")) for part in PARTS)
+            files[name], dtypes[name] = (first, second), values.dtype.name
+            second.write(bytes(8))
+        value_file, offset_file = files[name]
+        if values.dtype != dtypes[name]:
+            wide = _common_type(name, values.dtype, np.dtype(dtypes[name]))
+            if wide != dtypes[name]:
+                _widen(value_file, dtypes[name], wide)
+            values, dtypes[name] = values.astype(wide), wide.name
+        offset_file.write((value_file.tell() // values.itemsize + np.cumsum(lengths)).data)
+        value_file.write(values.data)
+
     with ExitStack() as stack:
-        files: dict[str, IO[bytes]] = {}
         for batch in produce(counts):
-            for name, items in batch.items():
-                if not items:
-                    continue
-                values, lengths = _flatten(name, items)
-                if name not in dtypes:
-                    dtypes[name] = values.dtype.name
-                    for part in ("values", "offsets"):
-                        files[f"{name}.{part}"] = stack.enter_context((folder / f"{name}.{part}").open("w+b"))
-                    files[f"{name}.offsets"].write(bytes(8))
-                if values.dtype != dtypes[name]:
-                    wide = _common_type(name, values.dtype, np.dtype(dtypes[name]))
-                    if wide != dtypes[name]:
-                        _widen(files[f"{name}.values"], dtypes[name], wide)
-                    values, dtypes[name] = values.astype(wide), wide.name
-                for part, array in (("values", values), ("offsets", ends[name] + np.cumsum(lengths))):
-                    files[f"{name}.{part}"].write(array.data)
-                    digest.update(array.data if name != BRANCHES or len(values) else b"")
-                ends[name] += len(values)
-        sizes = {name: file.tell() for name, file in files.items()}
-        for file in files.values():
-            file.flush()
-            os.fsync(file.fileno())
-    index = {"dtypes": dtypes, "sizes": sizes, "counts": counts, "digest": digest.hexdigest()[:24]}
-    (folder / "index.json").write_text(json.dumps(index))
+            starts = {name: (values.tell(), offsets.tell()) for name, (values, offsets) in files.items()}
+            for piece in [batch] if isinstance(batch, Mapping) else batch:
+                for name, items in piece.items():
+                    if items:
+                        append(name, items)
+            for name, pair in files.items():
+                batch_starts = starts.get(name, (0, 8))
+                if name != BRANCHES or pair[0].tell() > batch_starts[0]:
+                    for file, start in zip(pair, batch_starts, strict=True):
+                        file.seek(start)
+                        while block := file.read(2**20):
+                            digest.update(block)
+    return {"dtypes": dtypes, "counts": counts, "digest": digest.hexdigest()[:24]}
 
 
 def _flatten(name: str, items: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -203,10 +215,10 @@ def _widen(file: IO[bytes], narrow: str, wide: np.dtype) -> None:
 
 
 def _open(folder: Path) -> Rows:
-    index = json.loads((folder / "index.json").read_text())
+    index = read_manifest(folder) or {}
 
     def mapped(name: str, dtype: str) -> np.ndarray:
-        return np.asarray(np.memmap(folder / name, dtype, "r")) if index["sizes"][name] else np.empty(0, dtype)
+        return np.asarray(np.memmap(folder / name, dtype, "r")) if index["files"][name]["bytes"] else np.empty(0, dtype)
 
     columns = {
         name: Ragged(mapped(f"{name}.values", dtype), mapped(f"{name}.offsets", "int64"))

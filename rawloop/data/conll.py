@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
-from rawloop.data.files import read_lines, suffix_of
+from rawloop.data.files import head_lines, read_lines, suffix_of
 from rawloop.errors import UsageError
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".bio")
@@ -16,8 +16,7 @@ def holds_conll(path: Path, encoding: str | None) -> bool:
     """Such files are often named .txt or .tsv, so there the content decides."""
     if suffix_of(path) in SUFFIXES:
         return True
-    lines = list(islice(read_lines(path, encoding), 200))
-    rows = [cells for cells in map(_cells, lines) if cells]
+    rows = [cells for cells in map(_cells, head_lines(path, encoding)) if cells]
     is_tagged = all(len(cells) == len(rows[0]) > 1 and ENTITY_TAG.fullmatch(cells[-1]) for cells in rows)
     return is_tagged and any(cells[-1] != "O" for cells in rows)
 

@@ -1,35 +1,29 @@
-"""Find files and decode them into lines: folders, globs, gzip, byte-order marks and legacy encodings."""
+"""Find files and decode them into lines: folders, globs, gzip and encodings, within the limits on their size."""
 
 import codecs
 import glob
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO, cast
 
+from rawloop.data.cache import remembered
 from rawloop.errors import UsageError, suggest
+from rawloop.folders import is_run_output
 
-MAX_RECORD_CHARS = 2**26
+MAX_RECORD_CHARS = 2**23  # all of Shakespeare is 5.4 million
+TOO_LONG = f"longer than the limit of {MAX_RECORD_CHARS:,} characters. Split it into several."
+# Real text shrinks 3 to 30 times in gzip, and one repeated character 1,000 times.
+MAX_GZIP_RATIO, FREE_GZIP_BYTES = 200, 2**26
+HEAD_LINES = 200
 USUAL_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
 DATA_SUFFIXES = (*USUAL_SUFFIXES, ".tmx", ".conll", ".conllu", ".iob", ".bio")
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-LEGACY_ENCODINGS = {
-    "gb18030": "Chinese",
-    "cp949": "Korean",
-    "big5": "Traditional Chinese",
-    "cp932": "Japanese",
-    "cp1252": "Western European",
-}
 NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -44,7 +38,10 @@ def suffix_of(path: Path) -> str:
 
 
 def find_files(source: str, flag: str) -> list[Path]:
-    """Return the file, a folder's data files or a glob's matches, in natural order (part-2 before part-10)."""
+    """Return the file, a folder's data files or a glob's matches, in natural order (part-2 before part-10).
+
+    What a run wrote is data only if it is asked for by name.
+    """
     path = Path(source).expanduser()
     if path.is_file():
         return [path]
@@ -55,15 +52,17 @@ def find_files(source: str, flag: str) -> list[Path]:
             if file.is_file()
             and suffix_of(file) in DATA_SUFFIXES
             and not file.name.lower().startswith((".", "~$", "readme", "license"))
+            and not is_run_output(file)
         ]
         # Annotations and memories that lie beside other data files are not more of the same rows.
         files = [file for file in files if suffix_of(file) in USUAL_SUFFIXES] or files
         if not files:
-            raise UsageError(f"--{flag}: the folder {source} has no {', '.join(DATA_SUFFIXES)} file.")
+            raise UsageError(f"--{flag}: the folder {source} has no data file ({', '.join(DATA_SUFFIXES)}).")
     elif path.exists():
         raise UsageError(f"--{flag}: {source} is not a regular file. Data is read more than once, so save it first.")
     else:
         files = [Path(match) for match in glob.glob(str(path), recursive=True) if Path(match).is_file()]
+        files = [file for file in files if file.name == path.name or not is_run_output(file)]
         if not files:
             neighbours = [file.name for file in path.parent.glob("*")]
             raise UsageError(f"--{flag}: no such file: {source}.{suggest(path.name, neighbours)}")
@@ -72,38 +71,62 @@ def find_files(source: str, flag: str) -> list[Path]:
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Yield a file's lines without their ends. Only LF and CRLF end a line, or CR in a file that has no LF."""
-    with _open_text(path, encoding) as file:
+    with open_text(path, encoding) as file:
         number = 0
         while line := file.readline(MAX_RECORD_CHARS + 1):
             number += 1
             if len(line) > MAX_RECORD_CHARS:
-                raise UsageError(f"{path}, line {number}: longer than the limit of {MAX_RECORD_CHARS:,} characters.")
+                raise UsageError(f"{path}, line {number}: {TOO_LONG}")
             if "\0" in line:
                 raise UsageError(f"{path}, line {number}: a NUL character. Is it binary, or is --encoding wrong?")
             # Joining files with `cat` leaves their marks in the middle, and DOS tools end a file with Ctrl-Z.
             yield line.rstrip("\r\n\x1a").lstrip("\ufeff")
 
 
+def head_lines(path: Path, encoding: str | None) -> list[str]:
+    """Return enough of a file's first lines to tell its format."""
+    lines, size = [], 0
+    for line in islice(read_lines(path, encoding), HEAD_LINES):
+        lines.append(line)
+        if (size := size + len(line)) > MAX_RECORD_CHARS:
+            break
+    return lines
+
+
 def read_text(path: Path, encoding: str | None = None, limit: int = MAX_RECORD_CHARS) -> str:
     """Return a whole file's text, with LF line ends."""
-    pieces, size = [], 0
-    with _open_text(path, encoding) as file:
-        while piece := file.read(2**20):
-            pieces.append(piece)
-            size += len(piece)
-            if size > limit:
-                raise UsageError(f"{path}: more than {limit:,} characters to read at once. Use one record a line.")
-    return "".join(pieces).lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    with open_text(path, encoding) as file:
+        text = file.read(limit + 1)
+    if len(text) > limit:
+        raise UsageError(f"{path} is longer than the limit of {limit:,} characters.")
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
+        if file.read(2) != b"\x1f\x8b":
+            return path.open("rb")
+    if fault := remembered(path, "gzip", lambda: _gzip_fault(path)):
+        raise UsageError(f"{path}{fault}")
+    return cast(IO[bytes], gzip.open(path))
+
+
+def _gzip_fault(path: Path) -> str:
+    """One quick pass, because reading gigabytes line by line would take many minutes to reach a limit."""
+    lines = 1
+    with path.open("rb") as packed, gzip.open(packed) as file:
+        try:
+            while block := file.read(2**20):
+                lines += block.count(b"\n")
+                if file.tell() > FREE_GZIP_BYTES + MAX_GZIP_RATIO * packed.tell():
+                    return f", line {lines}: expands past the limit of {MAX_GZIP_RATIO} times. Unpack it if it is data."
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            return f", line {lines}: the gzip file is damaged ({error})."
+    return ""
 
 
 @contextmanager
-def _open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     try:
         with open_bytes(path) as raw:
             head = raw.read(2**16)
@@ -114,55 +137,36 @@ def _open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
             try:
                 yield io.TextIOWrapper(raw, encoding=encoding, newline=newline)
             except UnicodeError:
-                raise _undecodable(path, encoding) from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+                raise UsageError(
+                    f"{path}, line {_first_bad_line(path, encoding)}: not valid {encoding}. Save it as UTF-8, or give "
+                    "--encoding, such as gb18030 (Chinese), cp949 (Korean) or cp1252 (Western European)."
+                ) from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
 def _choose_encoding(path: Path, head: bytes, asked: str | None) -> str:
-    """What a file proves about itself beats --encoding, so that one flag serves a GB18030 file beside a UTF-8 one."""
+    """A file that is plainly Unicode beats --encoding, so that one flag serves a GB18030 file beside a UTF-8 one."""
     try:
         "".encode(asked or "utf-8")
     except LookupError:
-        raise UsageError(f"--encoding: unknown encoding {asked!r}.{suggest(str(asked), LEGACY_ENCODINGS)}") from None
+        raise UsageError(f"--encoding: unknown encoding {asked!r}.") from None
     for magic, kind in NOT_TEXT.items():
         if head.startswith(magic):
             raise UsageError(f"{path} is {kind}, not text. Save or unpack it as CSV or JSON Lines.")
-    for mark, encoding in MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: each ASCII character, the line end included, has a zero byte, always on the same side.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if asked is None and max(even, odd) > max(2 * min(even, odd), len(head) / 200, 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    # Legacy text that is also valid UTF-8 does not last eight characters.
-    if sum(not character.isascii() for character in _try_decode(head, "utf-8") or "") >= 8:
-        return "utf-8"
-    return asked or "utf-8"
+    if (found := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):  # it has a byte-order mark
+        return found
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    if "\ufffd" not in text:  # legacy text that is also valid UTF-8 does not last eight characters
+        return found if asked is None else "utf-8" if sum(not char.isascii() for char in text) >= 8 else asked
+    # json.detect_encoding expects ASCII first. A text may begin with Chinese, but its line ends are ASCII.
+    line_end = re.match(rb"(?s)(?:..)*?(\n\0|\0\n)", head)
+    return asked or (json.detect_encoding(line_end[1]) if line_end else found)
 
 
-def _try_decode(data: bytes, encoding: str) -> str | None:
-    try:
-        return codecs.getincrementaldecoder(encoding)().decode(data)  # `data` may end inside a character
-    except UnicodeError:
-        return None
-
-
-def _undecodable(path: Path, encoding: str) -> UsageError:
-    if encoding.lower().replace("_", "-").startswith(("utf-16", "utf-32")):
-        return UsageError(f"{path} is not valid {encoding}: it is cut short, or --encoding is wrong.")
-    number, line = 0, b""
+def _first_bad_line(path: Path, encoding: str) -> int:
     with open_bytes(path) as raw:
-        for line in iter(lambda: raw.readline(MAX_RECORD_CHARS), b""):
-            number += 1
-            if _try_decode(line + b"\n", encoding) is None:
-                break
-        sample = line + raw.read(2**16)
-    # Several encodings usually decode without error. Only a reader can tell which gives words, so show each.
-    readings = [
-        f"\n  --encoding {name} ({language}) reads it as: {line.decode(name, errors='ignore').strip()[:60]!r}"
-        for name, language in LEGACY_ENCODINGS.items()
-        if _try_decode(sample, name) is not None
-    ]
-    advice = "Save it as UTF-8, or name its encoding with --encoding." + "".join(readings)
-    return UsageError(f"{path}, line {number}: not valid {encoding}. {advice}")
+        file, line = io.TextIOWrapper(raw, encoding=encoding, errors="replace"), 1
+        while (text := file.read(2**20)) and "\ufffd" not in text:
+            line += text.count("\n")
+        return line + text.partition("\ufffd")[0].count("\n")

@@ -9,20 +9,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
-from rawloop.data.cache import UNUSED, Columns, Rows, cached_rows, short_hash
+from rawloop.data.cache import UNUSED, Batch, Columns, Rows, cached_rows, short_hash
 from rawloop.data.columns import Column
-from rawloop.data.files import USUAL_SUFFIXES, find_files, read_lines, suffix_of
+from rawloop.data.files import MAX_RECORD_CHARS, TOO_LONG, USUAL_SUFFIXES, find_files, read_lines, suffix_of
 from rawloop.data.records import Record, Source, read_aligned, read_records, source_key
 from rawloop.errors import UsageError
 
+T = TypeVar("T")
 Convert = Callable[[dict[str, Any], str], Mapping[str, Any] | str]
 BATCH_ROWS = 2048
+PIECE_CHARS = 2**19  # text that is worked on at once; a tokenizer needs a few hundred bytes for each character
 DEFAULT_EVAL_FRACTION, DEFAULT_EVAL_LIMIT = 0.05, 1000
 STRUCTURED_SUFFIXES = set(USUAL_SUFFIXES) - {".txt"}
 HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -35,7 +37,7 @@ def converted_rows(source: Source, columns: Mapping[str, Column], convert: Conve
     """
     key = [source_key(source), {name: asdict(column) for name, column in columns.items()}, _code_of(convert), key]
 
-    def produce(counts: Counter[str]) -> Iterator[Columns]:
+    def produce(counts: Counter[str]) -> Iterator[Batch]:
         unused: set[str] = set()
         records = read_records(source, list(columns.values()), unused)
         yield from _convert_all(records, list(columns), convert, source.path, counts)
@@ -96,7 +98,11 @@ def hold_out(rows: Rows, fraction: float | None) -> tuple[Rows, Rows | None]:
 
 def spread(rows: Rows, count: int) -> dict[str, list[Any]]:
     """Return at most `count` rows, evenly spaced, because corpora are often sorted."""
-    return rows.take(np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int))
+    return rows.take(spread_numbers(rows, count))
+
+
+def spread_numbers(rows: Rows, count: int) -> np.ndarray:
+    return np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)
 
 
 def token_rows(texts: Rows, encode: Callable[..., Columns], tokenizer: Any, **options: Any) -> Rows:
@@ -105,14 +111,17 @@ def token_rows(texts: Rows, encode: Callable[..., Columns], tokenizer: Any, **op
     `encode` adds what it cuts to `counts`. Its source and its output on a sample are part of the cache key, so an
     edited recipe gets fresh tokens.
     """
-    sample = encode(spread(texts, 64), Counter(), tokenizer, **options)
+    sizes = np.sum([column.lengths() for column in texts.columns.values()], axis=0)
+    chosen = spread_numbers(texts, 64)
+    chosen = chosen[np.cumsum(sizes[chosen]) <= PIECE_CHARS]
+    sample = encode(texts.take(chosen), Counter(), tokenizer, **options) if len(chosen) else {}
     key = [texts.digest, tokenizer_key(tokenizer), options, _code_of(encode), dict(sample)]
 
-    def produce(counts: Counter[str]) -> Iterator[Columns]:
+    def produce(counts: Counter[str]) -> Iterator[Batch]:
         with _progress("tokenising", total=len(texts)) as bar:
             for start in range(0, len(texts), BATCH_ROWS):
                 rows = range(start, min(start + BATCH_ROWS, len(texts)))
-                yield encode(texts.take(rows), counts, tokenizer, **options)
+                yield (encode(texts.take(some), counts, tokenizer, **options) for some in in_pieces(rows, sizes.item))
                 bar.update(len(rows))
 
     tokens = cached_rows(key, produce)
@@ -141,19 +150,41 @@ def _progress(description: str, total: int | None = None) -> tqdm:
     return tqdm(desc=description, total=total, unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
 
 
+def in_pieces(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Yield the items in lists of about `PIECE_CHARS`, so that long rows take no more memory than short ones."""
+    piece, size = [], 0
+    for item in items:
+        piece.append(item)
+        if (size := size + size_of(item)) >= PIECE_CHARS:
+            yield piece
+            piece, size = [], 0
+    if piece:
+        yield piece
+
+
 def _convert_all(
     records: Iterable[Record], names: Sequence[str], convert: Convert, origin: str, counts: Counter[str]
-) -> Iterator[Columns]:
+) -> Iterator[Batch]:
     kept = 0
+
+    def converted(batch: Iterable[Record]) -> Iterator[Mapping[str, Any]]:
+        nonlocal kept
+        for where, values in batch:
+            if isinstance(result := convert(dict(zip(names, values, strict=True)), where), str):
+                counts[result] += 1
+            else:
+                kept += 1
+                yield result
+
+    def size_of(row: Mapping[str, Any]) -> int:
+        return sum([len(value) for value in row.values() if isinstance(value, str | list)])
+
     records = iter(records)
     with _progress("reading") as bar:
-        while batch := list(islice(records, BATCH_ROWS)):
-            results = [convert(dict(zip(names, values, strict=True)), where) for where, values in batch]
-            counts.update(result for result in results if isinstance(result, str))
-            if rows := [result for result in results if not isinstance(result, str)]:
-                yield {name: [row[name] for row in rows] for name in rows[0]}
-            kept += len(rows)
-            bar.update(len(batch))
+        for first in records:
+            pieces = in_pieces(converted(chain([first], islice(records, BATCH_ROWS - 1))), size_of)
+            yield ({name: [row[name] for row in rows] for name in rows[0]} for rows in pieces)
+            bar.update(BATCH_ROWS)
     if not kept:
         reason = ", ".join(f"{count:,} {what}" for what, count in counts.items()) or "it has only a header"
         raise UsageError(f"{origin} has no usable row: {reason}.")
@@ -167,6 +198,8 @@ def _all_text(record: dict[str, Any], where: str) -> dict[str, str] | str:
 def as_text(value: Any, name: str, where: str, *, strip: bool = True) -> str:
     """Return a field as text: a number as it prints, a null as nothing. Anything else is an error."""
     if isinstance(value, str):
+        if len(value) > MAX_RECORD_CHARS:
+            raise UsageError(f"{where}: the {name} is {TOO_LONG}")
         if HALF_A_CHARACTER.search(value):
             raise UsageError(f"{where}: the {name} holds half of a Unicode surrogate pair.")
         return value.strip() if strip else value

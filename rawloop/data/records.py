@@ -5,22 +5,21 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 from rawloop.data.columns import Column
 from rawloop.data.conll import holds_conll, read_conll
-from rawloop.data.files import DATA_SUFFIXES, find_files, read_lines, read_text, suffix_of
+from rawloop.data.files import DATA_SUFFIXES, find_files, read_lines, suffix_of
+from rawloop.data.json_files import holds_json, read_json
 from rawloop.data.tables import MAX_NAMED_UNUSED, first_row, has_header, read_table
 from rawloop.data.tmx import read_tmx
 from rawloop.errors import UsageError, import_extra
 
 Record = tuple[str, list[Any]]
 Keys = tuple[Any, ...]  # those that lead to a field
-MAX_NESTING = 100
 MAX_LIST_POSITION = 4  # a dotted name reaches this far into a list: answers.0.text
-MAX_DOCUMENT_CHARS = 2**30
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ def is_filled(value: Any) -> bool:
 
 def is_plain_text(path: Path, encoding: str | None) -> bool:
     """Whether a file holds prose, and neither JSON nor a table with a header."""
-    return suffix_of(path) in (".txt", ".md", "") and not _holds_json(path, encoding) and not has_header(path, encoding)
+    return suffix_of(path) in (".txt", ".md", "") and not holds_json(path, encoding) and not has_header(path, encoding)
 
 
 def source_parts(source: Source) -> Iterator[tuple[Path, Iterator[tuple[str, Any]] | None]]:
@@ -131,8 +130,8 @@ def source_parts(source: Source) -> Iterator[tuple[Path, Iterator[tuple[str, Any
             yield path, _numbered(path, _parquet_rows(path))
         elif suffix_of(path) == ".tmx":
             yield path, read_tmx(path)
-        elif _holds_json(path, source.encoding):
-            yield path, _json_values(path, source.encoding)
+        elif holds_json(path, source.encoding):
+            yield path, read_json(path, source.encoding)
         else:
             yield (
                 path,
@@ -162,65 +161,6 @@ def read_aligned(first: Source, second: Source) -> Iterator[Record]:
 
 def _numbered(origin: Path | str, values: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"{origin}, record {number}", value) for number, value in enumerate(values, 1))
-
-
-def _first_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    return (line for line in read_lines(path, encoding) if line.strip())
-
-
-def _holds_json(path: Path, encoding: str | None) -> bool:
-    if suffix_of(path) in (".json", ".jsonl", ".ndjson"):
-        return True
-    return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[\s*$', next(_first_lines(path, encoding), "")))
-
-
-def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    """People mix up .json and .jsonl, so the content decides: a first line that is a whole record means lines."""
-    if _is_one_record_a_line(path, encoding):
-        for number, line in enumerate(read_lines(path, encoding), 1):
-            if line.strip():
-                yield f"{path}, line {number}", _parse(line, path, number)
-        return
-    text = read_text(path, encoding, MAX_DOCUMENT_CHARS)
-    document = _parse(text, path, 1) if text.strip() else []
-    if isinstance(document, dict):  # either {"data": [records]} or a single record
-        lists = [item for item in document.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-        if len(lists) > 1:
-            raise UsageError(
-                f"{path} holds several lists of records ({', '.join(document)}). Put each in its own file."
-            )
-        document = lists[0] if lists else [document]
-    yield from _numbered(path, document if isinstance(document, list) else [document])
-
-
-def _is_one_record_a_line(path: Path, encoding: str | None) -> bool:
-    try:
-        lines = _first_lines(path, encoding)
-        first = json.loads(next(lines, ""))
-    except (ValueError, RecursionError):  # whatever is wrong, reading the whole document will say where
-        return False
-    one_record = suffix_of(path) != ".json" and isinstance(first, dict)
-    return one_record or next(lines, None) is not None
-
-
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        where = f"{path}, line {first_line + error.lineno - 1}"
-        raise UsageError(f"{where}: not valid JSON ({error.msg}, column {error.colno}).") from None
-    except RecursionError:
-        raise UsageError(f"{path}, line {first_line}: nested deeper than the limit of {MAX_NESTING}.") from None
-    except ValueError as error:
-        raise UsageError(f"{path}, line {first_line}: {error}.") from None
-    if text.count("[") + text.count("{") > MAX_NESTING:
-        level = [value]
-        for _ in range(MAX_NESTING):
-            inner = (item.values() if isinstance(item, dict) else item for item in level)
-            level = [item for item in chain.from_iterable(inner) if isinstance(item, dict | list)]
-        if level:
-            raise UsageError(f"{path}, line {first_line}: nested deeper than the limit of {MAX_NESTING}.")
-    return value
 
 
 def field_paths(record: Any, where: str) -> list[Keys]:

@@ -9,11 +9,10 @@ from itertools import islice
 from pathlib import Path
 
 from rawloop.data.columns import Column, loosely
-from rawloop.data.files import MAX_RECORD_CHARS, read_lines, suffix_of
+from rawloop.data.files import MAX_RECORD_CHARS, head_lines, read_lines, suffix_of
 from rawloop.errors import UsageError
 
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
-HEAD_LINES = 200
 MAX_TITLE_ROWS = 20
 MAX_NAMED_UNUSED = 50
 GENERIC_NAMES = {"id", "index", "text", "label", "sentence", "input", "output"}
@@ -26,7 +25,7 @@ def read_table(
 
     The name or the number of every other column that holds a value is added to `unused`.
     """
-    delimiter = _sniff_delimiter(path, list(islice(read_lines(path, encoding), HEAD_LINES)), columns)
+    delimiter = _sniff_delimiter(path, head_lines(path, encoding), columns)
     quoted = delimiter != "\t" or _tabs_are_quoted(path, encoding)
 
     def rows() -> Iterator[Row]:
@@ -52,7 +51,7 @@ def read_table(
 
 def first_row(path: Path, encoding: str | None, columns: Sequence[Column] = ()) -> list[str]:
     """Return the row that names these columns; failing that, the first row below any title."""
-    lines = list(islice(read_lines(path, encoding), HEAD_LINES))
+    lines = head_lines(path, encoding)
     head = _leading_rows(path, lines, _sniff_delimiter(path, lines, columns))
     named = _named_header(path, head, columns)
     rows = [head[named[0] - 1][1]] if named else [cells for _, cells in head]
@@ -62,7 +61,7 @@ def first_row(path: Path, encoding: str | None, columns: Sequence[Column] = ()) 
 
 def has_header(path: Path, encoding: str | None) -> bool:
     """Whether a file is a table that names its columns. Prose has commas too, but not equally many on each line."""
-    lines = list(islice(read_lines(path, encoding), HEAD_LINES))
+    lines = head_lines(path, encoding)
     delimiter, names = _sniff_delimiter(path, lines, ()), first_row(path, encoding)
     rows = [cells for _, cells in _leading_rows(path, lines, delimiter)]
     below = rows[next((at for at, cells in enumerate(rows) if len(cells) == len(names)), 0) + 1 :]

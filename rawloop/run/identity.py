@@ -17,8 +17,10 @@ from rawloop.checkpoint import refuse_changes
 from rawloop.data.cache import short_hash
 from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, say
-from rawloop.folders import find_checkpoint, read_manifest
+from rawloop.folders import find_checkpoint
+from rawloop.manifest import read_manifest
 from rawloop.run.lock import lock_folder
+from rawloop.run.model_identity import CONTENTS, describe_models, refuse_other_model, with_plain_paths
 from rawloop.run.released import has_same_files, is_released, newest_saved, released_runs, run_file_of
 from rawloop.run.settings import RECIPES
 from rawloop.version import __version__
@@ -47,10 +49,11 @@ def claim_folder(args: Any, script: str, data: Any) -> tuple[Path, dict[str, Any
 
 
 def identify(args: Any, script: str, **data: Any) -> dict[str, Any]:
-    """Return all that may not change when the run resumes. Data is compared by content, so it may move."""
+    """Return all that may not change when the run resumes. Data and models go by content, so they may move."""
     fixed = {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.metadata.get("fixed")}
-    contents = {name: _describe_data(rows) for name, rows in data.items()}
-    return fixed | _plain_fields(args) | contents | {"script": _describe_script(Path(script))}
+    contents: dict[str, Any] = {name: _describe_data(rows) for name, rows in data.items()}
+    contents |= {CONTENTS: describe_models(args), "script": _describe_script(Path(script))}
+    return with_plain_paths(fixed | _plain_fields(args)) | contents
 
 
 def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edited: bool, batch: int = 0) -> Path:
@@ -61,6 +64,7 @@ def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edit
     own = _plain_fields(args) | {"script": settings["script"]}
     defaults = {field.name: field.default for field in dataclasses.fields(args)}
     chosen = {name: value for name, value in settings.items() if name not in own and value != defaults.get(name)}
+    del chosen[CONTENTS]  # a model that has changed under its name must be refused, not quietly begin a new run
     name = re.sub(r"[^\w.-]+", "_", getattr(args, "run_name", None) or "")[:60]
     base = Path("runs") / "-".join(filter(None, [Path(script).stem, name, short_hash([chosen, batch])[:8]]))
 
@@ -95,7 +99,11 @@ def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> Non
     """Raise an error unless these settings and this script continue the checkpoint or the model in `saved`."""
     before = _saved_settings(saved)
     reread = [name for name in DATA if is_released(saved) and before.get(name) != settings.get(name)]
-    refuse_changes(saved, before, {name: value for name, value in settings.items() if name not in ("script", *reread)})
+    models = sorted(before.get(CONTENTS, {}).keys() & settings[CONTENTS].keys())
+    for flag in models:
+        refuse_other_model(saved, flag, before[CONTENTS][flag], settings[CONTENTS][flag])
+    compared = ("script", CONTENTS, *reread, *models, *(["revision"] if "model_name_or_path" in models else []))
+    refuse_changes(saved, before, {name: value for name, value in settings.items() if name not in compared})
     if reread and not (args.resume_edited or has_same_files(saved, args)):
         raise UsageError(
             f"{saved} was trained on other data:\n"
@@ -169,7 +177,9 @@ def _plain_fields(args: Any) -> dict[str, Any]:
 
 def _saved_settings(saved: Path) -> dict[str, Any]:
     settings = (read_manifest(saved) or {}).get("settings") or {}
-    return _comparable(run_file_of(saved)) | settings if is_released(saved) else settings  # 0.1 kept plain fields there
+    if is_released(saved):  # 0.1 kept plain fields there
+        settings = _comparable(run_file_of(saved)) | settings
+    return with_plain_paths(settings)
 
 
 def _is_same_data(saved: Path, args: Any, settings: Mapping[str, Any]) -> bool:

@@ -6,10 +6,8 @@ import time
 from pathlib import Path
 
 from rawloop.errors import UsageError, say
-from rawloop.folders import list_checkpoints, read_manifest
+from rawloop.folders import LOCK, MARK, MARK_TEXT, OUTPUTS, is_run_folder, list_checkpoints, write_atomically
 
-LOCK, RUN_FILE, RESULTS, EXPORT = ".lock", "run.yaml", "results.json", "model"
-OUTPUTS = (RUN_FILE, RESULTS, EXPORT, "metrics.jsonl", "predictions.jsonl", "samples.jsonl")
 _held: dict[Path, int] = {}  # this process's open lock files
 
 
@@ -18,12 +16,18 @@ def lock_folder(folder: Path) -> None:
     unlock_folder(folder)  # in a notebook, an earlier run of this process may have failed while holding it
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        taken = [*(folder / name for name in OUTPUTS if (folder / name).exists()), *list_checkpoints(folder).values()]
-        if taken and not (folder / LOCK).exists() and not any(map(read_manifest, taken)):
+        taken = [*filter(os.path.lexists, map(folder.joinpath, [*OUTPUTS, MARK])), *list_checkpoints(folder).values()]
+        if taken and not is_run_folder(folder):
             raise UsageError(f"--output_dir holds {taken[0]}, which rawloop did not write. Use another folder.")
         descriptor = _held[folder.resolve()] = os.open(folder / LOCK, os.O_WRONLY | os.O_CREAT, 0o666)
     except OSError as error:
         raise UsageError(f"--output_dir: cannot write to {folder}: {error.strerror}.") from None
+    _wait_for(descriptor, folder)
+    if not (folder / MARK).exists():
+        write_atomically(folder / MARK, MARK_TEXT)
+
+
+def _wait_for(descriptor: int, folder: Path) -> None:
     for _ in range(30):  # a run that was just killed may take a moment to let go
         try:
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,8 @@ from rawloop.folders import write_atomically
 from rawloop.run.flags import RunFlags
 from rawloop.run.plan import Plan
 
+SKIPS = "skips in a row"
+
 
 class Log:
     """Sums the loss on the device between lines. A checkpoint holds those sums, so a resumed run logs the same."""
@@ -27,6 +30,7 @@ class Log:
         self.path = plan.output_dir / "metrics.jsonl"
         self.total, self.batch_size = plan.total, plan.batch_size
         self.sums: dict[str, Any] = {"loss": 0.0, "targets": 0, "rows": 0, "micro_batches": 0}
+        self.skips = 0  # the last steps in a row that were skipped; kept here, it outlasts a restart
         self.clock, self.clock_step = time.perf_counter(), plan.start
         self.evaluated: set[int] = set()
         self.sampled: set[int] = set()
@@ -60,7 +64,7 @@ class Log:
 
     def training(self, step: int, **values: Tensor | float) -> None:
         """Write the mean loss since the last such line, the throughput and `values`. Every rank must call it."""
-        sums, now = self.state_dict(), time.perf_counter()
+        sums, now = self._totals(), time.perf_counter()
         steps, seconds = step - self.clock_step, now - self.clock
         self.sums, self.clock, self.clock_step = dict.fromkeys(sums, 0), now, step
         counts = {name: round(sums.pop(name)) for name in ("rows", "micro_batches")}
@@ -103,11 +107,12 @@ class Log:
             self.wandb.log({"step": step, "samples": table})
 
     def state_dict(self) -> dict[str, float]:
-        """Return the sums over all ranks. Every rank must call it."""
-        return dict(zip(self.sums, sum_over_ranks(*self.sums.values()), strict=True))
+        """Return the sums over all ranks, and `skips`. Every rank must call it."""
+        return self._totals() | {SKIPS: self.skips}
 
     def load_state_dict(self, sums: dict[str, float]) -> None:
         self.restart_clock()
+        self.skips = int(sums.pop(SKIPS, 0))
         self.sums = sums if is_rank_zero() else dict.fromkeys(sums, 0)
 
     def close(self) -> None:
@@ -116,6 +121,9 @@ class Log:
                 output.close()
         if self.wandb is not None:
             self.wandb.finish()
+
+    def _totals(self) -> dict[str, float]:
+        return dict(zip(self.sums, sum_over_ranks(*self.sums.values()), strict=True))
 
     def _write(self, step: int, values: Mapping[str, float]) -> None:
         if not is_rank_zero():
@@ -134,9 +142,9 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
 
 
 def json_line(row: Mapping[str, Any]) -> str:
-    """Text stays readable, except for three characters that some readers take for line ends."""
-    escapes = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
-    return json.dumps(row, ensure_ascii=False).translate(escapes) + "\n"
+    """Text stays readable, except for what a terminal would obey, or some readers would take for a line end."""
+    text = json.dumps(row, ensure_ascii=False)
+    return re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
 
 
 def _append(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -156,7 +164,7 @@ def _rewind(path: Path, start: int) -> list[dict[str, Any]]:
         with suppress(ValueError, KeyError, TypeError):
             if (line := json.loads(text))["step"] <= start:
                 kept.append(line)
-    write_atomically(path, "".join(map(json_line, kept)))
+    write_atomically(path, map(json_line, kept))
     return kept
 
 
@@ -165,7 +173,7 @@ def _start_wandb(args: RunFlags, plan: Plan) -> Any:
 
     # The id lives in the folder, so a resumed run continues its curves and a deleted folder starts new ones.
     id_file = plan.output_dir / ".wandb-id"
-    if plan.start == 0 or not id_file.exists():
+    if plan.start == 0 or not (id_file.exists() and re.fullmatch(b"[0-9a-f]{12}", id_file.read_bytes())):
         write_atomically(id_file, short_hash([str(plan.output_dir), time.time_ns()])[:12])
     try:
         run = wandb.init(

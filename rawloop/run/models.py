@@ -12,6 +12,7 @@ from torch import nn
 from rawloop.distributed import repeated_blocks
 from rawloop.errors import UsageError, import_extra, is_rank_zero, say
 from rawloop.run.flags import DataFlags, ModelFlags, OptimizerFlags, RecipeFlags
+from rawloop.run.model_identity import warn_if_damaged
 from rawloop.run.weights import adapt_to_config, config_to_load, shares_a_class
 
 # Otherwise each switch between training and evaluation may fetch code from the hub, and on XLA fails.
@@ -41,6 +42,8 @@ def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
         raise UsageError(f"--{flag}: {name} is not a folder with a config.json.{hint}")
     if auto_class.__name__.startswith("AutoModel"):
         options |= WITHOUT_HUB_KERNELS
+        if name and is_rank_zero():
+            warn_if_damaged(path)
     load = _load_tokenizer if auto_class is transformers.AutoTokenizer else auto_class.from_pretrained
     return load_or_blame(partial(load, **options), name, flag)
 

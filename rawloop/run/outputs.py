@@ -1,5 +1,6 @@
 """How a run ends: its export, its predictions and results, and its exit status."""
 
+import errno
 import gc
 import io
 import json
@@ -9,17 +10,18 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
-from rawloop.checkpoint import load_checkpoint, write_folder
+from rawloop.checkpoint import read_folder, write_folder
 from rawloop.distributed import on_rank_zero
-from rawloop.errors import UsageError, say
-from rawloop.folders import best_checkpoint, write_atomically
-from rawloop.run.lock import EXPORT, RESULTS, unlock_folder
+from rawloop.errors import UsageError, printable, say
+from rawloop.folders import EXPORT, RESULTS, best_checkpoint, write_atomically
+from rawloop.run.lock import unlock_folder
 from rawloop.run.log import format_metrics, json_line
 from rawloop.run.plan import Plan
 from rawloop.run.stored_names import as_stored
@@ -34,16 +36,17 @@ def restore_best(plan: Plan, model: nn.Module, *, beside: Mapping[str, nn.Module
     if best is None or best.name == f"checkpoint-{plan.total}":
         return False
     say(f"Taking the best weights, from {best}")
-    load_checkpoint(best, model, beside=beside)
+    read_folder(best, model, beside=beside)
     return True
 
 
 def export_model(
-    plan: Plan, model: nn.Module, tokenizer: Any = None, *, beside: Mapping[str, nn.Module] | None = None
+    plan: Plan | Path, model: nn.Module, tokenizer: Any = None, *, beside: Mapping[str, nn.Module] | None = None
 ) -> None:
-    """Write the weights, without optimizer state, to `output_dir/model`. Every rank must call it."""
-    manifest = {"step": plan.total, "settings": plan.settings}
-    write_folder(plan.output_dir / EXPORT, manifest, model, beside=beside, tokenizer=tokenizer, convert=as_stored)
+    """Write the weights, without optimizer state, to `model/` in a run's folder. Every rank must call it."""
+    folder = plan.output_dir if isinstance(plan, Plan) else plan
+    manifest = {"step": plan.total, "settings": plan.settings} if isinstance(plan, Plan) else {}
+    write_folder(folder / EXPORT, manifest, model, beside=beside, tokenizer=tokenizer, convert=as_stored)
 
 
 def finish_run(plan: Plan, metrics: Mapping[str, float], predictions: Sequence[Mapping[str, Any]]) -> None:
@@ -51,7 +54,7 @@ def finish_run(plan: Plan, metrics: Mapping[str, float], predictions: Sequence[M
 
     def write() -> None:
         if predictions:
-            write_atomically(plan.output_dir / "predictions.jsonl", "".join(map(json_line, predictions)))
+            write_atomically(plan.output_dir / "predictions.jsonl", map(json_line, predictions))
         write_atomically(plan.output_dir / RESULTS, json.dumps({"step": plan.total, **metrics}) + "\n")
 
     on_rank_zero(write)
@@ -77,15 +80,15 @@ def clean_exit() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            # Usually every rank meets the same mistake, and the launcher ends this one once the first has spoken.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            time.sleep(SECONDS_TO_LET_RANK_ZERO_SPEAK)
-        print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
+        raise _report(str(error)) from None
     except BrokenPipeError:  # as after `--help | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+        _drop_output()
         raise SystemExit(128 + signal.SIGPIPE) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        _drop_output()
+        raise _report(f"Could not write {error.filename or 'the output'}: {error.strerror}.") from None
     except KeyboardInterrupt:
         say("Interrupted. The last checkpoint stands.")
         raise SystemExit(130) from None
@@ -94,6 +97,27 @@ def clean_exit() -> Iterator[None]:
         _leave_group()
         raise
     _leave_group()
+
+
+def _report(mistake: str) -> SystemExit:
+    """Print the message, and leave it for torchrun, which then ends its own long report with it."""
+    message, when = printable(f"error: {mistake}"), int(time.time())
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # Usually every rank meets the same mistake, and the launcher ends this one once the first has spoken.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(SECONDS_TO_LET_RANK_ZERO_SPEAK)
+    print(message, file=sys.stderr)
+    if file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        # This is what torch.distributed.elastic.multiprocessing.errors writes, less the traceback. The earliest failure
+        # is shown last, and the ranks that this one brings down may fail within the same second.
+        record = {"message": {"message": f"(none)\n\n{message}\n", "extraInfo": {"timestamp": str(when - 1)}}}
+        with suppress(UsageError):
+            write_atomically(Path(file), json.dumps(record))
+    return SystemExit(2)
+
+
+def _drop_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
 
 
 def _leave_group() -> None:

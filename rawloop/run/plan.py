@@ -14,11 +14,22 @@ import yaml
 from rawloop.data.cache import short_hash
 from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, say, suggest
-from rawloop.folders import find_checkpoint, list_checkpoints, read_manifest, write_atomically
+from rawloop.folders import (
+    ADAPTER,
+    EXPORT,
+    LOCK,
+    MARK,
+    RESULTS,
+    RUN_FILE,
+    find_checkpoint,
+    list_checkpoints,
+    write_atomically,
+)
+from rawloop.manifest import changes, damage, read_manifest
 from rawloop.run.flags import RunFlags
 from rawloop.run.identity import choose_folder, identify, refuse_other_run, summarise_data
-from rawloop.run.lock import EXPORT, LOCK, RESULTS, RUN_FILE, lock_folder, unlock_folder
-from rawloop.run.released import BEGUN_BY, is_released, run_file_of
+from rawloop.run.lock import lock_folder, unlock_folder
+from rawloop.run.released import BEGUN_BY, is_released, newest_saved, run_file_of
 
 DEFAULT_EPOCHS = 3
 
@@ -84,7 +95,8 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
 
     lock_folder(folder)
     checkpoint = _choose_checkpoint(args, folder)
-    previous = checkpoint or (folder / EXPORT if read_manifest(folder / EXPORT) else None)
+    exports = [folder / name for name in (EXPORT, ADAPTER) if (folder / name).exists()]
+    previous = checkpoint or next(filter(read_manifest, exports), None)
     manifest = (read_manifest(previous) if previous else None) or {"step": 0, "settings": {}}
     saved = manifest["settings"]
     batch_size = _batch_size(args, saved.get("global_batch_size"), world)
@@ -106,8 +118,8 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
             f"{previous} belongs to a run of {earlier_total} steps, and --max_steps or --num_train_epochs now asks "
             f"for {total}. Use --stop_after_step to stop early, or another --output_dir for a shorter run."
         )
-    if _finished_at(folder) == total:
-        say(f"This run is finished: {total} steps, and the model is in {folder / EXPORT}")
+    if _finished_at(folder) == total and _are_whole(exports, checkpoint):
+        say(f"This run is finished: {total} steps, and the model is in {exports[0]}")
         unlock_folder(folder)
         return None
     if total > earlier_total and checkpoint is None:
@@ -135,14 +147,14 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
 
 def _plan_evaluation(args: RunFlags, folder: Path, settings: dict[str, Any], valid: Any) -> Plan:
     """Evaluate a training run's weights if `folder` holds one, writing beside its results and never over them."""
-    weights = None
+    weights, is_trained = None, newest_saved(folder) or list_checkpoints(folder)
     if args.resume_from_checkpoint.lower() not in ("latest", "true", "false"):
         weights = _named_checkpoint(args, folder)
-    elif read_manifest(folder / EXPORT) or list_checkpoints(folder):
-        weights = find_checkpoint(folder / EXPORT) or find_checkpoint(folder)
+    elif is_trained:
+        weights = find_checkpoint(folder / ADAPTER) or find_checkpoint(folder / EXPORT) or find_checkpoint(folder)
     if weights is None and getattr(args, "model_name_or_path", "") is None:
         raise UsageError("--do_train false needs weights: give --model_name_or_path, or a trained run's --output_dir.")
-    if read_manifest(folder / EXPORT) or list_checkpoints(folder):
+    if is_trained:
         folder /= f"eval-{short_hash([dataclasses.asdict(args), settings, weights])[:8]}"
     lock_folder(folder)
     _write_run_file(args, folder)
@@ -168,7 +180,7 @@ def _named_checkpoint(args: RunFlags, folder: Path) -> Path:
 def _choose_checkpoint(args: RunFlags, folder: Path) -> Path | None:
     choice = args.resume_from_checkpoint.lower()
     if choice == "false":
-        if any(path.name != LOCK for path in folder.iterdir()):
+        if any(path.name not in (LOCK, MARK) for path in folder.iterdir()):
             raise UsageError(f"--resume_from_checkpoint false needs an empty --output_dir, and {folder} is not.")
         return None
     own = find_checkpoint(folder)
@@ -202,11 +214,25 @@ def _batch_size(args: RunFlags, saved: int | None, world: int) -> int:
 
 def _finished_at(folder: Path) -> int | None:
     try:
-        step = json.loads((folder / RESULTS).read_text(encoding="utf-8"))["step"]
-    except (OSError, ValueError, KeyError):
+        return json.loads((folder / RESULTS).read_bytes())["step"]
+    except (OSError, ValueError, KeyError, TypeError):
         return None
-    # Sizes are not compared: editing an export's config does not make the run unfinished.
-    return step if read_manifest(folder / EXPORT) else None
+
+
+def _are_whole(exports: list[Path], checkpoint: Path | None) -> bool:
+    """Say what has changed in a finished run's exports. An edit of their settings is the user's, and is no damage."""
+    for export in exports:
+        if fault := damage(export):
+            if checkpoint is None:
+                raise UsageError(
+                    f"{export} is damaged ({fault}), and there is no checkpoint to build it from. Move it away "
+                    "to train again."
+                )
+            say(f"{export} is damaged ({fault}), so it is built again from the checkpoints.")
+            return False
+        for name in changes(export):
+            say(f"{export / name} has changed. If you did not edit it, delete {export} and run this again.")
+    return bool(exports)
 
 
 def _write_run_file(args: RunFlags, folder: Path) -> None:

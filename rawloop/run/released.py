@@ -11,9 +11,10 @@ from typing import Any
 import yaml
 
 from rawloop.errors import UsageError
-from rawloop.folders import MANIFEST, list_checkpoints, read_manifest
+from rawloop.folders import ADAPTER, EXPORT, RUN_FILE, list_checkpoints
+from rawloop.manifest import MANIFEST, read_manifest
 from rawloop.run.flags import ModelFlags, PrecisionFlags, RunFlags
-from rawloop.run.lock import EXPORT, RUN_FILE
+from rawloop.run.model_identity import with_plain_paths
 
 BEGUN_BY = "begun_by"  # a setting that such a run carries on into its later checkpoints
 NOT_ABOUT_DATA = {field.name for kind in (RunFlags, ModelFlags, PrecisionFlags) for field in dataclasses.fields(kind)}
@@ -22,7 +23,7 @@ NOT_ABOUT_DATA -= {"model_name_or_path", "revision"}  # they name the tokenizer
 
 
 def newest_saved(folder: Path) -> Path | None:
-    return next(filter(read_manifest, [*list_checkpoints(folder).values(), folder / EXPORT]), None)
+    return next(filter(read_manifest, [*list_checkpoints(folder).values(), folder / EXPORT, folder / ADAPTER]), None)
 
 
 def is_released(saved: Path) -> bool:
@@ -45,7 +46,7 @@ def released_runs(args: Any) -> Iterator[Path]:
     for folder in [Path(args.output_dir).expanduser()] if args.output_dir else sorted(Path("runs").glob("*")):
         with suppress(UsageError):  # another run's damage is not this run's concern
             saved = newest_saved(folder)
-            settings = (read_manifest(saved) or {}).get("settings") or {} if saved else {}
+            settings = with_plain_paths((read_manifest(saved) or {}).get("settings") or {} if saved else {})
             if saved and settings and (is_released(saved) or BEGUN_BY in settings):
                 is_alike = all(settings.get(name, now[name]) == now[name] for name in fixed)
                 if is_alike and (args.output_dir or _names_the_same_data(saved, args)):
@@ -60,12 +61,12 @@ def has_same_files(saved: Path, args: Any) -> bool:
 
 
 def _names_the_same_data(saved: Path, args: Any) -> bool:
-    before, now = run_file_of(saved), _as_json(args)
+    before, now = with_plain_paths(run_file_of(saved)), _as_json(args)
     return bool(before) and all(now.get(name) == value for name, value in before.items() if name not in NOT_ABOUT_DATA)
 
 
 def _as_json(args: Any) -> dict[str, Any]:
-    return json.loads(json.dumps(dataclasses.asdict(args), default=str))
+    return with_plain_paths(json.loads(json.dumps(dataclasses.asdict(args), default=str)))
 
 
 def _paths_in(settings: dict[str, Any]) -> Iterator[Path]:

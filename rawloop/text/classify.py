@@ -18,6 +18,7 @@ from rawloop.samples import reviews
 from rawloop.text.control import control_strings
 from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, name_classes
 from rawloop.text.labels import check_class_weights, choose_names, class_number, f1_scores, own_names
+from rawloop.text.long_texts import within_reach
 from rawloop.text.scratch_text import config_and_tokenizer
 
 TEXT_NAMES = ("text", "sentence", "document", "content", "review", "title", "sentence1", "premise")
@@ -120,7 +121,8 @@ def _read(source: Source, args: ClassifyFlags, classes: Classes, names: list[str
 def _encode(
     batch: Columns, counts: Counter[str], tokenizer: Any, *, names: list[str], max_length: int, **reading: Any
 ) -> Columns:
-    texts = [list(batch[name]) for name in ("text", "text_pair") if name in batch]
+    columns = [batch[name] for name in ("text", "text_pair") if name in batch]
+    texts = [within_reach(column, max_length, tokenizer.truncation_side) for column in columns]
     options = {"return_attention_mask": False, "verbose": False}
     encoded, control = dict(tokenizer(*texts, **options)), control_strings(tokenizer)
     for row, sides in enumerate(zip(*texts, strict=True)):

@@ -13,7 +13,7 @@ import numpy as np
 
 from rawloop.data.cache import BRANCHES, Ragged, Rows, short_hash
 from rawloop.data.files import read_text
-from rawloop.data.prepare import drop_rows, hold_out, spread, token_rows
+from rawloop.data.prepare import drop_rows, hold_out, spread, spread_numbers, token_rows
 from rawloop.errors import UsageError, say
 from rawloop.loss import IGNORE
 from rawloop.run.flags import RecipeFlags, data_sources, refuse_unused
@@ -167,8 +167,8 @@ def preview(data: Rows, tokenizer: Any) -> None:
 
 
 def _texts(examples: Rows) -> Iterator[str]:
-    for example in spread(examples, 100_000)["example"]:
-        parts = json.loads(example)
+    for row in spread_numbers(examples, 100_000):
+        parts = json.loads(examples["example"][row])
         for part in parts["messages"] if isinstance(parts, dict) else parts:
             yield str(part["content"] if isinstance(part, dict) else part[0])
 

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from rawloop.data.cache import BRANCHES, Columns
+from rawloop.data.prepare import PIECE_CHARS
 from rawloop.loss import IGNORE
 from rawloop.text.chat import encode_chat
 from rawloop.text.control import AS_TEXT, AS_TOKENS, ControlStrings, control_strings
+from rawloop.text.long_texts import plain_tokens, within_reach
 from rawloop.text.template import ChatTemplate
 
 
@@ -52,7 +54,7 @@ def encode_rows(
             truncate = "start"
         if truncate != "end" and is_pair:
             rows = [_shorten_prompt(row, max_length, keep_end=truncate == "start") for row in rows]
-        flat = [[(token, trained) for tokens, trained in row for token in tokens] for row in rows]
+        flat = [[(token, trained) for tokens, trained in row for token in tokens[:max_length]] for row in rows]
         examples = [_masked([token for token, _ in row], [trained for _, trained in row]) for row in flat]
     lengths = lengths or [len(tokens) for tokens, _ in examples]
     counts[f"cut to {max_length} tokens"] += sum(length > max_length for length in lengths)
@@ -70,6 +72,9 @@ def encode_chats(
             counts[AS_TEXT if as_text else AS_TOKENS] += 1
         example = protected if as_text else example
         messages, tools = (example["messages"], example["tools"]) if isinstance(example, dict) else (example, None)
+        for message in messages:
+            if isinstance(message.get("content"), str):
+                (message["content"],) = within_reach([message["content"]], max_length)
         chat = encode_chat(messages, chat_template, tools)
         counts.update(sorted(chat.notes))
         # `max_length` limits what a token sees. Branches come on top of that, up to as many tokens again.
@@ -96,23 +101,20 @@ def _segments(
     is_pair: bool = False,
 ) -> list[list[tuple[list[int], bool]]]:
     """Tokenise each segment alone, as a prompt is when generating, so that no token straddles a boundary."""
-    tokenizer, options = (
-        control.tokenizer,
-        {"add_special_tokens": False, "return_attention_mask": False, "verbose": False},
-    )
+    tokenizer = control.tokenizer
     closing = tokenizer.eos_token if eos and not as_text else None
     for segment in (segment for example in examples for segment in example):
         if closing and segment[2] and segment[0].rstrip().endswith(closing):
             segment[0] = segment[0].rstrip()
-    pieces = iter(tokenizer([text for example in examples for text, _, _ in example], **options)["input_ids"])
+    pieces = iter(plain_tokens(tokenizer, [text for example in examples for text, _, _ in example]))
     rows = []
     for example in examples:
         texts, tokens = [text for text, _, _ in example], [next(pieces) for _ in example]
         reader = control.choose(texts, counts, as_text=as_text, format=formats)
-        if is_pair and control.adds_a_space:
+        if is_pair and control.adds_a_space and sum(map(len, texts)) <= PIECE_CHARS:
             tokens = [*control.join(reader, *texts)]
         elif reader is not tokenizer:
-            tokens = reader(texts, **options)["input_ids"]
+            tokens = plain_tokens(reader, texts)
         # Text that was formatted beforehand may have its own EOS.
         rows.append(
             [

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from rawloop.data.cache import BRANCHES, Columns, Rows, cached_rows
 from rawloop.data.columns import Column
 from rawloop.data.fields import Fields, fields_of
-from rawloop.data.files import find_files, read_lines, suffix_of
+from rawloop.data.files import MAX_RECORD_CHARS, find_files, read_lines, suffix_of
 from rawloop.data.prepare import as_list, as_number, as_text, converted_rows
 from rawloop.data.records import Source, is_filled, is_plain_text, source_key
 from rawloop.data.templates import fill, parse_filter, template_fields
@@ -73,7 +73,7 @@ class LayoutFlags(Flags):
 
 def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()) -> tuple[str, Rows]:
     """Return a source's layout, and its rows with the column `example` and a column for each field in `numbers`."""
-    if _is_prose(source, args):
+    if is_prose := _is_prose(source, args):
         fields, layout = Fields([], set(), set(), set(), set()), "blocks"
     else:
         fields = fields_of(source)
@@ -83,7 +83,7 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
         raise UsageError(f"Texts are joined into blocks, which have no {numbers[0]}. Keep them apart: --layout text.")
     if taken := set(numbers) & {"example", "input_ids", "labels", "targets", BRANCHES}:
         raise UsageError(f"The field {min(taken)} cannot be kept, because rawloop makes a column of that name.")
-    if _is_plain_text(source, args, layout, known):
+    if is_prose:
         return "blocks", cached_rows(["plain text", source_key(source)], partial(_plain_pieces, source))
 
     convert: Callable[[dict[str, Any], str], Any]
@@ -141,16 +141,17 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
 
 
 def _is_prose(source: Source, args: LayoutFlags) -> bool:
-    if (
-        args.layout not in ("auto", "blocks")
-        or args.text_format
-        or args.prompt_format
-        or args.turn_markers
-        or args.row_filter
-    ):
+    """Whether the source is files of running text: neither JSON, nor a table that has a column of texts."""
+    wants_fields = args.text_format or args.prompt_format or args.turn_markers or args.row_filter
+    if args.layout not in ("auto", "blocks") or wants_fields or source.records is not None or source.is_dataset:
         return False
-    is_files = source.records is None and not source.is_dataset and source.header is None
-    return is_files and all(is_plain_text(path, source.encoding) for path in find_files(source.path, source.flag))
+    files = find_files(source.path, source.flag)
+    if not all(suffix_of(path) in (".txt", ".md", "") for path in files):
+        return False
+    if source.header is None and all(is_plain_text(path, source.encoding) for path in files):
+        return True
+    fields = fields_of(source)
+    return _recognise(args, fields) == "blocks" and not fields.anywhere & set(TEXT_NAMES)
 
 
 def _recognise(args: LayoutFlags, fields: Fields) -> str:
@@ -170,12 +171,6 @@ def _recognise(args: LayoutFlags, fields: Fields) -> str:
         if any(by_fields.values()):
             return next(layout for layout, fits in by_fields.items() if fits)
     return "blocks"
-
-
-def _is_plain_text(source: Source, args: LayoutFlags, layout: str, known: set[str]) -> bool:
-    if layout != "blocks" or source.is_dataset or args.text_format or args.row_filter or known & set(TEXT_NAMES):
-        return False
-    return all(suffix_of(path) in (".txt", ".md", "") for path in find_files(source.path, source.flag))
 
 
 def _formats(args: LayoutFlags, layout: str, fields: Fields, found: str) -> tuple[str, ...]:
@@ -283,6 +278,10 @@ def _plain_pieces(source: Source, counts: Counter[str]) -> Iterator[Columns]:
             if size >= PIECE_CHARS and line[-1:].strip():
                 yield piece(lines, last=False)
                 lines, size = [], 0
+            elif size + len(lines) >= MAX_RECORD_CHARS // 4:  # every line ends in white space, which stays together
+                words = (text := "".join(lines)).rstrip() or text
+                yield piece([words], last=False)
+                lines, size = [text[len(words) :]], 0
         if not seen_text:
             raise UsageError(f"{path} is empty.")
         yield piece(lines, last=True)

@@ -10,8 +10,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
 
 from rawloop.data.cache import Columns, Rows, cached_rows
-from rawloop.data.prepare import spread
+from rawloop.data.prepare import in_pieces, spread
 from rawloop.run.models import scratch_heads
+from rawloop.text.long_texts import within_reach
 
 TOKENIZER_SAMPLE_ROWS = 100_000
 
@@ -22,15 +23,15 @@ def train_tokenizer(texts: Rows, vocab_size: int) -> Any:
     def learn(counts: Counter[str]) -> Iterator[Columns]:
         # mBART tokenizes with a unigram model, whose trainer gives another result each time. BPE's does not, so it
         # picks the pieces, and their frequencies become the unigram scores.
-        sample = [*chain.from_iterable(spread(texts, TOKENIZER_SAMPLE_ROWS).values())]
+        sample = within_reach(chain.from_iterable(spread(texts, TOKENIZER_SAMPLE_ROWS).values()), 0)
         bpe = Tokenizer(models.BPE())
         bpe.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()])
         bpe.train_from_iterator(
             sample, trainers.BpeTrainer(vocab_size=vocab_size, min_frequency=2, show_progress=False)
         )
         uses: Counter[int] = Counter()
-        for start in range(0, len(sample), 2048):
-            uses.update(chain.from_iterable(row.ids for row in bpe.encode_batch_fast(sample[start : start + 2048])))
+        for piece in in_pieces(sample, len):
+            uses.update(chain.from_iterable(row.ids for row in bpe.encode_batch_fast(piece)))
         pieces = {piece: uses[index] for piece, index in sorted(bpe.get_vocab().items(), key=lambda item: item[1])}
         pieces = {piece: count for piece, count in pieces.items() if count or len(piece) == 1}
         yield {"piece": list(pieces), "uses": [[count + 1] for count in pieces.values()]}

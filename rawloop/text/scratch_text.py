@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, BertConfig, LlamaConfig, Pre
 from rawloop.errors import UsageError, say
 from rawloop.run.flags import RecipeFlags
 from rawloop.run.models import from_pretrained, scratch_heads
+from rawloop.text.long_texts import split_long
 
 PAD, BOS, EOS = "<pad>", "<s>", "</s>"
 
@@ -55,7 +56,8 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, *, decoder: bool) -> 
         "special_tokens": [PAD, BOS, EOS],
         "initial_alphabet": pre_tokenizers.ByteLevel.alphabet(),
     }
-    bpe.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=vocab_size, show_progress=False, **options))
+    pieces = (piece for text in texts for piece in split_long(text))
+    bpe.train_from_iterator(pieces, trainers.BpeTrainer(vocab_size=vocab_size, show_progress=False, **options))
     single = f"{BOS} $A" if decoder else f"{BOS} $A {EOS}"
     bpe.post_processor = processors.TemplateProcessing(
         single=single, pair=f"{single} $B:1 {EOS}:1", special_tokens=[(BOS, 1), (EOS, 2)]

@@ -29,6 +29,7 @@ from rawloop.text.labels import (
     f1_scores,
     own_names,
 )
+from rawloop.text.long_texts import within_reach
 from rawloop.text.scratch_text import config_and_tokenizer
 from rawloop.text.spans import Range, merge, parse_spans, span_f1
 
@@ -205,9 +206,10 @@ def _encode(
     as_text: bool,
 ) -> Columns:
     options = {"return_offsets_mapping": True, "return_special_tokens_mask": True, "verbose": False}
-    encoded, control = tokenizer(list(batch["text"]), **options), control_strings(tokenizer)
+    texts = within_reach(batch["text"], max_length)
+    encoded, control = tokenizer(texts, **options), control_strings(tokenizer)
     columns: dict[str, list[Any]] = {"input_ids": [], "labels": [], "ranges": []}
-    for row, text in enumerate(batch["text"]):
+    for row, text in enumerate(texts):
         reader = control.choose([text], counts, as_text=as_text)
         one = (
             {name: values[row] for name, values in encoded.items()} if reader is tokenizer else reader(text, **options)

@@ -18,6 +18,7 @@ from rawloop.packing import Packed, pack_aligned, to_device
 from rawloop.run.weights import grow_embeddings
 from rawloop.text.control import control_strings
 from rawloop.text.decoder import padded_prompts
+from rawloop.text.long_texts import within_reach
 
 LANGUAGE_NAMES = {
     "zh": ("chinese", "中文", "汉语", "cn", "cmn", "zho"),
@@ -63,7 +64,10 @@ def encode_pairs(
     pairs: Columns, counts: Counter[str], tokenizer: Any, *, prefix: str, max_length: int, as_text: bool = True
 ) -> Columns:
     """For `token_rows`: return `input_ids` and `labels`, given `source` and `target`."""
-    sources, targets = [prefix + source for source in pairs["source"]], list(pairs["target"])
+    sources, targets = (
+        within_reach(pairs[side], max_length, tokenizer.truncation_side) for side in ("source", "target")
+    )
+    sources = [prefix + source for source in sources]
     options = {"return_attention_mask": False, "verbose": False}
     whole, control = tokenizer(sources, text_target=targets, **options), control_strings(tokenizer)
     input_ids, labels = whole["input_ids"], whole["labels"]

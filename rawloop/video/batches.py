@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,19 +14,22 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 from tqdm import tqdm
 
 from rawloop.batches import Batch, step_rows, to_device
 from rawloop.data.cache import Rows, cache_dir, short_hash
 from rawloop.distributed import rank_and_world
-from rawloop.errors import UsageError, is_rank_zero
+from rawloop.errors import UsageError, is_rank_zero, say
+from rawloop.manifest import flush
 from rawloop.video.clips import frames_available
 from rawloop.video.files import read_frames
 from rawloop.video.flags import VideoFlags
 from rawloop.video.trajectories import draw_tracks
 from rawloop.video.wan import Rules, encode_text, encode_video, load_encoders, load_part
+
+CHECKSUM = "crc32"  # the tensor in each cached file that vouches for the others
 
 
 @dataclass(frozen=True)
@@ -138,7 +142,7 @@ def read_clip(clips: Rows, draw: Draw, form: ClipFormat, cache: Path | None) -> 
     # The VAE is causal, so the latents of fewer frames are the start of those of more.
     count = (draw.frames - 1) // form.frames_per_latent + 1
     videos = load_file(_clip_file(cache, clips, draw.row, form))
-    return {name: video[:, :count] for name, video in videos.items()} | {
+    return {name: video[:, :count] for name, video in videos.items() if name != CHECKSUM} | {
         "text": read_text(caption, form.text_length, cache)
     }
 
@@ -188,8 +192,13 @@ def fill_cache(
     for clips in splits:
         jobs |= {_clip_file(cache, clips, row, form): partial(latents, clips, row) for row in range(len(clips))}
         jobs |= {_text_file(cache, caption): partial(text, caption) for caption in clips["caption"]}
-    # Each rank starts at its own share and then looks through the rest, so the cache may be shared or not.
+    local_rank, local_world = (int(os.environ.get(*pair)) for pair in (("LOCAL_RANK", 0), ("LOCAL_WORLD_SIZE", 1)))
+    for path in list(jobs)[local_rank::local_world]:
+        if path.exists() and not _is_whole(path):
+            say(f"{path} in the data cache is damaged, so it is encoded again.")
+            path.unlink(missing_ok=True)
     (rank, world), missing, pipeline = rank_and_world(), [path for path in jobs if not path.exists()], None
+    # Each rank starts at its own share and then looks through the rest, so the cache may be shared or not.
     start = len(missing) * rank // world
     for path in tqdm(
         missing[start:] + missing[:start], "encoding", leave=False, disable=None if is_rank_zero() else True
@@ -204,12 +213,24 @@ def _store(path: Path, tensors: dict[str, Tensor]) -> None:
     staging = path.with_name(f".{uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, staging)
-        with staging.open("rb") as file:
-            os.fsync(file.fileno())
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        save_file(tensors | {CHECKSUM: _checksum(tensors)}, staging)
+        flush(staging)
         staging.replace(path)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"Cannot write {path}: {error}. Set RAWLOOP_CACHE to a folder with enough room.") from None
+
+
+def _checksum(tensors: dict[str, Tensor]) -> Tensor:
+    return torch.tensor(zlib.crc32(save(tensors)))
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        tensors = load_file(path)
+        return torch.equal(tensors.pop(CHECKSUM), _checksum(tensors))
+    except (OSError, SafetensorError, KeyError, RuntimeError):
+        return False
 
 
 def _clip_file(cache: Path, clips: Rows, row: int, form: ClipFormat) -> Path:
