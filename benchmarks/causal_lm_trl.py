@@ -1,4 +1,4 @@
-"""The peer in `causal_lm.py`: TRL's SFTTrainer on the same model and rows, padded or packed."""
+"""The peer in `causal_lm.py` and `lora.py`: TRL's SFTTrainer on the same model and rows, padded, packed or one at a time."""
 
 import sys
 from pathlib import Path
@@ -6,13 +6,15 @@ from pathlib import Path
 from datasets import Dataset
 from harness import read_jsonl
 from peers import train_and_time
+from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
 folder, model, variant, epochs = Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4])
 packed = variant == "packed"
 args = SFTConfig(
     folder / "trl",
-    per_device_train_batch_size=2 if packed else 8,
+    per_device_train_batch_size={"packed": 2, "single": 1, "padded": 8}[variant],
+    gradient_accumulation_steps=8 if variant == "single" else 1,
     packing=packed,
     max_length=512,
     num_train_epochs=epochs,
@@ -22,7 +24,9 @@ args = SFTConfig(
     save_strategy="no",
     report_to="none",
 )
-trainer = SFTTrainer(model, args, train_dataset=Dataset.from_list(read_jsonl(folder / "rows.jsonl")))
+lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear")
+rows = Dataset.from_list(read_jsonl(folder / "rows.jsonl"))
+trainer = SFTTrainer(model, args, train_dataset=rows, peft_config=lora if "lora" in sys.argv[5:] else None)
 train_and_time(
     trainer,
     lambda batch: batch["attention_mask"].sum() if "attention_mask" in batch else batch["input_ids"].numel(),

@@ -7,10 +7,7 @@ from rawloop.distributed import (
     ddp_setup,
     gather_in_order,
     rank_and_world,
-    replicate,
-    shard,
     sum_over_ranks,
-    sync_gradients,
 )
 from rawloop.errors import UsageError, say
 from rawloop.lomo.backward import lomo_backward
@@ -18,7 +15,9 @@ from rawloop.lomo.factors import skip_weight_gradients
 from rawloop.lomo.rules import AdaLomo, Lomo
 from rawloop.loss import map_logits, sum_over_logits, token_logprobs, vocab_loss
 from rawloop.optim import clip_gradients, decay_param_groups, set_lr, warmup_schedule
-from rawloop.packing import Packed, pack, sum_by_row, to_device
+from rawloop.optimizers import MuonWithAdamW, adamw_8bit
+from rawloop.packing import Packed, pack, pack_continuations, sum_by_row, to_device
+from rawloop.parallel import replicate, shard, sync_gradients
 from rawloop.precision import autocast_dtype, count_skip
 from rawloop.signals import watch_signals
 from rawloop.version import __version__ as __version__
@@ -26,8 +25,10 @@ from rawloop.version import __version__ as __version__
 __all__ = [
     "AdaLomo",
     "Lomo",
+    "MuonWithAdamW",
     "Packed",
     "UsageError",
+    "adamw_8bit",
     "any_rank",
     "autocast_dtype",
     "clip_gradients",
@@ -42,6 +43,7 @@ __all__ = [
     "map_logits",
     "mixed_rows",
     "pack",
+    "pack_continuations",
     "prefetch",
     "rank_and_world",
     "replicate",

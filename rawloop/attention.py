@@ -1,5 +1,7 @@
 """Attention over a flat sequence, in which each token sees only its own row."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rawloop.dropout import is_quicker, quick_dropout
+from rawloop.flash import varlen_kernel
 
 # Neighbouring rows share one call, under a small mask, while they fit in this many tokens. A call for each short row
 # would cost more than the products that the mask wastes.
@@ -17,20 +20,28 @@ class FlatRows(Protocol):
     lengths: list[int]
     token_rows: Tensor
     position_ids: Tensor
-    branch_ends: Tensor | None
+
+
+@dataclass
+class Segments:
+    lengths: list[int]
+    token_rows: Tensor
+    position_ids: Tensor
 
 
 class RowLayout:
     """Says that row r of the queries attends to row r of the keys, and cuts both into groups of whole rows.
 
     A row may have more keys than queries, as in cross-attention or after a prefix. Causality and windows go by
-    `position_ids`, so a row whose positions go on from a prefix sees all of that prefix.
+    `position_ids`, so a row whose positions go on from a prefix sees all of that prefix. If rows share a prefix,
+    `key_index` says which of the sequence's tokens each key is.
     """
 
-    def __init__(self, queries: FlatRows, keys: FlatRows) -> None:
+    def __init__(self, queries: FlatRows, keys: FlatRows, key_index: Tensor | None = None) -> None:
         self.query_rows, self.query_positions = queries.token_rows, queries.position_ids
         self.key_rows, self.key_positions = keys.token_rows, keys.position_ids
-        self.branch_ends = keys.branch_ends
+        self.key_index, self.lengths = key_index, (queries.lengths, keys.lengths)
+        self.windows: set[int | None] = set()  # those that the layers have asked for
         limit = CPU_GROUP_TOKENS if self.query_rows.is_cpu else ACCELERATOR_GROUP_TOKENS
         groups: list[tuple[int, int, int]] = []  # the queries, keys and rows in each
         for query_count, key_count in zip(queries.lengths, keys.lengths, strict=True):
@@ -45,20 +56,21 @@ class RowLayout:
         if (causal, window, dtype) not in self.masks:
             queries = torch.stack([self.query_rows, self.query_positions]).split(self.query_counts, dim=1)
             keys = torch.stack([self.key_rows, self.key_positions]).split(self.key_counts, dim=1)
-            masks, start = [], 0
-            for group in zip(queries, keys, self.row_counts, strict=True):
-                stop = start + group[0].shape[1]
-                ends = None if self.branch_ends is None else self.branch_ends[start:stop] - start
-                masks.append(_mask(*group, ends, causal, window, dtype))
-                start = stop
-            self.masks[causal, window, dtype] = masks
+            groups = zip(queries, keys, self.row_counts, strict=True)
+            self.masks[causal, window, dtype] = [_mask(*group, causal, window, dtype) for group in groups]
         return self.masks[causal, window, dtype]
+
+    @cached_property
+    def cu_seqlens(self) -> list[Tensor]:
+        """Where each row's queries start, and its keys. They are found on the device, which so waits for no copy."""
+        numbers = torch.arange(len(self.lengths[0]) + 1, device=self.query_rows.device)
+        return [torch.searchsorted(rows, numbers, out_int32=True) for rows in (self.query_rows, self.key_rows)]
 
 
 def _mask(
-    queries: Tensor, keys: Tensor, rows: int, ends: Tensor | None, causal: bool, window: int | None, dtype: torch.dtype
+    queries: Tensor, keys: Tensor, rows: int, causal: bool, window: int | None, dtype: torch.dtype
 ) -> Tensor | None:
-    is_triangle = queries.shape == keys.shape and keys.shape[1] <= (window or keys.shape[1]) and ends is None
+    is_triangle = queries.shape == keys.shape and keys.shape[1] <= (window or keys.shape[1])
     if rows == 1 and (is_triangle or not causal):
         return None
     (query_rows, query_positions), (key_rows, key_positions) = queries[:, :, None], keys
@@ -67,8 +79,6 @@ def _mask(
         visible &= key_positions <= query_positions
     if causal and window:
         visible &= key_positions > query_positions - window
-    if ends is not None:
-        visible = (visible & (torch.arange(len(ends), device=ends.device)[:, None] < ends)).tril()
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
@@ -92,6 +102,15 @@ def attend_by_row(
     """
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    layout.windows.add(window)
+    if layout.key_index is not None:
+        key, value = (
+            tensor.transpose(1, 2).index_select(1, layout.key_index).transpose(1, 2) for tensor in (key, value)
+        )
+    if not (dropout or softcap or relative_bias is not None) and (kernel := varlen_kernel(query, value, dtype)):
+        tensors = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
+        longest = map(max, layout.lengths)
+        return kernel(*tensors, *layout.cu_seqlens, *longest, causal=causal, window=window, scale=scale)[None]
     by_formula = softcap is not None or is_quicker(query, dropout)
     if key.shape[1] != query.shape[1] and (by_formula or not query.is_cpu):
         # CUDA's kernel for masks and for fp32 takes no grouped heads, and its stand-in holds all the scores.

@@ -2,11 +2,9 @@
 
 import os
 import time
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -14,7 +12,6 @@ from uuid import uuid4
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from rawloop.errors import UsageError
 
@@ -93,7 +90,8 @@ def any_rank(*flags: Tensor | bool) -> list[bool]:
 
 def sum_over_ranks(*values: Tensor | float) -> list[float]:
     """Return each scalar summed over the ranks, with one collective and one host read. Every rank must call it."""
-    on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
+    # A group that the user began without naming a backend may have only NCCL, yet not report that name.
+    on_gpu = dist.is_initialized() and "cuda:nccl" in dist.get_backend_config()
     device = torch.device("cuda" if on_gpu else "cpu")
     # torch.full fills on the device; torch.tensor would wait for a copy from the host.
     totals = torch.stack(
@@ -135,47 +133,6 @@ def on_rank_zero(work: Callable[[], T]) -> T:
     return outcome[0]
 
 
-@contextmanager
-def sync_gradients(net: nn.Module, enabled: bool) -> Iterator[None]:
-    """Reduce gradients over the ranks only if `enabled`. Put both the forward and the backward inside."""
-    if hasattr(net, "set_requires_gradient_sync"):
-        sharded: Any = net
-        sharded.set_requires_gradient_sync(enabled)
-        try:
-            yield
-        finally:
-            sharded.set_requires_gradient_sync(True)
-    elif isinstance(net, DistributedDataParallel) and not enabled:
-        with net.no_sync():
-            yield
-    else:
-        yield
-
-
-def replicate(net: nn.Module, device: torch.device) -> nn.Module:
-    """Move `net` to `device` and, if there are other ranks, wrap it in DDP. Every rank must call it."""
-    net.to(device)
-    if rank_and_world()[1] == 1:
-        return net
-    # Looking for unused parameters allows skipped layers. It also stops DDP from regrouping its buckets after the
-    # first step, which on three or more ranks would make a resumed run add gradients in another order.
-    wrap = partial(DistributedDataParallel, find_unused_parameters=True, gradient_as_bucket_view=True)
-    _spend_unused_parameter_advice(wrap(nn.LayerNorm(1, device=device)), torch.zeros(1, device=device))
-    return wrap(net)
-
-
-def _spend_unused_parameter_advice(dummy: nn.Module, inputs: Tensor) -> None:
-    """DDP advises against that search once in each process. Let it do so on a dummy, and ignore that one warning."""
-
-    def forward(_: float) -> float:
-        dummy(inputs)
-        return 0.0
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
-        torch.zeros(1, device="cpu").apply_(forward)  # inside a tensor method, warnings from C++ become Python's own
-
-
 def repeated_blocks(net: nn.Module) -> list[nn.Module]:
     """Return the members of the outermost `nn.ModuleList`s: in a transformer, its layers."""
     blocks: list[nn.Module] = []
@@ -187,29 +144,6 @@ def repeated_blocks(net: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-def shard(
-    net: nn.Module, device: torch.device, *, dtype: torch.dtype | None = None, keep_whole: Iterable[nn.Parameter] = ()
-) -> nn.Module:
-    """Shard `net` in place with FSDP2, one group for each block and one for the rest. Every rank must call it.
-
-    Each block moves to `device`, and its weights to `dtype`, only as it is sharded, so weights that are still mapped
-    from their file are never all in memory. FSDP leaves `keep_whole` alone and does not reduce their gradients, which
-    suits `lomo_backward`. Build the optimizer afterwards: the parameters are replaced.
-    """
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    if device.type == "mps":
-        raise UsageError("fsdp does not run on Apple MPS. Leave it out.")
-    mesh, whole = init_device_mesh(device.type, (rank_and_world()[1],)), set(keep_whole)
-    for module in [*repeated_blocks(net), net]:
-        for weight in module.parameters():
-            if not is_sharded(weight):
-                weight.data = weight.data.to(device, dtype if weight.is_floating_point() else None)
-        fully_shard(module, mesh=mesh, ignored_params=whole)
-    return net
-
-
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this is a DTensor; importing that class just to ask would add a second to every start."""
     return hasattr(tensor, "device_mesh")
@@ -217,3 +151,18 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def local_part(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def shard_like(tensor: Tensor, like: Any) -> Tensor:
+    """Return this rank's part of a whole tensor, if `like` is sharded and has as many rows. Only that part is read."""
+    if like is None or not is_sharded(like) or (like.ndim > 1, like.shape[:1]) != (tensor.ndim > 1, tensor.shape[:1]):
+        return tensor
+    from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+    mesh = like.device_mesh
+    if like.placements != (Shard(0),):
+        return distribute_tensor(tensor, mesh, like.placements, src_data_rank=None)
+    first = -(-len(tensor) // mesh.size()) * mesh.get_local_rank()
+    local = tensor[first : first + len(like.to_local())].to(like.device)
+    stride = torch.empty(tensor.shape, device="meta").stride()
+    return DTensor.from_local(local, mesh, like.placements, shape=tensor.shape, stride=stride).to(like.device)

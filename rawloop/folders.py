@@ -3,14 +3,14 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from rawloop.errors import UsageError, say
-from rawloop.manifest import MANIFEST, changes, damage, flush, is_untouched, read_manifest, seal
+from rawloop.manifest import MANIFEST, changes, damage, flush, holds_weights, is_untouched, read_manifest, seal
 
 LOCK, MARK, RUN_FILE, RESULTS, EXPORT, ADAPTER = ".lock", ".rawloop", "run.yaml", "results.json", "model", "adapter"
 OUTPUTS = (RUN_FILE, RESULTS, EXPORT, ADAPTER, "metrics.jsonl", "predictions.jsonl", "samples.jsonl")
@@ -41,19 +41,23 @@ def is_run_output(file: Path) -> bool:
     return bool(is_saved) or (file.name in OUTPUTS and is_run_folder(file.parent))
 
 
-def publish(folder: Path, write: Callable[[Path], None], manifest: dict[str, Any]) -> None:
-    """Let `write` fill a hidden folder, flush it, and only then rename it to `folder`."""
+def begin_staging(folder: Path, token: str) -> Path:
+    """Return an empty hidden folder to fill for `folder`. Other nodes can tell by the file `token` that they see it."""
     staging = folder.with_name(f".{folder.name}.rawloop-partial")
-    try:
+    with saving(folder, staging):
         for leftover in folder.parent.glob(".*"):
             if LEFTOVER.fullmatch(leftover.name):
                 shutil.rmtree(leftover, ignore_errors=True)
         staging.mkdir(parents=True)
-        write(staging)
-        seal(staging, manifest)
-        replaced = _move_away(folder) if os.path.lexists(folder) else None
-        staging.rename(folder)
-        flush(folder.parent)
+        (staging / token).touch()
+    return staging
+
+
+@contextmanager
+def saving(folder: Path, staging: Path) -> Iterator[None]:
+    """If anything inside fails, remove the hidden folder and name the cause."""
+    try:
+        yield
     except Exception as error:
         shutil.rmtree(staging, ignore_errors=True)
         # Tokenizers are written by Rust, whose I/O errors arrive as plain exceptions.
@@ -61,6 +65,14 @@ def publish(folder: Path, write: Callable[[Path], None], manifest: dict[str, Any
             raise
         reason = str(getattr(error, "strerror", None) or error).removesuffix(".")
         raise UsageError(f"Could not save {folder}: {reason}. Earlier checkpoints are untouched.") from None
+
+
+def publish(staging: Path, folder: Path, manifest: dict[str, Any], measured: dict[str, dict[str, int]]) -> None:
+    """Give the hidden folder its manifest, flush it, and only then rename it to `folder`."""
+    seal(staging, manifest, measured)
+    replaced = _move_away(folder) if os.path.lexists(folder) else None
+    staging.rename(folder)
+    flush(folder.parent)
     if replaced:
         shutil.rmtree(replaced)
 
@@ -124,7 +136,7 @@ def best_checkpoint(output_dir: Path, step: int) -> Path | None:
     ranked = ranked_checkpoints(output_dir, step)
     unranked = [folder for folder in list_checkpoints(output_dir).values() if ranked and not read_manifest(folder)]
     for folder in [*unranked, *ranked]:
-        faults = {name: fault for name, fault in changes(folder).items() if _holds_weights(name) or name == MANIFEST}
+        faults = {name: fault for name, fault in changes(folder).items() if holds_weights(name) or name == MANIFEST}
         if not faults:
             return folder
         name, fault = faults.popitem()
@@ -141,10 +153,6 @@ def rotate(output_dir: Path, step: int, keep: int) -> None:
         if folder != best and is_untouched(folder, read_all=False):
             # Renamed first, so that a kill cannot leave half a checkpoint under its old name.
             shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.rawloop-old")))
-
-
-def _holds_weights(name: str) -> bool:
-    return name.endswith(".safetensors") and name != "state.safetensors"
 
 
 def _move_away(folder: Path) -> Path | None:

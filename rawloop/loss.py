@@ -83,7 +83,23 @@ def sum_over_logits(loss_of: OfLogits, hidden: Tensor, head: Head | nn.Linear) -
 
 def token_logprobs(hidden: Tensor, head: Head | nn.Linear, targets: Tensor) -> Tensor:
     """Return the log-probability of each target, with a gradient."""
-    return map_logits(lambda logits, part: -F.cross_entropy(logits, targets[part], reduction="none"), hidden, head)
+    output = head if isinstance(head, Head) else Head(head)
+
+    def logprobs_of(logits: Tensor, part: slice) -> Tensor:
+        return -F.cross_entropy(logits, targets[part], reduction="none")
+
+    is_frozen = not any(weight.requires_grad for weight in output.layer.parameters())
+    if not (is_frozen and output.is_linear() and hidden.requires_grad and torch.is_grad_enabled()):
+        return map_logits(logprobs_of, hidden, output)
+    # Each result depends only on its own row of `hidden`. So that gradient is taken while the slice's logits exist, and
+    # the backward pass only scales it.
+    results = []
+    for part in _slices(len(hidden), output.slice_size()):
+        rows = hidden[part].detach().requires_grad_()
+        values = logprobs_of(output(rows), part)
+        (slope,) = torch.autograd.grad(values.sum(), rows)
+        results.append(values.detach() + ((hidden[part] - rows.detach()) * _at_least_fp32(slope)).sum(-1))
+    return torch.cat(results)
 
 
 def vocab_loss(
@@ -156,7 +172,7 @@ def _sum_with_gradients(
         edge: Any = get_gradient_edge(product) if wants_any else None  # taken now: `loss_of` may work in place
         loss = loss_of(finish(product), part).sum()
         del product
-        if _has_other_leaf(loss, rows):
+        if leaves_of(loss) - {rows}:
             return None
         losses.append(loss.detach())
         if not wants_any:
@@ -170,6 +186,10 @@ def _sum_with_gradients(
             bias_grads.append(_at_least_fp32(grad).sum(0))
         if receive:
             weight_grad = grad, rows
+        elif wants_weight and dtype == torch.float16:  # a sum over many targets can pass fp16's largest number
+            with torch.autocast(device, enabled=False):
+                weight_grad = torch.zeros_like(weight, dtype=torch.float32) if weight_grad is None else weight_grad
+                weight_grad.addmm_(grad.T.float(), rows.float())
         elif wants_weight and weight_grad is None:
             weight_grad = _at_least_fp32(grad.T @ rows)
         elif wants_weight and weight_grad.dtype == dtype:
@@ -184,17 +204,15 @@ def _sum_with_gradients(
     return _KnownGradients.apply(hidden, weight, bias, (torch.stack(losses).sum(), grads, receive))
 
 
-def _has_other_leaf(loss: Tensor, leaf: Tensor) -> bool:
-    waiting: list[Any] = [loss.grad_fn]
+def leaves_of(result: Tensor) -> set[Tensor]:
+    """Return the tensors that a backward pass from `result` would give a gradient."""
+    waiting: list[Any] = [result.grad_fn]
     seen = set(waiting)
     while waiting:
-        node = waiting.pop()
-        if getattr(node, "variable", leaf) is not leaf:
-            return True
-        following = {next_node for next_node, _ in getattr(node, "next_functions", ())} - seen
+        following = {node for node, _ in getattr(waiting.pop(), "next_functions", ())} - seen
         seen |= following
         waiting += following
-    return False
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 class _KnownGradients(torch.autograd.Function):

@@ -6,6 +6,7 @@ Checkpoints, exports and cache entries all have one.
 import json
 import os
 import zlib
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,15 @@ from typing import Any
 from rawloop.errors import UsageError
 from rawloop.version import __version__
 
-FORMAT = 1
+FORMAT = 2  # the newest that can be read. A folder is marked 1 unless it holds an adapter or a file in parts.
 MANIFEST = "rawloop.json"
 
 
-def seal(folder: Path, record: dict[str, Any]) -> None:
-    """Write the manifest of a finished folder, with `record` in it, and flush everything to the disk."""
-    files = {name: measure(folder / name) for name in file_names(folder)}
-    manifest = json.loads(json.dumps({"format": FORMAT, "version": __version__, "step": 0, **record, "files": files}))
+def seal(folder: Path, record: dict[str, Any], measured: Mapping[str, dict[str, int]] = {}) -> None:
+    """Write a finished folder's manifest, with `record` in it, and flush it all. `measured` files are not read."""
+    files = {name: measured.get(name) or measure(folder / name) for name in file_names(folder)}
+    layout = 2 if any(name.endswith(("adapter_config.json", ".index.json")) for name in files) else 1
+    manifest = json.loads(json.dumps({"format": layout, "version": __version__, "step": 0, **record, "files": files}))
     (folder / MANIFEST).write_text(json.dumps(manifest | {"crc32": _own_checksum(manifest)}), encoding="utf-8")
     for path in [*folder.rglob("*"), folder]:
         flush(path)
@@ -79,7 +81,7 @@ def damage(folder: Path, *, read_all: bool = True) -> str | None:
     Where there is no training state, as in an export, a readable file of settings that has changed is the user's edit.
     """
     found = changes(folder, read_all=read_all)
-    may_be_edited = MANIFEST not in found and not (folder / "state.json").exists() and (folder / "config.json").exists()
+    may_be_edited = MANIFEST not in found and not (folder / "state.json").exists() and any(folder.glob("*config.json"))
     faults = (f"{name} {fault}" for name, fault in found.items() if not (may_be_edited and _is_readable(folder / name)))
     return next(faults, None)
 
@@ -89,6 +91,11 @@ def is_untouched(folder: Path, *, read_all: bool = True) -> bool:
     if folder.is_symlink() or changes(folder, read_all=read_all):
         return False
     return set(file_names(folder)) <= {MANIFEST, *(read_manifest(folder) or {})["files"]}
+
+
+def holds_weights(name: str) -> bool:
+    """Whether a checkpoint's file has weights in it, and not the state of training."""
+    return ".safetensors" in name and not name.startswith(("state.", "state-"))
 
 
 def file_names(folder: Path) -> list[str]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rawloop.distributed import is_sharded
 from rawloop.errors import UsageError, suggest
 
-SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup")
+SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "warmup_stable_decay")
 
 
 def decay_param_groups(
@@ -60,8 +60,21 @@ def freeze(model: nn.Module, patterns: Iterable[str], *, keep: Iterable[str] = (
         parameter.requires_grad_(False)
 
 
-def warmup_schedule(step: int, *, peak: float, warmup: int, total: int, kind: str = "linear") -> float:
-    """Return the rate for `step`, counted from 0: a straight rise over `warmup` steps, then `kind` until `total`."""
+def warmup_schedule(
+    step: int,
+    *,
+    peak: float,
+    warmup: int,
+    total: int,
+    kind: str = "linear",
+    min_lr_ratio: float = 0.0,
+    decay_ratio: float = 0.2,
+) -> float:
+    """Return the rate for `step`, counted from 0: a straight rise over `warmup` steps, then `kind` until `total`.
+
+    A decay ends at `min_lr_ratio` times the peak. "warmup_stable_decay" holds the peak, and falls in a straight line
+    over the last `decay_ratio` of the steps.
+    """
     if kind not in SCHEDULES:
         raise UsageError(f"Unknown schedule {kind!r}; choose from {', '.join(SCHEDULES)}.{suggest(kind, SCHEDULES)}")
     if step < 0 or warmup < 0 or 0 < warmup < 1:
@@ -72,8 +85,10 @@ def warmup_schedule(step: int, *, peak: float, warmup: int, total: int, kind: st
         return peak * step / warmup
     if kind == "constant_with_warmup":
         return peak
-    progress = 1.0 if step >= total else (step - warmup) / (total - warmup)
-    return peak * (1 - progress if kind == "linear" else (1 + math.cos(math.pi * progress)) / 2)
+    start = max(warmup, total - round(decay_ratio * total)) if kind == "warmup_stable_decay" else warmup
+    progress = 1.0 if step >= total else max(step - start, 0) / max(total - start, 1)
+    left = (1 + math.cos(math.pi * progress)) / 2 if kind == "cosine" else 1 - progress
+    return peak * (min_lr_ratio + (1 - min_lr_ratio) * left)
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
@@ -122,8 +137,8 @@ def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
     if pieces:
         shared = sum_of_squares(pieces)
         mesh = next(grad.device_mesh for grad in grads if is_sharded(grad))
-        dist.all_reduce(shared, group=mesh.get_group(mesh.ndim - 1))
-        squares = squares + shared
+        dist.all_reduce(shared := shared.to(mesh.device_type), group=mesh.get_group(mesh.ndim - 1))
+        squares = squares + shared.to(squares.device)  # offloaded gradients are on the host
     norm = squares.sqrt()
     if max_norm > 0:
         torch._foreach_mul_(whole + pieces, (max_norm / (norm + 1e-6)).clamp(max=1.0))

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rawloop.attention import RowLayout
+from rawloop.attention import RowLayout, Segments
 from rawloop.errors import UsageError
 
 IGNORE = -100  # the label of a token that is not trained
@@ -21,11 +22,11 @@ class Packed:
     """Rows end to end. A target is what the model must predict at one position: the next token, or a class."""
 
     rows: list[int]  # their numbers in the data; empty for a filler
-    lengths: list[int]  # the tokens in each
+    lengths: list[int]  # the tokens in each; after `pack_continuations`, in each prompt with its continuations
     # One entry for each token:
     input_ids: Tensor
     position_ids: Tensor  # they start again from 0 in each row
-    token_rows: Tensor  # the token's row, as an index into `rows`
+    token_rows: Tensor  # the token's row, as an index into `lengths`
     # One entry for each target:
     targets: Tensor
     target_positions: Tensor  # where in `input_ids` it is predicted
@@ -34,6 +35,8 @@ class Packed:
     branch_ends: Tensor | None = None  # for each token, the first later one that no longer sees it
     paths: Tensor | None = None  # `[branches, longest]`: each branch with all that it sees, as indices; then -1
     path_places: Tensor | None = None  # for each token, one of its places in the flattened `paths`
+    branch_lengths: list[tuple[int, int]] | None = None  # for each branch, its own tokens and all that it sees
+    path_tokens: Tensor | None = None  # `paths` end to end, without the -1
     # Only for some models:
     source: "Packed | None" = None  # what the encoder of an encoder-decoder reads
     token_type_ids: Tensor | None = None
@@ -46,7 +49,13 @@ class Packed:
     @cached_property
     def layout(self) -> RowLayout:
         """Which tokens may attend to which."""
-        return RowLayout(self, self)
+        if self.branch_lengths is None or self.path_tokens is None or self.paths is None or self.path_places is None:
+            return RowLayout(self, self)
+        # Each branch attends as a row of its own, whose keys are gathered from all that it sees.
+        own, seen = map(list, zip(*self.branch_lengths, strict=True))
+        key_positions = self.position_ids[self.path_tokens]
+        queries = Segments(own, self.path_places // self.paths.shape[1], self.position_ids)
+        return RowLayout(queries, Segments(seen, (key_positions == 0).cumsum(0) - 1, key_positions), self.path_tokens)
 
     def padded_index(self) -> Tensor:
         """Return where each token would be in a padded `[rows, longest row]` tensor that is then flattened."""
@@ -90,6 +99,33 @@ def pack(data: Any, rows: Sequence[int]) -> Packed:
     return _with_branches(batch, branches) if any(map(len, branches)) else batch
 
 
+def pack_continuations(prompts: Sequence[Any], continuations: Sequence[Sequence[Any]], rows: Sequence[int]) -> Packed:
+    """Return each prompt once, followed by its continuations. Each of those sees the prompt and itself, and no other.
+
+    The targets are the continuations' tokens. Each continuation counts as a row of its own, so `sum_by_row` gives a
+    value for each, in order, and `rows` repeats its prompt's number. Given no prompts, it returns a filler.
+    """
+    inputs, branches, places, numbers = [], [], [], []
+    start = 0
+    for row, prompt, replies in zip(rows, prompts, continuations, strict=True):
+        if not len(prompt) or not all(map(len, replies)):
+            raise UsageError(f"Row {row} has an empty prompt or an empty continuation. Each needs at least one token.")
+        # The prompt's last token predicts every continuation's first. Nothing is predicted from a continuation's last.
+        starts = len(prompt) + np.cumsum([0, *(len(reply) - 1 for reply in replies)])
+        inputs.append(np.concatenate([prompt, *(reply[:-1] for reply in replies)]))
+        branches.append(np.array([(at, len(prompt)) for at in np.unique(starts)[1:-1]], int).reshape(-1, 2))
+        places += [start + np.append(len(prompt) - 1, np.arange(*ends)) for ends in pairwise(starts)]
+        numbers += [row] * len(replies)
+        start += starts[-1]
+    batch = pack_aligned(inputs, [[]] * len(inputs), numbers)
+    if not places:
+        return batch
+    batch.targets = torch.from_numpy(np.concatenate([reply for replies in continuations for reply in replies])).long()
+    batch.target_positions = torch.from_numpy(np.concatenate(places))
+    batch.target_rows = torch.from_numpy(np.repeat(np.arange(len(places)), [*map(len, places)]))
+    return _with_branches(batch, branches) if any(map(len, branches)) else batch
+
+
 def branch_positions(length: int, branches: Any) -> np.ndarray:
     """Return the position of each token in a row with these `branches`."""
     positions = np.arange(length)
@@ -113,8 +149,10 @@ def _with_branches(batch: Packed, branches: list[np.ndarray]) -> Packed:
         padded[number, : len(path)] = path
     places = (np.searchsorted(starts, np.arange(len(positions)), "right") - 1) * padded.shape[1] + positions
     arrays = {"position_ids": positions, "branch_ends": ends, "paths": padded, "path_places": places}
+    arrays["path_tokens"] = np.concatenate(paths)
     tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    return replace(batch, **tensors)
+    own = np.diff([*starts, len(positions)]).tolist()
+    return replace(batch, **tensors, branch_lengths=list(zip(own, map(len, paths), strict=True)))
 
 
 def pack_aligned(inputs: Sequence[Any], targets: Sequence[Any], rows: Sequence[int]) -> Packed:

@@ -11,6 +11,8 @@ def has_bf16(device: torch.device) -> bool:
     """Whether the hardware multiplies bf16 itself. Emulated, it is some sixty times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
@@ -18,7 +20,8 @@ def autocast_dtype(mixed_precision: str, device: torch.device) -> torch.dtype:
     """Return the type to autocast to for "auto", "no", "bf16" or "fp16"; `torch.float32` means no autocast."""
     dtypes = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
     if mixed_precision == "auto":
-        return torch.bfloat16 if has_bf16(device) else torch.float32
+        # Apple's older chips only emulate bf16, so there it must be asked for.
+        return torch.bfloat16 if has_bf16(device) and device.type != "mps" else torch.float32
     if mixed_precision not in dtypes:
         raise UsageError(f"mixed_precision is {mixed_precision!r}; choose from auto, no, bf16, fp16.")
     if mixed_precision == "bf16" and not has_bf16(device):

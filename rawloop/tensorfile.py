@@ -1,8 +1,11 @@
 """Tensors to and from safetensors files, one at a time, and nested state to and from JSON. Nothing is pickled."""
 
 import json
+import re
+import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +14,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from rawloop.distributed import is_sharded
+from rawloop.distributed import is_sharded, shard_like
 from rawloop.errors import UsageError
+from rawloop.manifest import flush, stamp
 
 Growth = tuple[int, int] | None  # a vocabulary's size in a file, and in the model
+INDEX = ".index.json"  # after the name of a file that is in parts
 DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -40,19 +45,31 @@ def in_file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
 
 
-def gathered(tensors: Iterable[Any]) -> Iterator[Tensor]:
-    """Yield each tensor whole. For sharded ones this is a collective, so every rank must run through it."""
-    for tensor in tensors:
-        if tensor.device.type == "xla":  # there the copy to the host is what gathers
-            yield tensor.cpu().detach()
-        else:
-            yield tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+def gathered(tensor: Any) -> Tensor:
+    """Return the tensor whole. For a sharded one this is a collective, so every rank must call it.
+
+    An empty tensor with a `compute` function stands for that function's result.
+    """
+    if hasattr(tensor, "compute"):
+        return tensor.compute()
+    if tensor.device.type == "xla":  # there the copy to the host is what gathers
+        return tensor.cpu().detach()
+    if not is_sharded(tensor):
+        return tensor.detach()
+    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()  # an offloaded shard is on the host
 
 
-def write_tensors(path: Path, layout: Mapping[str, Tensor], values: Iterator[Tensor]) -> None:
-    """Write a safetensors file with the names and shapes of `layout`, drawing the contents from `values`.
+def computed_later(shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor]) -> Tensor:
+    stand_in: Any = torch.empty(shape, dtype=dtype, device="meta")
+    stand_in.compute = compute
+    return stand_in
 
-    The library's own writer wants every tensor in host memory at once, which a sharded model may not fit.
+
+def write_tensors(path: Path, layout: Mapping[str, Tensor], values: Iterator[Tensor]) -> dict[str, int]:
+    """Write and flush a safetensors file with the names and shapes of `layout`. Return its size and checksum.
+
+    The contents are drawn from `values`. The library's own writer wants every tensor in host memory at once, which a
+    sharded model may not fit.
     """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -62,22 +79,48 @@ def write_tensors(path: Path, layout: Mapping[str, Tensor], values: Iterator[Ten
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.write(encoded := len(encoded).to_bytes(8, "little") + encoded)
+        checksum = zlib.crc32(encoded)
         for _ in layout:
             value = next(values)
             if value.numel():
-                file.write(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                file.write(content := value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                checksum = zlib.crc32(content, checksum)
+    flush(path)
+    return {"bytes": len(encoded) + end, "crc32": checksum}
+
+
+def exists(path: Path) -> bool:
+    """Whether there is such a file of tensors, whole or in parts."""
+    return path.exists() or path.with_name(path.name + INDEX).exists()
+
+
+def tensor_files(folder: Path) -> list[Path]:
+    """Return a folder's files of tensors. One that is in parts is listed once, by the name that it would have whole."""
+    return sorted({folder / re.sub(r"-\d{5}-of-\d{5}", "", path.name) for path in folder.glob("*.safetensors")})
+
+
+def _parts(path: Path) -> dict[str, str] | None:
+    index = path.with_name(path.name + INDEX)
+    return None if path.exists() or not index.exists() else _weight_map(index, stamp(index.stat()))
+
+
+@lru_cache(maxsize=4)
+def _weight_map(index: Path, version: tuple[int, ...]) -> dict[str, str]:
+    return json.loads(index.read_bytes())["weight_map"]
 
 
 def read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    if parts := _parts(path):
+        return {name: shape for part in {*parts.values()} for name, shape in read_shapes(path.with_name(part)).items()}
     with safe_open(path, "pt") as file:
         return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
 def read_tensor(path: Path, name: str, like: Any = None, copy: bool = True, growth: Growth = None) -> Tensor:
-    """Return one stored tensor; if `like` is sharded and of that shape, only this rank's part of it."""
+    """Return one stored tensor; if `like` is sharded and has as many rows, only this rank's part of it."""
     # Mapping the file afresh each time keeps the pages already read from piling up in memory.
-    with safe_open(path, "pt") as file:
+    with safe_open(path.with_name(parts[name]) if (parts := _parts(path)) else path, "pt") as file:
         tensor = file.get_tensor(name)
         for axis, size in enumerate(grown(tuple(tensor.shape), growth)):
             if (extra := size - tensor.shape[axis]) > 0:
@@ -90,14 +133,6 @@ def read_tensor(path: Path, name: str, like: Any = None, copy: bool = True, grow
 
 def grown(shape: tuple[int, ...], growth: Growth) -> tuple[int, ...]:
     return tuple(growth[1] if growth and size == growth[0] else size for size in shape)
-
-
-def shard_like(tensor: Tensor, like: Any) -> Tensor:
-    if like is None or not is_sharded(like) or like.shape != tensor.shape:
-        return tensor
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def to_json(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:

@@ -22,6 +22,7 @@ from rawloop.text import (
     hidden_and_router_loss,
     lm_data,
     load_decoder,
+    may_skip_weights,
     output_head,
     sample_replies,
     use_row_attention,
@@ -29,7 +30,7 @@ from rawloop.text import (
 
 
 @dataclass
-class Args(run.SampleFlags, lm_data.LanguageDataFlags, run.TrainingFlags):
+class Args(run.LoraFlags, run.LoopFlags, run.SampleFlags, lm_data.LanguageDataFlags, run.TrainingFlags):
     objective: Literal["causal_lm"] = flag("causal_lm", "Lets a preset say which recipe it is for.")
 
 
@@ -55,15 +56,15 @@ class Loss(nn.Module):
         return continue_prompts(self.model, prompts, **options)
 
 
-def build_optimizer(groups: list[dict[str, Any]], args: Args) -> torch.optim.Optimizer:
+def build_optimizer(groups: list[dict[str, Any]], model: nn.Module, args: Args) -> torch.optim.Optimizer:
+    adam: Any = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     if args.optim == "sgd":
         return torch.optim.SGD(groups, lr=args.learning_rate)
-    betas = args.adam_beta1, args.adam_beta2
+    if args.optim == "muon":
+        return rl.MuonWithAdamW(groups, model, **adam)
     if args.optim == "adamw_8bit":
-        from bitsandbytes.optim import AdamW8bit
-
-        return AdamW8bit(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon)
-    return torch.optim.AdamW(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon, fused=True)
+        return rl.adamw_8bit(groups, **adam)
+    return torch.optim.AdamW(groups, fused=True, **adam)
 
 
 @torch.no_grad()
@@ -108,15 +109,20 @@ def main(args: Args) -> None:
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=lm_data.METRICS)
 
     torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
-    model = load_decoder(args.model_name_or_path, config, tokenizer, revision=args.revision, will_train=args.do_train)
+    loading: Any = run.load_options(args) | {"revision": args.revision, "will_train": args.do_train}
+    model = load_decoder(args.model_name_or_path, config, tokenizer, **loading)
+    run.add_lora(model, args, device, dtype)  # only with --lora_r
     packed = use_row_attention(model)
     objective = Loss(model)
     run.apply_model_flags(model, args)
-    net = rl.shard(objective, device) if args.fsdp else rl.replicate(objective, device)  # FSDP2 or DDP
+    if args.fsdp:
+        net = rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
+    else:
+        net = rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, if there are several ranks
     register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
-    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), args)
+    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), model, args)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    log = run.Log(args, plan)
+    log = run.Log(args, plan, model=model)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     if plan.checkpoint and args.do_train:
         rl.load_checkpoint(plan.checkpoint, model, optimizer, state=state)
@@ -140,6 +146,8 @@ def main(args: Args) -> None:
     stop_requested = rl.watch_signals()
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
+    if plan.eval_first:
+        log.evaluation(0, evaluate(objective, valid, args, device, dtype)[0])
 
     for step, rows, micro_batches in batches:
         rl.seed_step(args.seed, step, rank)
@@ -149,13 +157,11 @@ def main(args: Args) -> None:
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                     loss = net(batch)
                 scaler.scale(loss * world / targets).backward()  # ranks average their gradients; shares must add up
-            log.add(loss, targets=len(batch.targets), rows=len(batch.rows))
+            log.add(loss, targets=len(batch.targets), rows=len(batch.rows), batch=batch)
 
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
-        lr = rl.warmup_schedule(
-            step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type
-        )
+        lr = rl.warmup_schedule(step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, **args.schedule())
         broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
         done = step + 1
         if not broken:
@@ -177,6 +183,7 @@ def main(args: Args) -> None:
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or run.due(done, plan.save_every, plan.total):
             options = {"state": state, "tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
+            options["background"] = args.save_in_background
             rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
         if stop:
             log.close()

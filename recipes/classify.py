@@ -18,11 +18,11 @@ import rawloop as rl
 from rawloop import run
 from rawloop.data.cache import Rows
 from rawloop.run import flag
-from rawloop.text import classify, label_logits, labels_of, pack_labelled, use_row_attention
+from rawloop.text import classify, label_logits, labels_of, may_skip_weights, pack_labelled, use_row_attention
 
 
 @dataclass
-class Args(classify.ClassifyFlags):
+class Args(run.LoraFlags, run.LoopFlags, classify.ClassifyFlags):
     objective: Literal["classify"] = flag("classify", "Lets a preset say which recipe it is for.")
 
 
@@ -45,15 +45,15 @@ class Loss(nn.Module):
         return self.weights_on_host[labels_of(data, rows)].double().sum().item()
 
 
-def build_optimizer(groups: list[dict[str, Any]], args: Args) -> torch.optim.Optimizer:
+def build_optimizer(groups: list[dict[str, Any]], model: nn.Module, args: Args) -> torch.optim.Optimizer:
+    adam: Any = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     if args.optim == "sgd":
         return torch.optim.SGD(groups, lr=args.learning_rate)
-    betas = args.adam_beta1, args.adam_beta2
+    if args.optim == "muon":
+        return rl.MuonWithAdamW(groups, model, **adam)
     if args.optim == "adamw_8bit":
-        from bitsandbytes.optim import AdamW8bit
-
-        return AdamW8bit(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon)
-    return torch.optim.AdamW(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon, fused=True)
+        return rl.adamw_8bit(groups, **adam)
+    return torch.optim.AdamW(groups, fused=True, **adam)
 
 
 @torch.no_grad()
@@ -92,13 +92,17 @@ def main(args: Args) -> None:
 
     torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
     model = run.new_or_pretrained(
-        AutoModelForSequenceClassification, args, config, has_checkpoint=bool(plan.checkpoint)
+        AutoModelForSequenceClassification, args, config, has_checkpoint=bool(plan.checkpoint), **run.load_options(args)
     )
+    run.add_lora(model, args, device, dtype)  # only with --lora_r
     packed = use_row_attention(model)
     objective = Loss(model, args.class_weights)
     run.apply_model_flags(model, args)
-    net = rl.shard(objective, device) if args.fsdp else rl.replicate(objective, device)  # FSDP2 or DDP
-    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), args)
+    if args.fsdp:
+        net = rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
+    else:
+        net = rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, if there are several ranks
+    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), model, args)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log = run.Log(args, plan)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
@@ -123,6 +127,8 @@ def main(args: Args) -> None:
     stop_requested = rl.watch_signals()
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
+    if plan.eval_first:
+        log.evaluation(0, evaluate(objective, valid, args, device, dtype)[0])
 
     for step, rows, micro_batches in batches:
         rl.seed_step(args.seed, step, rank)
@@ -132,13 +138,11 @@ def main(args: Args) -> None:
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                     loss, _ = net(batch)
                 scaler.scale(loss * world / targets).backward()  # ranks average their gradients; shares must add up
-            log.add(loss, targets=objective.divisor(data, batch.rows), rows=len(batch.rows))
+            log.add(loss, targets=objective.divisor(data, batch.rows), rows=len(batch.rows), batch=batch)
 
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
-        lr = rl.warmup_schedule(
-            step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type
-        )
+        lr = rl.warmup_schedule(step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, **args.schedule())
         broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
         done = step + 1
         if not broken:
@@ -159,6 +163,7 @@ def main(args: Args) -> None:
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or run.due(done, plan.save_every, plan.total):
             options = {"state": state, "tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
+            options["background"] = args.save_in_background
             rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
         if stop:
             log.close()

@@ -7,6 +7,7 @@ torchrun recipes/lomo_finetune.py --config copa --model_name_or_path HuggingFace
 import math
 from dataclasses import dataclass, fields
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -51,7 +52,7 @@ ONE_FORWARD = (
 
 
 @dataclass
-class Args(choices.ChoiceFlags, lm_data.LanguageDataFlags):
+class Args(run.LoraFlags, run.ScheduleFlags, choices.ChoiceFlags, lm_data.LanguageDataFlags):
     objective: Literal["lomo_finetune"] = flag("lomo_finetune", "Lets a preset say which recipe it is for.")
     optim: Literal["lomo", "adalomo"] = flag(
         "lomo", "adalomo adapts each weight's step, with a little state.", fixed=True
@@ -66,6 +67,7 @@ class Args(choices.ChoiceFlags, lm_data.LanguageDataFlags):
     max_grad_norm: float = flag(1.0, "Clip the gradient to this norm; 0 for none, which is quicker.", fixed=True, low=0)
     clip_grad_value: float = flag(0.0, "Clamp each gradient entry to this size; 0 for none.", fixed=True, low=0)
     clip_loss_value: float = flag(0.0, "Cap each token's loss, so that outliers have no gradient.", fixed=True, low=0)
+    lora_learning_rate: float = flag(5e-4, "With --lora_r: AdamW's peak rate for the adapters.", fixed=True, low=0)
     train_on_inputs: bool = flag(False, "Train on prompts as well as answers.", fixed=True)
     train_dataset: dict[str, Any] | None = flag(None, "Your own: {target: module.Class, argument: value}.")
     eval_dataset: dict[str, Any] | None = flag(None, "The same, to evaluate on.")
@@ -80,6 +82,9 @@ class Args(choices.ChoiceFlags, lm_data.LanguageDataFlags):
         super().__post_init__()
         if self.gradient_accumulation_steps != 1:
             raise rl.UsageError(f"--gradient_accumulation_steps: {ONE_FORWARD}")
+        run.refuse_unused(self, "with LOMO, which trains the base too", "load_in_4bit", "merge_adapter")
+        if not self.lora_r:
+            run.refuse_unused(self, "without --lora_r", "lora_learning_rate")
         if not (self.train_dataset or self.eval_dataset):
             run.refuse_unused(self, "without --train_dataset", "collator")
         elif self.model_name_or_path is None:
@@ -144,22 +149,24 @@ class Loss(nn.Module):
 
 @torch.no_grad()
 def evaluate(
-    objective: Loss, valid: Rows, candidates: Rows | None, args: Args, device: torch.device
+    objective: Loss, valid: Rows, args: Args, device: torch.device
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Return the metrics, and the predictions in input order. Every rank must call it."""
     rank, world = rl.rank_and_world()
-    scored = candidates or valid  # for multiple choice, each possible answer is a row
-    outputs: dict[int, float] = {}
+    pack = (
+        choices.pack_choices if choices.has_choices(valid) else rl.pack
+    )  # a question is computed once for its answers
+    outputs: dict[int, list[tuple[float, int]]] = {}
     objective.eval()
-    batches = rl.eval_rows(
-        scored["input_ids"].lengths(), max_rows=args.per_device_eval_batch_size, rank=rank, world=world
-    )
-    for rows in batches:
-        losses = objective(rl.pack(scored, rows).to(device))
-        outputs.update(zip(rows, losses.tolist(), strict=True))
+    lengths = valid["input_ids"].lengths()
+    for rows in rl.eval_rows(lengths, max_rows=args.per_device_eval_batch_size, rank=rank, world=world):
+        batch = pack(valid, rows)
+        counts = batch.target_rows.bincount(minlength=len(batch.rows)).tolist()
+        for row, loss, count in zip(batch.rows, objective(batch.to(device)).tolist(), counts, strict=True):
+            outputs.setdefault(row, []).append((loss, count))
     objective.train()
-    sums, counts = rl.gather_in_order(outputs), scored["targets"].scalars().tolist()
-    if candidates:
+    sums, counts = map(list, zip(*chain.from_iterable(rl.gather_in_order(outputs)), strict=True))
+    if choices.has_choices(valid):
         return choices.score(valid, sums, counts, per_token=args.length_normalization)
     return lm_data.score(sums, counts)
 
@@ -171,9 +178,9 @@ def main(args: Args) -> None:
     data = train or valid
     if args.preview:
         return lm_data.preview(data, tokenizer)
-    candidates = choices.candidate_rows(valid, args, tokenizer, config)
+    valid = choices.with_choice_tokens(valid, args, tokenizer, config)
     rl.say(f"{world} x {device.type}, {dtype} weights, {args.optim}")
-    metric_names = ["eval_loss", "eval_accuracy" if candidates else "eval_perplexity"]
+    metric_names = ["eval_loss", "eval_accuracy" if choices.has_choices(valid) else "eval_perplexity"]
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metric_names)
     if plan.batch_size > args.per_device_train_batch_size * world:
         raise rl.UsageError(f"A step of {plan.batch_size} rows does not fit in one forward on each rank. {ONE_FORWARD}")
@@ -181,7 +188,8 @@ def main(args: Args) -> None:
     torch.manual_seed(args.seed)  # nothing broadcasts the weights, so every rank must build the same ones
     # In the type that they are stored in, weights stay mapped from their file until their block is sharded.
     loading: Any = {"dtype": "auto" if args.fsdp else dtype, "revision": args.revision, "will_train": args.do_train}
-    model = load_decoder(args.model_name_or_path, config, tokenizer, **loading)
+    model = load_decoder(args.model_name_or_path, config, tokenizer, keep_adapter=bool(args.lora_r), **loading)
+    adapters = run.add_lora_to_trained_base(model, args)  # the adapters' names; none without --lora_r
     use_row_attention(model)
     objective = Loss(model, cap=args.clip_loss_value or math.inf)
     run.apply_model_flags(model, args)
@@ -192,11 +200,15 @@ def main(args: Args) -> None:
             rl.shard(objective, device, dtype=dtype, keep_whole=vocabulary)
     else:
         objective.to(device)  # no DDP: its buckets are a full set of gradients. lomo_backward reduces each in turn.
+    for_adamw = dict.fromkeys(map(model.get_parameter, adapters))
+    adamw = torch.optim.AdamW([*for_adamw], args.lora_learning_rate, weight_decay=0.0) if adapters else None
     groups = rl.decay_param_groups(objective, args.weight_decay)
+    groups = [group | {"params": [w for w in group["params"] if w not in for_adamw]} for group in groups]
     optimizer = (rl.AdaLomo if args.optim == "adalomo" else rl.Lomo)(groups, lr=args.learning_rate, seed=args.seed)
-    log = run.Log(args, plan)
+    optimizers = [optimizer, adamw] if adamw else [optimizer]
+    log = run.Log(args, plan, model=model)
     if plan.checkpoint and args.do_train:
-        rl.load_checkpoint(plan.checkpoint, model, optimizer, state={"log": log})
+        rl.load_checkpoint(plan.checkpoint, model, optimizers, state={"log": log})
     elif plan.checkpoint:
         rl.load_checkpoint(plan.checkpoint, model)
 
@@ -217,14 +229,14 @@ def main(args: Args) -> None:
     stop_requested = rl.watch_signals()
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
+    if plan.eval_first:
+        log.evaluation(0, evaluate(objective, valid, args, device)[0])
 
     for step, rows, (batch,) in batches:
         rl.seed_step(args.seed, step, rank)
         targets = target_counts[rows].sum().item()  # over all ranks, so their number cannot matter
-        lr = rl.warmup_schedule(
-            step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type
-        )
-        rl.set_lr(optimizer, lr)
+        rate_at = partial(rl.warmup_schedule, step, warmup=plan.warmup, total=plan.total, **args.schedule())
+        rl.set_lr(optimizer, lr := rate_at(peak=args.learning_rate))
         done, loss_scale = step + 1, optimizer.loss_scale
         logging = run.due(done, args.logging_steps, plan.total)
         with rl.skip_weight_gradients(model):
@@ -233,24 +245,28 @@ def main(args: Args) -> None:
             clipping = {"max_norm": args.max_grad_norm, "clip_value": args.clip_grad_value}
             # Backward and update in one. Ranks average their gradients, so the shares must add up.
             with tensors_off_the_heap(device.type == "cpu" and args.fsdp):
-                norm = rl.lomo_backward(loss * world / targets, optimizer, measure=logging, **clipping)
+                norm = rl.lomo_backward(loss * world / targets, optimizer, measure=logging, beside=adamw, **clipping)
         broken = norm is not None and not math.isfinite(norm)
+        if adamw and not broken:
+            rl.set_lr(adamw, rate_at(peak=args.lora_learning_rate))
+            adamw.step()
+            adamw.zero_grad()
         (signalled,) = rl.any_rank(stop_requested())
 
-        log.add(loss, targets=len(batch.targets), rows=len(batch.rows))
+        log.add(loss, targets=len(batch.targets), rows=len(batch.rows), batch=batch)
         log.advance()
         if norm is not None and (broken or logging):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
         log.skips = rl.count_skip(log.skips, done, loss_scale) if broken else 0
         metrics = {}
         if run.due(done, plan.eval_every, plan.total):
-            metrics, predictions = evaluate(objective, valid, candidates, args, device)
+            metrics, predictions = evaluate(objective, valid, args, device)
             log.evaluation(done, metrics)
         score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or run.due(done, plan.save_every, plan.total):
             options = {"tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
-            rl.save_checkpoint(plan.output_dir, done, model, optimizer, state={"log": log}, score=score, **options)
+            rl.save_checkpoint(plan.output_dir, done, model, optimizers, state={"log": log}, score=score, **options)
         if stop:
             log.close()
             raise run.stop_run(plan, done, signalled=signalled)
@@ -259,7 +275,7 @@ def main(args: Args) -> None:
     if args.do_train:
         run.export_model(plan, model, tokenizer)
     if valid and args.do_eval and (went_back or not metrics):
-        metrics, predictions = evaluate(objective, valid, candidates, args, device)
+        metrics, predictions = evaluate(objective, valid, args, device)
         log.evaluation(plan.total, metrics)
     log.close()
     run.finish_run(plan, metrics, predictions)

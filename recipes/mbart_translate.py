@@ -21,11 +21,18 @@ from rawloop.data.prepare import aligned_rows, hold_out, text_rows, token_rows
 from rawloop.data.records import Source
 from rawloop.run import flag
 from rawloop.samples import zh_en
-from rawloop.text import hidden_and_router_loss, output_head, scratch_mbart, translation, use_row_attention
+from rawloop.text import (
+    hidden_and_router_loss,
+    may_skip_weights,
+    output_head,
+    scratch_mbart,
+    translation,
+    use_row_attention,
+)
 
 
 @dataclass
-class Args(run.TrainingFlags):
+class Args(run.LoraFlags, run.LoopFlags, run.TrainingFlags):
     src_lang: str = flag("zh_CN", "The source language, as the tokenizer spells it.", fixed=True)
     tgt_lang: str = flag("en_XX", "The target language.", fixed=True)
     source_prefix: str = flag("", "Put before each source, as T5 needs: 'translate English to German: '.", fixed=True)
@@ -96,7 +103,7 @@ def load_model(args: Args, tokenizer: Any, max_length: int) -> Any:
         shape = {"width": args.scratch_width, "layers": args.scratch_layers, "max_length": max_length}
         model = scratch_mbart.compact_mbart(len(tokenizer), dropout=args.scratch_dropout, **shape)
     else:
-        model = run.from_pretrained(AutoModelForSeq2SeqLM, args, dtype=torch.float32)
+        model = run.from_pretrained(AutoModelForSeq2SeqLM, args, **run.load_options(args))
     translation.set_decoding(model, tokenizer, num_beams=args.num_beams, max_length=max_length)
     if args.source_prefix:
         model.config.source_prefix = args.source_prefix  # so that generate.py applies it
@@ -125,15 +132,15 @@ class Loss(nn.Module):
         return translation.translate(self.model, sources, **options)
 
 
-def build_optimizer(groups: list[dict[str, Any]], args: Args) -> torch.optim.Optimizer:
+def build_optimizer(groups: list[dict[str, Any]], model: nn.Module, args: Args) -> torch.optim.Optimizer:
+    adam: Any = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     if args.optim == "sgd":
         return torch.optim.SGD(groups, lr=args.learning_rate)
-    betas = args.adam_beta1, args.adam_beta2
+    if args.optim == "muon":
+        return rl.MuonWithAdamW(groups, model, **adam)
     if args.optim == "adamw_8bit":
-        from bitsandbytes.optim import AdamW8bit
-
-        return AdamW8bit(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon)
-    return torch.optim.AdamW(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon, fused=True)
+        return rl.adamw_8bit(groups, **adam)
+    return torch.optim.AdamW(groups, fused=True, **adam)
 
 
 @torch.no_grad()
@@ -179,12 +186,16 @@ def main(args: Args) -> None:
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metric_names)
 
     model = load_model(args, tokenizer, max_length)
+    run.add_lora(model, args, device, dtype)  # only with --lora_r
     packed = use_row_attention(model)
     objective = Loss(model, args.label_smoothing_factor)
     run.apply_model_flags(model, args)
-    net = rl.shard(objective, device) if args.fsdp else rl.replicate(objective, device)  # FSDP2 or DDP
+    if args.fsdp:
+        net = rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
+    else:
+        net = rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, if there are several ranks
     register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
-    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), args)
+    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), model, args)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log = run.Log(args, plan)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
@@ -210,6 +221,8 @@ def main(args: Args) -> None:
     stop_requested = rl.watch_signals()
     metrics: dict[str, float] = {}
     predictions: list[dict[str, str]] = []
+    if plan.eval_first:
+        log.evaluation(0, evaluate(objective, valid, tokenizer, args, device, dtype)[0])
 
     for step, rows, micro_batches in batches:
         rl.seed_step(args.seed, step, rank)
@@ -219,13 +232,11 @@ def main(args: Args) -> None:
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                     loss = net(batch)
                 scaler.scale(loss * world / targets).backward()  # ranks average their gradients; shares must add up
-            log.add(loss, targets=len(batch.targets), rows=len(batch.rows))
+            log.add(loss, targets=len(batch.targets), rows=len(batch.rows), batch=batch)
 
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
-        lr = rl.warmup_schedule(
-            step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type
-        )
+        lr = rl.warmup_schedule(step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, **args.schedule())
         broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
         done = step + 1
         if not broken:
@@ -246,6 +257,7 @@ def main(args: Args) -> None:
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or run.due(done, plan.save_every, plan.total):
             options = {"state": state, "tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
+            options["background"] = args.save_in_background
             rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
         if stop:
             log.close()

@@ -1,7 +1,7 @@
 """Fine-tune a Wan image-to-video transformer by flow matching, optionally steered by point trajectories.
 
 torchrun recipes/video_diffusion.py
-torchrun --nproc-per-node 8 recipes/video_diffusion.py --config wan2.2-ti2v-5b --data_path clips.csv
+torchrun --nproc-per-node 8 recipes/video_diffusion.py --config wan2.2-ti2v-5b --fsdp --data_path clips.csv
 """
 
 import sys
@@ -25,7 +25,7 @@ EVAL_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # before the shift
 
 
 @dataclass
-class Args(video.VideoFlags):
+class Args(run.LoraFlags, run.LoopFlags, video.VideoFlags):
     objective: Literal["video_diffusion"] = flag("video_diffusion", "Lets a preset say which recipe it is for.")
 
 
@@ -55,15 +55,15 @@ class Loss(nn.Module):
         return video.generate_clip(self.model, *inputs, **options)
 
 
-def build_optimizer(groups: list[dict[str, Any]], args: Args) -> torch.optim.Optimizer:
+def build_optimizer(groups: list[dict[str, Any]], model: nn.Module, args: Args) -> torch.optim.Optimizer:
+    adam: Any = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     if args.optim == "sgd":
         return torch.optim.SGD(groups, lr=args.learning_rate)
-    betas = args.adam_beta1, args.adam_beta2
+    if args.optim == "muon":
+        return rl.MuonWithAdamW(groups, model, **adam)
     if args.optim == "adamw_8bit":
-        from bitsandbytes.optim import AdamW8bit
-
-        return AdamW8bit(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon)
-    return torch.optim.AdamW(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon, fused=True)
+        return rl.adamw_8bit(groups, **adam)
+    return torch.optim.AdamW(groups, fused=True, **adam)
 
 
 @torch.no_grad()
@@ -101,8 +101,6 @@ def main(args: Args) -> None:
             f"This {device.type} has no bf16. Use --mixed_precision {'no' if device.type == 'cpu' else 'fp16'}."
         )
     dtype = rl.autocast_dtype(args.mixed_precision, device)
-    if args.allow_tf32 and device.type == "cuda":
-        torch.set_float32_matmul_precision("high")
     if args.model_name_or_path is None:
         args.model_name_or_path, args.data_path, args.eval_data_path = shapes.build_sample()
     rules = video.read_rules(args)
@@ -118,11 +116,15 @@ def main(args: Args) -> None:
     )
     encoders = None if cache else video.load_encoders(args, device, dtype)
     model = video.load_transformer(args, rules)
+    run.add_lora(model, args, device, dtype)  # only with --lora_r
     objective = Loss(model, rules.shift, rules.timesteps)
     run.apply_model_flags(model, args)
-    net = rl.shard(objective, device) if args.fsdp else rl.replicate(objective, device)  # FSDP2 or DDP
+    if args.fsdp:
+        net = rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
+    else:
+        net = rl.replicate(objective, device, find_unused=False)  # DDP, if there are several ranks
     register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
-    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), args)
+    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), model, args)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log = run.Log(args, plan, tensorboard_folder=args.logging_name)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
@@ -167,7 +169,7 @@ def main(args: Args) -> None:
     peak = args.learning_rate * (plan.batch_size if args.scale_lr else 1)
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
-    if plan.eval_every and plan.start == 0 and args.first_iter_validation:
+    if plan.eval_first or (plan.eval_every and plan.start == 0 and args.first_iter_validation):
         validate(0)
         log.restart_clock()
 
@@ -183,7 +185,7 @@ def main(args: Args) -> None:
 
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
-        lr = rl.warmup_schedule(step, peak=peak, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type)
+        lr = rl.warmup_schedule(step, peak=peak, warmup=plan.warmup, total=plan.total, **args.schedule())
         broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
         done = step + 1
         if not broken:
@@ -203,6 +205,7 @@ def main(args: Args) -> None:
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or run.due(done, plan.save_every, plan.total):
             options: dict[str, Any] = {"state": state, "settings": plan.settings, "keep": args.save_total_limit}
+            options["background"] = args.save_in_background
             rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
         if stop:
             log.close()

@@ -21,7 +21,7 @@ from rawloop.text import hidden_and_router_loss, output_head, use_row_attention
 
 
 @dataclass
-class Args(vision.VisionFlags):
+class Args(run.LoraFlags, run.LoopFlags, vision.VisionFlags):
     objective: Literal["vision_language"] = flag("vision_language", "Lets a preset say which recipe it is for.")
 
 
@@ -74,15 +74,15 @@ class Loss(nn.Module):
         return vision.answer_row(self.model, self.processor, mix, row, max_new_tokens)
 
 
-def build_optimizer(groups: list[dict[str, Any]], args: Args) -> torch.optim.Optimizer:
+def build_optimizer(groups: list[dict[str, Any]], model: nn.Module, args: Args) -> torch.optim.Optimizer:
+    adam: Any = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     if args.optim == "sgd":
         return torch.optim.SGD(groups, lr=args.learning_rate)
-    betas = args.adam_beta1, args.adam_beta2
+    if args.optim == "muon":
+        return rl.MuonWithAdamW(groups, model, **adam)
     if args.optim == "adamw_8bit":
-        from bitsandbytes.optim import AdamW8bit
-
-        return AdamW8bit(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon)
-    return torch.optim.AdamW(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon, fused=True)
+        return rl.adamw_8bit(groups, **adam)
+    return torch.optim.AdamW(groups, fused=True, **adam)
 
 
 @torch.no_grad()
@@ -129,13 +129,17 @@ def main(args: Args) -> None:
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metric_names)
 
     torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
-    model = vision.load_model(args, config, processor)
+    model = vision.load_model(args, config, processor, **run.load_options(args))
+    run.add_lora(model, args, device, dtype)  # only with --lora_r
     packed = not args.own_model and use_row_attention(model)  # rows with images stay padded
     objective = Loss(model, processor, own_model=bool(args.own_model))
     run.apply_model_flags(model, args)
-    net = rl.shard(objective, device) if args.fsdp else rl.replicate(objective, device)  # FSDP2 or DDP
+    if args.fsdp:
+        net = rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
+    else:
+        net = rl.replicate(objective, device)  # DDP, if there are several ranks
     register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
-    optimizer = build_optimizer(vision.param_groups(model, args.weight_decay, lr_scales=args.lr_scales), args)
+    optimizer = build_optimizer(vision.param_groups(model, args.weight_decay, lr_scales=args.lr_scales), model, args)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log, tally = run.Log(args, plan), vision.Tally(data)
     state: dict[str, Any] = {"scaler": scaler, "log": log, "tally": tally}
@@ -158,6 +162,8 @@ def main(args: Args) -> None:
     stop_requested = rl.watch_signals()
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
+    if plan.eval_first:
+        log.evaluation(0, evaluate(objective, valid, args, device, dtype)[0])
 
     for step, rows, micro_batches in rl.prefetch(prepare, range(plan.start, plan.total), args.dataloader_num_workers):
         rl.seed_step(args.seed, step, rank)
@@ -175,9 +181,7 @@ def main(args: Args) -> None:
 
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(model.parameters(), args.max_grad_norm)
-        lr = rl.warmup_schedule(
-            step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type
-        )
+        lr = rl.warmup_schedule(step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, **args.schedule())
         broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
         done = step + 1
         if not broken:
@@ -199,6 +203,7 @@ def main(args: Args) -> None:
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or run.due(done, plan.save_every, plan.total):
             options = {"state": state, "tokenizer": processor, "settings": plan.settings, "keep": args.save_total_limit}
+            options["background"] = args.save_in_background
             rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
         if stop:
             log.close()

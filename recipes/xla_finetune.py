@@ -43,6 +43,7 @@ from rawloop.xla import allocate_state, move_keeping_ties, step_if, stop_fusion_
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or the compiler warns at each program that GSPMD is old
 with suppress(ImportError):  # xla_setup says what to install, and --help works without it
     import torch_xla
+    import torch_xla.backends
     import torch_xla.core.xla_model as xm
     import torch_xla.debug.metrics as xla_metrics
     import torch_xla.distributed.spmd as xs
@@ -59,7 +60,7 @@ FLAGS: dict[str, tuple[type, ...]] = {
 
 
 @dataclass
-class XlaFlags:
+class XlaFlags(run.ScheduleFlags):
     task: str | None = flag(None, "A preset's name, or an objective. It decides which other flags there are.")
     objective: Literal["classify", "tag_tokens", "causal_lm", "director"] = flag("classify", "As a preset names it.")
     length_buckets: tuple[int, ...] = flag((), "Lengths to pad to; each is compiled once. By default 16, 32, 64, ...")
@@ -72,7 +73,7 @@ class XlaFlags:
 
 def parse_args(argv: list[str]) -> Any:
     args = run.parse_task(XlaFlags, FLAGS, argv)
-    run.refuse_unused(args, "under XLA", "torch_compile", "ddp_timeout")
+    run.refuse_unused(args, "under XLA", "torch_compile", "ddp_timeout", "recompute_share", "peak_tflops")
     return args
 
 
@@ -199,6 +200,8 @@ def main(args: Any) -> None:
     on_tpu = torch_xla.runtime.device_type() == "TPU"
     half = args.mixed_precision == "bf16" or (args.mixed_precision == "auto" and on_tpu)
     dtype = torch.bfloat16 if half else torch.float32
+    if on_tpu and not half:  # a TPU would otherwise round the inputs of fp32 products to bf16
+        torch_xla.backends.set_mat_mul_precision("high" if args.allow_tf32 else "highest")
     task = TASKS[args.objective]
     train, valid, tokenizer, config = task.load_data(args)
     data, labelling = train or valid, task in (classify, tagging)
@@ -245,9 +248,7 @@ def main(args: Any) -> None:
         pieces = cut_into_buckets(
             rows, lengths, buckets=buckets, max_rows=args.per_device_train_batch_size, devices=devices
         )
-        lr = rl.warmup_schedule(
-            step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, kind=args.lr_scheduler_type
-        )
+        lr = rl.warmup_schedule(step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, **args.schedule())
         # Sent as data: a plain number that is 0 or 1 becomes part of the program, which is then compiled again.
         lr_and_targets = torch.tensor([lr, net.divisor(data, rows)], dtype=torch.float32)
         batches = [(piece, send_rows(net, data, piece, shape)) for piece, shape in pieces]
@@ -257,6 +258,8 @@ def main(args: Any) -> None:
     unread: list[tuple[int, float, Tensor, list[tuple[list[int], dict[str, Tensor]]]]] = []
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
+    if plan.eval_first:
+        log.evaluation(0, evaluate(net, valid, args, config, buckets, dtype)[0])
 
     steps = rl.prefetch(prepare, range(plan.start, plan.total), args.dataloader_num_workers)
     for step, lr, lr_and_targets, micro_batches in steps:
@@ -286,12 +289,13 @@ def main(args: Any) -> None:
         while unread and (stop or any(run.due(done, every, plan.total) for every in cadences)):  # the only host reads
             at, lr, norm, losses = unread.pop(0)
             for rows, sums in losses:
-                sums = {name: value.cpu() for name, value in sums.items()}
+                on_host: Any = {name: value.cpu() for name, value in sums.items()}
                 if host == 0:  # these are already sums over all hosts
-                    log.add(**sums, targets=net.divisor(data, rows), rows=len(rows), micro_batches=devices)
+                    log.add(**on_host, targets=net.divisor(data, rows), rows=len(rows), micro_batches=devices)
             broken = not math.isfinite(grad_norm := norm.item())
             if broken or run.due(at, args.logging_steps, plan.total):
-                compiles, nanoseconds, _ = xla_metrics.metric_data("CompileTime")
+                # There is no such metric if every program came from a cache.
+                compiles, nanoseconds, _ = xla_metrics.metric_data("CompileTime") or (0, 0, ())
                 compiling = {"compiles": compiles, "compile_seconds": nanoseconds / 1e9}
                 log.training(at, learning_rate=lr, grad_norm=grad_norm, skipped=broken, **compiling)
             log.skips = rl.count_skip(log.skips, at, 1) if broken else 0

@@ -46,6 +46,8 @@ CONTROLLED = {
     "resume_from_checkpoint": "latest",
     "do_train": True,
     "do_eval": False,
+    "eval_on_start": False,
+    "merge_adapter": True,
     "preview": False,
     "metric_for_best_model": "none",
     "greater_is_better": "none",

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from rawloop.checkpoint import DIFFUSERS_WEIGHTS, STATE_TENSORS, STATE_TREE, WEIGHTS
+from rawloop.checkpoint import STATE_TENSORS, STATE_TREE
 from rawloop.errors import UsageError
 from rawloop.run.settings import ALIASES
-from rawloop.tensorfile import read_shapes, read_tensor
+from rawloop.tensorfile import read_shapes, read_tensor, tensor_files
+from rawloop.weights import DIFFUSERS_WEIGHTS, WEIGHTS
 
 
 class TrialFailed(Exception):
@@ -35,7 +36,11 @@ def without(flags: list[str], names: set[str]) -> list[str]:
     for index, word in enumerate(flags):
         if word.startswith("--"):
             name = word[2:].partition("=")[0].replace("-", "_")
-            dropping = name in names or ALIASES.get(name) in names or (name in ("bf16", "fp16") and "dtype" in names)
+            dropping = (
+                name in names
+                or ALIASES.get(name) in names
+                or (name in ("bf16", "fp16", "mixed_precision") and "dtype" in names)
+            )
         if not dropping or (index == len(flags) - 1 and word.endswith((".yaml", ".yml")) and word[:2] != "--"):
             kept.append(word)
     return kept
@@ -106,10 +111,10 @@ def weight_distance(first: Path, second: Path) -> float:
     Not the largest one: where the true gradient is zero, Adam turns rounding noise into a full-sized step.
     """
     for folder in (first, second):
-        if not (folder / WEIGHTS).exists() and not (folder / DIFFUSERS_WEIGHTS).exists():
+        if not tensor_files(folder):
             raise TrialFailed(f"the run left no {folder.name}/{WEIGHTS}")
     total = 0.0
-    for file in {path.name for path in first.glob("*.safetensors")} - {STATE_TENSORS}:
+    for file in {path.name for path in tensor_files(first)} - {STATE_TENSORS}:
         for name in read_shapes(first / file):
             ours, theirs = (read_tensor(folder / file, name).float() for folder in (first, second))
             total += float((ours - theirs).masked_fill_(ours == theirs, 0).abs().sum())  # equal infinities are equal
@@ -123,7 +128,7 @@ def unmoved_weights(earlier: Path, later: Path) -> tuple[list[str], int]:
             raise TrialFailed(f"the run left no {folder.name}")
     places = {
         name if path.name in (WEIGHTS, DIFFUSERS_WEIGHTS) else f"{path.name}:{name}": (path.name, name)
-        for path in later.glob("*.safetensors")
+        for path in tensor_files(later)
         if path.name != STATE_TENSORS
         for name in read_shapes(path)
     }

@@ -21,7 +21,13 @@ KEEP_BELOW = 0.5  # of the weights' size: up to here, keeping the gradient beats
 
 
 def lomo_backward(
-    loss: Tensor, optimizer: Lomo, *, max_norm: float = 0.0, clip_value: float = 0.0, measure: bool = True
+    loss: Tensor,
+    optimizer: Lomo,
+    *,
+    max_norm: float = 0.0,
+    clip_value: float = 0.0,
+    measure: bool = True,
+    beside: torch.optim.Optimizer | None = None,
 ) -> float | None:
     """Backpropagate and update in one go, and return the gradient's norm. Every rank must call it.
 
@@ -29,10 +35,14 @@ def lomo_backward(
     that nothing was updated. Without `max_norm` (or fp16) there is a single pass, in which a non-finite gradient from
     a finite loss comes too late to skip: that raises `UsageError`, and the model must not be saved. A single pass
     that need not `measure` the norm is a little quicker, and returns None.
+
+    The weights of the optimizer `beside`, such as LoRA's adapters, count in the norm but are not updated. They get
+    their averaged and clipped gradient as `.grad`, for the caller to step with.
     """
     if not isinstance(optimizer, Lomo):
         raise UsageError(f"lomo_backward takes a Lomo or an AdaLomo, not {type(optimizer).__name__}.")
     groups = {weight: group for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad}
+    groups |= {weight: {} for group in (beside.param_groups if beside else ()) for weight in group["params"]}
     if any(weight.grad is not None for weight in groups):
         raise UsageError("Some weights already have a gradient. LOMO cannot accumulate: call it once a step.")
     numbers = {weight: index for index, weight in enumerate(groups)}
@@ -40,6 +50,7 @@ def lomo_backward(
     backward = partial(_backward, loss.float() * scale if optimizer.scaled else loss, _ready_nodes(loss, numbers))
     one_product = world == 1 and not clip_value and not isinstance(optimizer, AdaLomo)
     squares: list[Tensor] = []
+    left_over: dict[Tensor, Tensor] = {}
 
     def add_to_norm(weight: Tensor, gradient: Gradient) -> Gradient:
         square = gradient.squared_norm() if isinstance(gradient, Factors) else None
@@ -51,7 +62,7 @@ def lomo_backward(
 
     def apply(weight: Tensor, gradient: Gradient, coefficient: float = 1.0) -> None:
         group = groups[weight]
-        if isinstance(gradient, Factors) and one_product and gradient.dense is None:
+        if group and isinstance(gradient, Factors) and one_product and gradient.dense is None:
             if group["weight_decay"]:
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
             gradient.add_to_weight(-group["lr"] * coefficient / scale)
@@ -61,7 +72,15 @@ def lomo_backward(
             grad = grad.to(torch.promote_types(grad.dtype, torch.float32)).clamp_(
                 -clip_value * scale, clip_value * scale
             )
-        optimizer._update(weight, group, grad, coefficient / scale, numbers[weight])
+        if group:
+            optimizer._update(weight, group, grad, coefficient / scale, numbers[weight])
+        else:
+            local_part(left_over.setdefault(weight, torch.empty_like(weight))).copy_(grad * (coefficient / scale))
+
+    def finish(norm: float) -> None:
+        optimizer._count_step(math.isfinite(norm))
+        for weight, grad in left_over.items():
+            weight.grad = grad
 
     def total_norm() -> float:
         return math.sqrt(sum_over_ranks(torch.stack(squares).sum() if squares else 0.0)[0]) / scale
@@ -85,7 +104,7 @@ def lomo_backward(
                     clipped(*kept.popitem())
             if not keep:
                 backward(clipped)
-        optimizer._count_step(math.isfinite(norm))
+        finish(norm)
         return norm
 
     def only_pass(weight: Tensor, gradient: Gradient) -> None:
@@ -104,7 +123,7 @@ def lomo_backward(
             "A gradient was not finite, and part of the model was already updated with it. Do not save this model: "
             "resume from the last checkpoint. With max_norm (--max_grad_norm), such a step is skipped instead."
         )
-    optimizer._count_step(True)
+    finish(norm)
     return norm if measure else None
 
 

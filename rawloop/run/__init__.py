@@ -1,13 +1,15 @@
 """What stands around a recipe's loop and is written once: flags, the plan of a run, model loading and the log."""
 
-from rawloop.run.flags import SampleFlags, TrainingFlags, data_sources, refuse_unused
+from rawloop.run.flags import LoopFlags, SampleFlags, ScheduleFlags, TrainingFlags, data_sources, refuse_unused
 from rawloop.run.identity import claim_folder
 from rawloop.run.log import Log, json_line
+from rawloop.run.lora import LoraFlags, add_lora, add_lora_to_trained_base
 from rawloop.run.models import (
     apply_model_flags,
     from_pretrained,
     length_limit,
     load_named,
+    load_options,
     new_or_pretrained,
     positions_of,
 )
@@ -19,8 +21,13 @@ from rawloop.run.settings import flag, parse_settings
 
 __all__ = [
     "Log",
+    "LoopFlags",
+    "LoraFlags",
     "SampleFlags",
+    "ScheduleFlags",
     "TrainingFlags",
+    "add_lora",
+    "add_lora_to_trained_base",
     "apply_model_flags",
     "best_score",
     "claim_folder",
@@ -34,6 +41,7 @@ __all__ = [
     "json_line",
     "length_limit",
     "load_named",
+    "load_options",
     "new_or_pretrained",
     "parse_sections",
     "parse_settings",

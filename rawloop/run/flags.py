@@ -3,13 +3,23 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, import_extra, say
 from rawloop.run.settings import flag
 
 Strategy = Literal["steps", "epoch", "no"]
+if TYPE_CHECKING:  # a type checker would not let a later group offer more choices than an earlier one
+    from typing import Any as Optimizer
+    from typing import Any as Schedule
+else:
+    Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "warmup_stable_decay"]
+    Optimizer = Literal["adamw", "adamw_8bit", "muon", "sgd"]
+
+
+class UsualRate(float):
+    """A learning rate that the user did not give. LoRA takes ten times as much."""
 
 
 def refuse_unused(args: Any, reason: str, *names: str) -> None:
@@ -32,11 +42,14 @@ class ModelFlags(Flags):
     model_name_or_path: str | None = flag(None, "A hub name or a folder.", fixed=True)
     revision: str | None = flag(None, "The model's branch, tag or commit on the hub.", fixed=True)
     gradient_checkpointing: bool = flag(False, "Recompute activations in the backward pass, to save memory.")
+    recompute_share: float | None = flag(None, "The same for only this share of the layers.", low=0, high=1)
     fsdp: bool = flag(False, "Shard weights, gradients and optimizer state over the ranks.")
     disable_dropout: bool = flag(False, "Train without dropout.", fixed=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.recompute_share is not None:
+            self.gradient_checkpointing = self.recompute_share > 0
         if self.model_name_or_path is None:
             refuse_unused(self, "without --model_name_or_path", "revision")
 
@@ -111,7 +124,7 @@ class OptimizerFlags(Flags):
         if self.optim == "sgd":
             refuse_unused(self, "with --optim sgd", "adam_beta1", "adam_beta2", "adam_epsilon")
         if self.optim == "adamw_8bit":
-            if getattr(self, "fsdp", False):
+            if getattr(self, "fsdp", False) and not isinstance(self, LoopFlags):  # a recipe copied from 0.1
                 raise UsageError("--optim adamw_8bit cannot update sharded weights. Use it without --fsdp, or adamw.")
             import_extra("bitsandbytes", "--optim adamw_8bit")
 
@@ -150,6 +163,7 @@ class RunFlags(Flags):
     do_eval: bool = flag(True, "false: never evaluate.")
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = flag((), "Where to log, besides metrics.jsonl.")
     project: str = flag("rawloop", "The wandb project.")
+    peak_tflops: float | None = flag(None, "One device's peak rate, for the logged utilisation (MFU).", low=1e-9)
     ddp_timeout: float = flag(1800.0, "Seconds that a rank waits for the others.", low=1)
     resume_edited: bool = flag(False, "Continue a run although this script's code has been edited since.")
 
@@ -192,7 +206,11 @@ class SampleFlags(Flags):
 class RecipeFlags(RunFlags, DataFlags, ModelFlags):
     """What a recipe honours that reads files of rows and can start from scratch, whatever its optimizer."""
 
-    learning_rate: float = flag(None, "The peak rate. By default 5e-5, or 1e-3 from scratch.", fixed=True, low=0)
+    USUAL_RATES: ClassVar[tuple[float, float]] = (5e-5, 1e-3)  # for a trained model, and from scratch
+
+    learning_rate: float = flag(
+        None, "The peak rate. By default 5e-5; with LoRA 5e-4; from scratch 1e-3.", fixed=True, low=0
+    )
     tokenizer_name: str | None = flag(None, "A tokenizer to use instead of the model's own.", fixed=True)
     config_name: str | None = flag(None, "A config to use instead. Without a model, its weights are new.", fixed=True)
     control_strings: Literal["auto", "text", "tokens"] = flag(
@@ -208,7 +226,7 @@ class RecipeFlags(RunFlags, DataFlags, ModelFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.learning_rate is None:
-            self.learning_rate = 1e-3 if self.model_name_or_path is None else 5e-5
+            self.learning_rate = UsualRate(self.USUAL_RATES[self.model_name_or_path is None])
         if self.scratch_width % 2:
             raise UsageError("--scratch_width must be even.")
         scratch = [name for name in vars(self) if name.startswith("scratch_")]
@@ -233,8 +251,46 @@ class PrecisionFlags(Flags):
         "auto", "auto is bf16 where the hardware has it, else fp32. Weights stay fp32.", fixed=True
     )
     torch_compile: bool = flag(False, "Compile each transformer block.")
+    allow_tf32: bool = flag(False, "Let a GPU multiply fp32 in TF32, which is quicker and less exact.")
 
 
 @dataclass
 class TrainingFlags(PrecisionFlags, OptimizerFlags, RecipeFlags):
     """Those of `RecipeFlags`, with an ordinary optimizer and fp32 weights."""
+
+
+# Recipes copied from 0.1 inherit the groups above, and would ignore a flag that their loop does not read. So each flag
+# that needs a line in the loop is in a group below, which a recipe lists first.
+
+
+@dataclass
+class ScheduleFlags(Flags):
+    lr_scheduler_type: Schedule = flag("linear", "What the rate does after the warmup.", fixed=True)
+    min_lr_ratio: float = flag(0.0, "The decay ends at this share of the peak rate.", fixed=True, low=0, high=1)
+    decay_ratio: float = flag(0.2, "warmup_stable_decay: the share of the run that decays.", fixed=True, low=0, high=1)
+    eval_on_start: bool = flag(False, "Evaluate before the first step too.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lr_scheduler_type != "warmup_stable_decay":
+            refuse_unused(self, "without --lr_scheduler_type warmup_stable_decay", "decay_ratio")
+        if self.lr_scheduler_type.startswith("constant"):
+            refuse_unused(self, "with a constant rate", "min_lr_ratio")
+
+    def schedule(self) -> dict[str, Any]:
+        """Return the arguments of `warmup_schedule` that give the rate's shape."""
+        return {"kind": self.lr_scheduler_type, "min_lr_ratio": self.min_lr_ratio, "decay_ratio": self.decay_ratio}
+
+
+@dataclass
+class LoopFlags(ScheduleFlags):
+    optim: Optimizer = flag(
+        "adamw", "muon is for the layers' matrices, with AdamW for the rest. adamw_8bit needs bitsandbytes.", fixed=True
+    )
+    cpu_offload: bool = flag(False, "With fsdp: keep the shards in host memory, and update them there.")
+    save_in_background: bool = flag(True, "Train on while a checkpoint is written. It needs host memory of its size.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not getattr(self, "fsdp", False):
+            refuse_unused(self, "without --fsdp", "cpu_offload")

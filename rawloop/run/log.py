@@ -14,11 +14,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from rawloop.data.cache import short_hash
-from rawloop.distributed import sum_over_ranks
+from rawloop.distributed import rank_and_world, sum_over_ranks
 from rawloop.errors import UsageError, is_rank_zero, say
 from rawloop.folders import write_atomically
+from rawloop.packing import Packed
 from rawloop.run.flags import RunFlags
 from rawloop.run.plan import Plan
+from rawloop.run.speed import decoder_flops, peak_memory_gib, peak_tflops
 
 SKIPS = "skips in a row"
 
@@ -26,7 +28,13 @@ SKIPS = "skips in a row"
 class Log:
     """Sums the loss on the device between lines. A checkpoint holds those sums, so a resumed run logs the same."""
 
-    def __init__(self, args: RunFlags, plan: Plan, *, tensorboard_folder: str = "tensorboard") -> None:
+    def __init__(
+        self, args: RunFlags, plan: Plan, *, tensorboard_folder: str = "tensorboard", model: Any = None
+    ) -> None:
+        """Given a causal language `model`, it also reports the share of the devices' peak rate that is used (MFU)."""
+        self.flops, peak = decoder_flops(model), getattr(args, "peak_tflops", None) or peak_tflops()
+        self.peak_flops = peak and peak * 1e12 * rank_and_world()[1]
+        self.work = {"tokens": 0.0, "flops": 0.0}  # since the clock was started, so not in a checkpoint
         self.path = plan.output_dir / "metrics.jsonl"
         self.total, self.batch_size = plan.total, plan.batch_size
         self.sums: dict[str, Any] = {"loss": 0.0, "targets": 0, "rows": 0, "micro_batches": 0}
@@ -37,7 +45,9 @@ class Log:
         self.tensorboard = self.wandb = self.bar = None
         if not is_rank_zero():
             return
-        self.evaluated = {line["step"] for line in _rewind(self.path, plan.start) if "eval_loss" in line}
+        self.evaluated = {
+            line["step"] for line in _rewind(self.path, plan.start) if any(name.startswith("eval_") for name in line)
+        }
         self.sampled = {line["step"] for line in _rewind(self.path.with_name("samples.jsonl"), plan.start)}
         if "tensorboard" in args.report_to:
             from torch.utils.tensorboard import SummaryWriter
@@ -48,8 +58,17 @@ class Log:
         if plan.start < plan.total and sys.stderr.isatty():
             self.bar = tqdm(total=plan.total, initial=plan.start, unit="step", dynamic_ncols=True)
 
-    def add(self, loss: Tensor, *, targets: float, rows: int, **terms: Tensor | float) -> None:
-        """Count one micro-batch: its summed loss and any `terms` of it, its own targets and rows. No host read."""
+    def add(
+        self, loss: Tensor, *, targets: float, rows: int, batch: Packed | None = None, **terms: Tensor | float
+    ) -> None:
+        """Count one micro-batch: its summed loss and any `terms` of it, its own targets and rows. No host read.
+
+        Given the `batch`, its tokens count toward the throughput.
+        """
+        if batch is not None and batch.rows:
+            self.work["tokens"] += sum(batch.lengths) + sum(batch.source.lengths if batch.source else ())
+            lengths = batch.branch_lengths or [(length, length) for length in batch.lengths]
+            self.work["flops"] += self.flops.of(lengths, len(batch.targets)) if self.flops else 0
         counts = {"loss": loss, "targets": targets, "rows": rows, "micro_batches": 1}
         for name, value in (counts | terms).items():
             self.sums[name] = self.sums.get(name, 0) + (value.detach() if isinstance(value, Tensor) else value)
@@ -76,13 +95,24 @@ class Log:
             **counts,
             "rows_per_second": steps * self.batch_size / seconds,
             "seconds_per_step": seconds / steps,
+            "peak_memory_gib": peak_memory_gib(),
         }
+        (tokens, flops), self.work = sum_over_ranks(*self.work.values()), dict.fromkeys(self.work, 0.0)
+        speed = f"{line['rows_per_second']:.1f} rows/s"
+        if tokens:
+            line["tokens_per_second"] = tokens / seconds
+            speed = f"{tokens / seconds:,.0f} tokens/s"
+        if flops and self.peak_flops:
+            line["mfu"] = flops / seconds / self.peak_flops
+            speed += f"  MFU {line['mfu']:.1%}"
+        speed += f"  {line['peak_memory_gib']:.1f} GiB"
         self._write(step, line)
-        shown: dict[str, float] = {name: line[name] for name in ("loss", "learning_rate", "grad_norm") if name in line}
+        names = ("loss", "reward", "accuracy", "margin", "learning_rate", "grad_norm")
+        shown: dict[str, float] = {name: line[name] for name in names if name in line}
         if self.bar is not None:
-            self.bar.set_postfix_str(format_metrics(shown))
+            self.bar.set_postfix_str(f"{format_metrics(shown)}  {speed}")
         else:
-            say(f"step {step}/{self.total}  {format_metrics(shown)}  {line['rows_per_second']:.1f} rows/s")
+            say(f"step {step}/{self.total}  {format_metrics(shown)}  {speed}")
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         """Write a step's evaluation, unless the file already has one."""
@@ -90,6 +120,8 @@ class Log:
             self.evaluated.add(step)
             self._write(step, metrics)
             say(f"step {step}/{self.total}  {format_metrics(metrics)}")
+        if step == 0:
+            self.restart_clock()
 
     def samples(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
         """Write generations, each with a `prompt` and a `text`, to samples.jsonl, and show a few."""
@@ -181,6 +213,7 @@ def _start_wandb(args: RunFlags, plan: Plan) -> Any:
             name=args.run_name or plan.output_dir.name,
             id=id_file.read_text(encoding="utf-8"),
             resume="allow",
+            mode="offline" if (args.run_name or "").split("-")[-1] == "debug" else None,  # as `--tag debug` names it
             dir=plan.output_dir,
             config=dataclasses.asdict(args),
             settings=wandb.Settings(silent=True, console="off"),

@@ -9,7 +9,8 @@ from typing import Any
 
 from rawloop.data.cache import remembered
 from rawloop.errors import UsageError, say
-from rawloop.manifest import measure, read_manifest
+from rawloop.manifest import holds_weights, measure, read_manifest
+from rawloop.run.adapter_folders import adapter_at, base_of
 
 MODEL_FLAGS = ("model_name_or_path", "config_name", "pretrained_transformer_path")
 CONFIGS = ("config.json", "model_index.json", "adapter_config.json")
@@ -44,8 +45,12 @@ def describe_model(name: str, revision: str | None = None, *, weights: bool = Tr
         parts = [path / part for part in json.loads((path / "model_index.json").read_bytes())]
     patterns = (*CONFIGS, *(WEIGHTS if weights else ()))
     files = {file for folder in (path, *parts) for pattern in patterns for file in folder.glob(pattern)}
-    files -= {path / "state.safetensors"}  # a checkpoint's optimizer state
-    return {os.path.relpath(file, path): _checksum(file) for file in ([path] if path.is_file() else sorted(files))}
+    files = {path} if path.is_file() else {file for file in files if not file.match("state*.safetensors")}
+    described = {os.path.relpath(file, path): _checksum(file) for file in sorted(files)}
+    if adapter := adapter_at(name):
+        base = describe_model(*base_of(adapter)) if adapter.get("base_model_name_or_path") else {}
+        described |= {f"its base model's {part}": content for part, content in base.items()}
+    return described
 
 
 def refuse_other_model(saved: Path, flag: str, before: Mapping[str, str], now: Mapping[str, str]) -> None:
@@ -63,7 +68,7 @@ def refuse_other_model(saved: Path, flag: str, before: Mapping[str, str], now: M
 def warn_if_damaged(folder: Path) -> None:
     """Only a warning, because people also save other weights over an export's."""
     for name, recorded in (read_manifest(folder) or {"files": {}})["files"].items():
-        is_weights = name.endswith(".safetensors") and name != "state.safetensors" and (folder / name).is_file()
+        is_weights = holds_weights(name) and (folder / name).is_file()
         if is_weights and _checksum(folder / name) != _as_text(recorded):
             say(f"warning: {folder / name} is not as rawloop wrote it. Unless you replaced it, it is damaged.")
 

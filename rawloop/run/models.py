@@ -1,5 +1,6 @@
 """Load stock transformers classes with plain errors, and apply the model flags to them."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,12 +9,15 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+from rawloop.adapters import MODEL_CONFIG
 from rawloop.distributed import repeated_blocks
 from rawloop.errors import UsageError, import_extra, is_rank_zero, say
+from rawloop.run.adapter_folders import adapter_at, base_of, load_own_tensors, merge_into
 from rawloop.run.flags import DataFlags, ModelFlags, OptimizerFlags, RecipeFlags
 from rawloop.run.model_identity import warn_if_damaged
-from rawloop.run.weights import adapt_to_config, config_to_load, shares_a_class
+from rawloop.run.weights import adapt_to_config, config_to_load, redraw_new_weights, shares_a_class, without_load_report
 
 # Otherwise each switch between training and evaluation may fetch code from the hub, and on XLA fails.
 WITHOUT_HUB_KERNELS = {"use_kernels": False}
@@ -37,15 +41,75 @@ def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
     if not is_rank_zero():
         transformers.logging.set_verbosity_error()
     path = Path(name).expanduser()
+    if adapter := adapter_at(name):
+        return _load_through_adapter(auto_class, adapter, flag, **options)
+    options.pop("keep_adapter", None)
     if name and path.exists() and flag not in ("tokenizer_name", "config_name") and not (path / "config.json").exists():
         hint = f" Did you mean {path / 'model'}?" if (path / "model" / "config.json").exists() else ""
         raise UsageError(f"--{flag}: {name} is not a folder with a config.json.{hint}")
     if auto_class.__name__.startswith("AutoModel"):
+        if options.get("dtype") == "auto":  # the files' own type, which a config may misstate
+            config = options.get("config") or load_named(
+                transformers.AutoConfig, name, flag, revision=options.get("revision")
+            )
+            options["config"] = copy.deepcopy(config)
+            options["config"].dtype = None
         options |= WITHOUT_HUB_KERNELS
         if name and is_rank_zero():
             warn_if_damaged(path)
     load = _load_tokenizer if auto_class is transformers.AutoTokenizer else auto_class.from_pretrained
     return load_or_blame(partial(load, **options), name, flag)
+
+
+def _load_through_adapter(auto_class: Any, adapter: dict[str, Any], flag: str, **options: Any) -> Any:
+    """Load what the adapter's folder has from there, and the rest from its base. A model gets the adapter merged in.
+
+    With `keep_adapter` that is left to `add_lora`, which goes on training it.
+    """
+    folder, (base, revision), keep = adapter["folder"], base_of(adapter), options.pop("keep_adapter", False)
+    from_base = partial(load_named, name=base, flag=f"{flag} {folder}: its base", revision=revision)
+    options.pop("revision", None)
+    if auto_class is transformers.AutoConfig and (folder / MODEL_CONFIG).exists():
+        return load_or_blame(auto_class.from_pretrained, str(folder / MODEL_CONFIG), flag)
+    if not auto_class.__name__.startswith("AutoModel"):
+        if auto_class is not transformers.AutoConfig and (folder / "tokenizer_config.json").exists():
+            return load_or_blame(partial(auto_class.from_pretrained, **options), str(folder), flag)
+        return from_base(auto_class, **options)
+
+    warn_if_damaged(folder)
+    wanted = copy.deepcopy(options.pop("config", None) or load_named(transformers.AutoConfig, str(folder), flag))
+    own_config, text = from_base(transformers.AutoConfig), wanted.get_text_config()
+    wanted.dtype = own_config.dtype
+    if text.vocab_size > own_config.get_text_config().vocab_size:  # the adapter has rows for added tokens
+        wanted.wanted_vocab_size, text.vocab_size = text.vocab_size, own_config.get_text_config().vocab_size
+    wants_report = options.pop("output_loading_info", False)
+    options |= {"config": config_to_load(wanted, None), "ignore_mismatched_sizes": True, "output_loading_info": True}
+    if not keep:
+        options["dtype"] = torch.float32  # in 16 bits, merging would round away much of the adapter
+    with without_load_report():
+        model, report = from_base(auto_class, **options)
+    adapt_to_config(model, wanted)
+    if model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    loaded = load_own_tensors(model, folder)
+    report["missing_keys"] = set(report["missing_keys"]) - loaded
+    report["mismatched_keys"] = [item for item in report["mismatched_keys"] if item[0] not in loaded]
+    if keep:
+        model.adapter_folder = folder
+    else:
+        model = merge_into(model, folder)
+    return (model, report) if wants_report else model
+
+
+def load_options(args: Any) -> dict[str, Any]:
+    """Return how the flags want the weights loaded, for `load_decoder` and `new_or_pretrained`.
+
+    For FSDP and for LoRA they stay in the type that they are stored in, and so stay mapped from their file. `shard` or
+    `add_lora` then converts only what this rank needs.
+    """
+    has_lora = bool(getattr(args, "lora_r", 0))
+    is_mapped = args.model_name_or_path and (args.fsdp or has_lora)
+    return {"dtype": "auto" if is_mapped else torch.float32, "keep_adapter": has_lora}
 
 
 def from_pretrained(auto_class: Any, args: ModelFlags, **options: Any) -> Any:
@@ -83,17 +147,31 @@ def _load_tokenizer(name: str, **options: Any) -> Any:
 
 
 def new_or_pretrained(
-    auto_class: Any, args: RecipeFlags, config: Any, *, has_checkpoint: bool = False, dtype: Any = torch.float32
+    auto_class: Any,
+    args: RecipeFlags,
+    config: Any,
+    *,
+    has_checkpoint: bool = False,
+    dtype: Any = torch.float32,
+    keep_adapter: bool = False,
 ) -> Any:
     """Return the named model, or a random one if the flags name none. Seed torch first."""
-    model, untrained = load_weights(auto_class, args.model_name_or_path, config, revision=args.revision, dtype=dtype)
+    model, untrained = load_weights(
+        auto_class, args.model_name_or_path, config, revision=args.revision, dtype=dtype, keep_adapter=keep_adapter
+    )
     if not has_checkpoint:
         report_untrained(untrained, will_train=args.do_train)
     return model
 
 
 def load_weights(
-    auto_class: Any, name: str | None, config: Any, *, revision: str | None = None, dtype: Any = torch.float32
+    auto_class: Any,
+    name: str | None,
+    config: Any,
+    *,
+    revision: str | None = None,
+    dtype: Any = torch.float32,
+    keep_adapter: bool = False,
 ) -> tuple[Any, list[str]]:
     """Return the named model or a random one, and the names of the tensors that a named one had no values for."""
     transformers.logging.disable_progress_bar()
@@ -108,15 +186,22 @@ def load_weights(
             pairs = ", ".join(f"{classes[at]} as {label}" for at, label in config.id2label.items())
             say(f"warning: no class has a name that the model knows, so its head is kept by position: {pairs}")
         classes = None
-    # The library's own report is a long table, and a new head is the normal case here.
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    options = {
+        "dtype": dtype,
+        "keep_adapter": keep_adapter,
+        "ignore_mismatched_sizes": True,
+        "output_loading_info": True,
+    }
     stored = config_to_load(config, classes if classes and classes[0] != "LABEL_0" else None)
-    model, report = load(auto_class, config=stored, **options)
-    transformers.logging.set_verbosity(verbosity)
+    seed = torch.get_rng_state()
+    with without_load_report():
+        model, report = load(auto_class, config=stored, **options)
     adapt_to_config(model, config)
-    return model, sorted({*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])})
+    model.new_tensors = sorted({*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])})
+    if config.dtype in (torch.bfloat16, torch.float16):
+        torch.set_rng_state(seed)
+        redraw_new_weights(model, config.dtype)
+    return model, model.new_tensors
 
 
 def report_untrained(names: list[str], *, will_train: bool) -> None:
@@ -161,17 +246,37 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
             module.warn_if_padding_and_no_attention_mask = lambda *_: None
         if args.fsdp and vars(module).get("layerdrop"):
             raise UsageError("This model skips layers at random, which hangs --fsdp. Add --disable_dropout.")
-    if args.gradient_checkpointing and hasattr(model, "enable_gradient_checkpointing"):  # diffusers
-        model.enable_gradient_checkpointing()
-    elif args.gradient_checkpointing:
-        if not getattr(model, "supports_gradient_checkpointing", False):
-            raise UsageError(f"--gradient_checkpointing: {type(model).__name__} does not support it.")
-        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
-        model.disable_input_require_grads()  # it would send the backward pass through frozen parts
+    if args.gradient_checkpointing:
+        _recompute(model, getattr(args, "recompute_share", None))
+    if getattr(args, "allow_tf32", False) and torch.cuda.is_available():
+        torch.set_float32_matmul_precision("high")
     if getattr(args, "torch_compile", False):
         for block in repeated_blocks(model):
             block.compile(dynamic=True)
+
+
+def _recompute(model: Any, share: float | None) -> None:
+    """Turn on activation checkpointing for the first `share` of the layers.
+
+    The last layers are the ones to spare, because the backward pass frees their activations first.
+    """
+    blocks = repeated_blocks(model)
+    spared = set(blocks[len(blocks) if share is None else round(share * len(blocks)) :])
+    if hasattr(model, "enable_gradient_checkpointing"):  # diffusers
+        run = partial(checkpoint, use_reentrant=False)
+        model.enable_gradient_checkpointing(
+            lambda block, *inputs: block(*inputs) if block in spared else run(block, *inputs)
+        )
+        return
+    if not getattr(model, "supports_gradient_checkpointing", False):
+        raise UsageError(f"--gradient_checkpointing: {type(model).__name__} does not support it.")
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # it would send the backward pass through frozen parts
+    modules: list[Any] = [module for block in spared for module in block.modules()]
+    for module in modules:
+        if getattr(module, "gradient_checkpointing", False):
+            module.gradient_checkpointing = False
 
 
 def build_optimizer(groups: list[dict[str, Any]], args: OptimizerFlags) -> torch.optim.Optimizer:

@@ -47,6 +47,8 @@ class Plan:
     eval_every: Fraction | None  # in steps; an epoch need not be a whole number of them
     save_every: Fraction | None
     settings: dict[str, Any]  # goes into each checkpoint, to be compared on resuming
+    merge_adapter: bool = True
+    eval_first: bool = False  # whether to evaluate before this start's first step
 
 
 def due(done: int, every: Fraction | int | None, total: int | None = None) -> bool:
@@ -76,6 +78,8 @@ def plan_run(
     if valid is None and (args.metric_for_best_model or not args.do_train):
         wish = "--metric_for_best_model" if args.do_train else "--do_train false"
         raise UsageError(f"{wish} needs evaluation data: give --eval_data_path or --eval_fraction.")
+    if getattr(args, "eval_on_start", False) and (valid is None or not args.do_eval):
+        raise UsageError("--eval_on_start needs evaluation data: give --eval_data_path or --eval_fraction.")
     if args.metric_for_best_model and args.metric_for_best_model not in metrics:
         hint = suggest(args.metric_for_best_model, metrics)
         raise UsageError(f"--metric_for_best_model: this run reports only {', '.join(metrics)}.{hint}")
@@ -118,7 +122,8 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
             f"{previous} belongs to a run of {earlier_total} steps, and --max_steps or --num_train_epochs now asks "
             f"for {total}. Use --stop_after_step to stop early, or another --output_dir for a shorter run."
         )
-    if _finished_at(folder) == total and _are_whole(exports, checkpoint):
+    wanted = (folder / EXPORT).exists() or not getattr(args, "merge_adapter", True)
+    if _finished_at(folder) == total and wanted and _are_whole(exports, checkpoint):
         say(f"This run is finished: {total} steps, and the model is in {exports[0]}")
         unlock_folder(folder)
         return None
@@ -141,8 +146,9 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
     evaluating = valid is not None and args.do_eval
     eval_every = {"steps": Fraction(args.eval_steps), "epoch": epoch}.get(args.eval_strategy) if evaluating else None
     save_every = {"steps": Fraction(args.save_steps), "epoch": epoch}.get(args.save_strategy)
+    merge, first = getattr(args, "merge_adapter", True), getattr(args, "eval_on_start", False) and start == 0
     settings |= {"total_steps": total, "warmup": warmup}
-    return Plan(folder, checkpoint, start, total, warmup, batch_size, eval_every, save_every, settings)
+    return Plan(folder, checkpoint, start, total, warmup, batch_size, eval_every, save_every, settings, merge, first)
 
 
 def _plan_evaluation(args: RunFlags, folder: Path, settings: dict[str, Any], valid: Any) -> Plan:
@@ -151,7 +157,9 @@ def _plan_evaluation(args: RunFlags, folder: Path, settings: dict[str, Any], val
     if args.resume_from_checkpoint.lower() not in ("latest", "true", "false"):
         weights = _named_checkpoint(args, folder)
     elif is_trained:
-        weights = find_checkpoint(folder / ADAPTER) or find_checkpoint(folder / EXPORT) or find_checkpoint(folder)
+        weights = find_checkpoint(folder / (ADAPTER if getattr(args, "lora_r", 0) else EXPORT)) or find_checkpoint(
+            folder
+        )
     if weights is None and getattr(args, "model_name_or_path", "") is None:
         raise UsageError("--do_train false needs weights: give --model_name_or_path, or a trained run's --output_dir.")
     if is_trained:

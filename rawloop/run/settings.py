@@ -228,8 +228,9 @@ def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, A
     spelt: dict[str, tuple[str, str]] = {}
     for written, text, where in entries:
         name = written if written in fields else ALIASES.get(written, written)
-        if written in ("bf16", "fp16") and name not in fields:
+        if name == "mixed_precision" and name not in fields:  # LOMO's weights are in the type that it computes in
             name = "dtype"
+            text = "fp32" if written == "mixed_precision" and text in ("no", "auto") else text
         if name not in fields:
             hint = suggest(written, fields, "--" if where.startswith("--") and ": " not in where else "")
             raise UsageError(f"{where} is not a setting of this recipe.{hint or ' See --help.'}")

@@ -4,20 +4,20 @@ For many families they are not those in memory: experts, for one, are fused ther
 """
 
 import re
-from collections.abc import Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from rawloop.tensorfile import gathered, in_file_order
+from rawloop.tensorfile import computed_later, gathered, in_file_order
 
 
-def as_stored(model: Any, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], Iterator[Tensor]] | None:
-    """Return the file's names and shapes, and its values in that order; None if they are just the model's own.
+def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor] | None:
+    """Return stand-ins for the file's tensors, in order; None if they are just the model's own.
 
-    Tensors are gathered and converted one layer at a time. Every rank must run through the values.
+    Tensors are gathered and converted one layer at a time.
     """
     if not isinstance(model, transformers.PreTrainedModel):
         return None
@@ -34,9 +34,16 @@ def as_stored(model: Any, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor]
         if layouts[-1] is empty:
             return None
 
-    def values() -> Iterator[Tensor]:
-        for group, layout in zip(groups.values(), layouts, strict=True):
-            converted = revert_weight_conversion(model, dict(zip(group, gathered(group.values()), strict=True)))
-            yield from (converted[name] for name in layout)
+    @lru_cache(maxsize=1)
+    def converted(number: int) -> dict[str, Tensor]:
+        group = [*groups.values()][number]
+        return revert_weight_conversion(model, {name: gathered(tensor) for name, tensor in group.items()})
 
-    return {name: tensor for layout in layouts for name, tensor in layout.items()}, values()
+    def value(number: int, name: str) -> Tensor:
+        return converted(number)[name]
+
+    return {
+        name: computed_later(empty.shape, empty.dtype, partial(value, number, name))
+        for number, layout in enumerate(layouts)
+        for name, empty in layout.items()
+    }

@@ -1,6 +1,8 @@
 """Load a model's weights: whole, with room for added tokens, and with a classifier's head in the wanted order."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +12,29 @@ from torch import nn
 from rawloop.errors import UsageError, say
 
 TOKEN_SETTINGS = ("pad_token_id", "bos_token_id", "eos_token_id")
+
+
+@contextmanager
+def without_load_report() -> Iterator[None]:
+    """transformers prints a long table about new weights, which are the normal case here."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@torch.no_grad()
+def redraw_new_weights(model: Any, stored: torch.dtype) -> None:
+    """Give a model that is stored in 16 bits the same new head and new rows, whichever type it was loaded in."""
+    weights = dict(model.named_parameters())
+    for weight in (weights[name] for name in model.new_tensors if name in weights and weights[name].ndim == 2):
+        weight.copy_((torch.randn(weight.shape) * getattr(model.config, "initializer_range", 0.02)).to(stored))
+    if hasattr(model, "vocabulary_growth"):
+        known = model.vocabulary_growth[0]
+        for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+            layer.weight[known:] = layer.weight[:known].mean(0, dtype=torch.float32).to(stored)
 
 
 def ask_for_vocabulary(config: Any, tokenizer: Any, largest: int) -> None:
@@ -28,10 +53,8 @@ def grow_embeddings(model: Any, size: int) -> None:
     """Give the model rows for added tokens. They start near the mean of the others, so no prediction changes much."""
     before = len(model.get_input_embeddings().weight)
     if size > before:
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()
-        model.resize_token_embeddings(size)
-        transformers.logging.set_verbosity(verbosity)
+        with without_load_report():
+            model.resize_token_embeddings(size)
         model.vocabulary_growth = before, size  # lets a checkpoint that 0.1 saved without those rows still load
         say(
             f"The tokenizer has {size - before:,} added token(s): the embeddings grow from {before:,} to {size:,} rows."

@@ -3,7 +3,7 @@
 from rawloop.text.decoder import continue_prompts, load_decoder, prompt_tokens
 from rawloop.text.forward import hidden_and_router_loss, hidden_states, label_logits
 from rawloop.text.labelling import labels_of, pack_labelled
-from rawloop.text.probes import output_head, use_row_attention
+from rawloop.text.probes import may_skip_weights, output_head, use_row_attention
 from rawloop.text.sampling import sample_replies, sample_steered
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "label_logits",
     "labels_of",
     "load_decoder",
+    "may_skip_weights",
     "output_head",
     "pack_labelled",
     "prompt_tokens",

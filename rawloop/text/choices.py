@@ -3,16 +3,20 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
-from rawloop.data.cache import Columns, Rows, cached_rows
+import numpy as np
+
+from rawloop.data.cache import Columns, Ragged, Rows, cached_rows
 from rawloop.data.columns import Column
 from rawloop.data.fields import fields_of
 from rawloop.data.prepare import as_list, as_text, converted_rows
 from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import UsageError
+from rawloop.packing import IGNORE, Packed, pack_continuations
 from rawloop.run.flags import refuse_unused
 from rawloop.run.settings import flag
 from rawloop.text.labels import as_label
@@ -96,6 +100,42 @@ def candidate_rows(questions: Rows | None, args: LanguageDataFlags, tokenizer: A
 
     examples = cached_rows(["candidates", questions.digest], produce)
     return tokenize("choices", examples, args, tokenizer, config, add_bos=args.add_bos, add_eos=args.add_eos)
+
+
+def has_choices(rows: Rows | None) -> bool:
+    return rows is not None and "candidates" in rows.columns
+
+
+def with_choice_tokens(questions: Any, args: LanguageDataFlags, tokenizer: Any, config: Any) -> Any:
+    """Return multiple-choice rows with the tokens of every answer, for `pack_choices`; other rows as they are."""
+    if (candidates := candidate_rows(questions, args, tokenizer, config)) is None:
+        return questions
+    firsts = np.cumsum([0, *(len(json.loads(listed)) for listed in questions["candidates"])])
+    # A question's candidates lie end to end in the cache, so these columns only see them with other offsets.
+    tokens, labels = candidates["input_ids"], candidates["labels"]
+    columns = {
+        "choice_lengths": Ragged(tokens.lengths(), firsts),
+        "choice_tokens": Ragged(tokens.values, tokens.offsets[firsts]),
+        "choice_labels": Ragged(labels.values, labels.offsets[firsts]),
+    }
+    return replace(questions, columns=questions.columns | columns)
+
+
+def pack_choices(questions: Rows, rows: Sequence[int]) -> Packed:
+    """Return every answer to these questions as a row of its own, with the question computed once.
+
+    Where a long question had to be cut differently for each answer, the answers share nothing.
+    """
+    prompts, answers, numbers = [], [], []
+    for row in rows:
+        ends = np.cumsum(questions["choice_lengths"][row])[:-1]
+        tokens, labels = (np.split(questions[name][row], ends) for name in ("choice_tokens", "choice_labels"))
+        starts = [1 + int((one[1:] != IGNORE).argmax()) for one in labels]
+        for question, group in groupby(zip(tokens, starts, strict=True), lambda pair: pair[0][: pair[1]].tolist()):
+            prompts.append(question)
+            answers.append([one[start:] for one, start in group])
+            numbers.append(row)
+    return pack_continuations(prompts, answers, numbers)
 
 
 def score(

@@ -24,12 +24,13 @@ def load_decoder(
     dtype: Any = torch.float32,
     will_train: bool = True,
     kind: Any = AutoModelForCausalLM,
+    keep_adapter: bool = False,
 ) -> Any:
     """Return the named model, or a random one if `name` is None. Seed torch first.
 
     It is set to stop generating at every token that training teaches it to end with.
     """
-    model, untrained = load_weights(kind, name, config, revision=revision, dtype=dtype)
+    model, untrained = load_weights(kind, name, config, revision=revision, dtype=dtype, keep_adapter=keep_adapter)
     report_untrained(untrained, will_train=will_train)
     refuse_non_causal(model)
     stops = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), model.generation_config.eos_token_id]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rawloop.adapters import stock_model
 from rawloop.attention import RowLayout
 from rawloop.errors import UsageError
 from rawloop.packing import Packed
@@ -41,7 +42,7 @@ def wants_router_loss(model: Any) -> bool:
 
 
 def _run_up_to_head(model: Any, batch: Packed, *, with_router_loss: bool) -> tuple[Tensor, Tensor | float]:
-    seen: list[Tensor] = []
+    model, seen = stock_model(model), list[Tensor]()
     # Each family weighs its router losses in its own way, and adds them only to a loss of its own. So it is given two
     # labels and constant logits, and the constant is taken off again.
     labels = batch.input_ids.new_zeros((1, 2 * with_router_loss))
@@ -125,6 +126,7 @@ def label_logits(model: Any, batch: Packed) -> Tensor:
 
     Call it inside the forward of the module that DDP or FSDP wraps.
     """
+    model = stock_model(model)
     inputs: dict[str, Any] = _padded_with_mask(batch, model.config.pad_token_id)
     if getattr(model.config, "use_cache", False):
         inputs["use_cache"] = False

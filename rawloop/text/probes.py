@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rawloop.adapters import stock_model
 from rawloop.errors import UsageError, say
-from rawloop.loss import Head
+from rawloop.loss import Head, leaves_of
 from rawloop.packing import Packed, pack_aligned
 from rawloop.text.forward import hidden_states, label_logits, output_layer, run_language_model
 from rawloop.text.row_attention import STAND_INS, attention_of, bias_one_group, is_flat, set_attention
@@ -18,6 +19,7 @@ from rawloop.text.row_attention import STAND_INS, attention_of, bias_one_group, 
 # Their tokens meet only through plain attention. In other encoder-decoders, windows or experts' capacities depend on
 # the length of the sequence, which a short probe would not show.
 FLAT_ENCODER_DECODERS = ("mbart", "bart", "marian", "pegasus", "t5", "mt5")
+MAX_LAYERS_PROBED_WHOLE = 8
 FIRST, OTHER_FIRST, SECOND = [4, 5, 6, 7], [4, 5, 9, 9], [9, 7, 5]
 
 
@@ -27,7 +29,7 @@ def use_row_attention(model: Any) -> bool:
     Call it before sharding. The model's ordinary forward, `generate` and saved files stay as they were.
     """
     if obstacle := try_row_attention(model):
-        say(f"Rows are sorted by length and padded, because {type(model).__name__} {obstacle}.")
+        say(f"Rows are sorted by length and padded, because {type(stock_model(model)).__name__} {obstacle}.")
     else:
         say("Rows run end to end without padding, and each attends only to itself.")
     return obstacle is None
@@ -35,6 +37,7 @@ def use_row_attention(model: Any) -> bool:
 
 def try_row_attention(model: Any) -> str | None:
     """As `use_row_attention`, but silent: return what stands in the way, or None if the model has been switched."""
+    model = stock_model(model)
     with _probing(model):
         return None if is_flat(model) else _try_flat(model)
 
@@ -48,6 +51,7 @@ def refuse_non_causal(model: Any) -> None:
 
 def output_head(model: Any) -> Head:
     """Return what turns `hidden_states` into a language model's own logits. Call it before sharding."""
+    model = stock_model(model)
     layer = output_layer(model)
     fed: list[Tensor] = []
 
@@ -113,13 +117,46 @@ def _probing(model: Any) -> Iterator[None]:
     # Some layers remember what they last saw: NLLB's router would keep the probe's few tokens as its capacity.
     settings = {m: {name: v for name, v in vars(m).items() if isinstance(v, int | float)} for m in model.modules()}
     model.eval()
+    layers, kept = _layers_and_samples(model)
+    everything, half = layers._modules, model.dtype in (torch.bfloat16, torch.float16)
     try:
-        with torch.no_grad():
+        layers._modules = dict(list(everything.items())[:kept])
+        # Beside a 16-bit base, an adapter or a new head may be in fp32.
+        with torch.no_grad(), torch.autocast(model.device.type, model.dtype if half else None, enabled=half):
             yield
     finally:
+        layers._modules = everything
         for module, values in settings.items():
             for name, value in values.items():  # `training` is one of them
                 setattr(module, name, value)
+
+
+def _layers_and_samples(model: Any) -> tuple[nn.Module, int]:
+    """Return a deep decoder's list of layers, and how many of the first ones show every kind of layer that it has.
+
+    The probes run only those, so that they neither read nor multiply the whole of a large model.
+    """
+    body = model.get_decoder() if hasattr(model, "get_decoder") and not model.config.is_encoder_decoder else model
+    layers = getattr(body, "layers", None)
+    if not isinstance(layers, nn.ModuleList) or len(layers) <= MAX_LAYERS_PROBED_WHOLE:
+        return nn.ModuleList(), 0
+    declared = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
+    kinds = [(kind, *map(type, layer.modules())) for kind, layer in zip(declared, layers, strict=False)]
+    return layers, max(2, 1 + max(map(kinds.index, kinds)))
+
+
+def may_skip_weights(model: Any) -> bool:
+    """Whether some forward might leave a trained weight unused, which DDP must then search for.
+
+    That is so for experts, for layers that are dropped at random, and for parts such as a vision tower or a pooler.
+    """
+    model, head = stock_model(model), model.get_output_embeddings()
+    if any(vars(part).get("layerdrop") or "expert" in name for name, part in model.named_modules()):
+        return True
+    with _probing(model), torch.enable_grad():
+        output = (label_logits if head is None else hidden_states)(model, _batch(model, FIRST))
+        unused = {weight for weight in model.parameters() if weight.requires_grad}
+    return bool(unused - leaves_of(output) - set(head.parameters() if head else ()))
 
 
 def _batch(model: Any, *rows: list[int]) -> Packed:
@@ -157,7 +194,7 @@ def _try_flat(model: Any) -> str | None:
             obstacle = "lets a row see the one before it"
         elif not torch.allclose(together, torch.cat([first, second]), atol=rounding):
             obstacle = "gives other results for rows that lie end to end"
-        elif _has_window(model.config.get_text_config()) and not any(window for _, window, _ in batch.layout.masks):
+        elif _has_window(model.config.get_text_config()) and not any(batch.layout.windows):
             obstacle = "does not tell its attention function about its sliding window"
     if obstacle:
         set_attention(model, original)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from rawloop.errors import UsageError, import_extra
-from rawloop.run.flags import ModelFlags, OptimizerFlags, PrecisionFlags, RunFlags, SourceFlags
+from rawloop.run.flags import ModelFlags, OptimizerFlags, PrecisionFlags, RunFlags, SourceFlags, UsualRate
 from rawloop.run.settings import flag
 
 SCHEDULER_KEYS = ("shift", "num_train_timesteps", "use_dynamic_shifting")
@@ -40,7 +40,6 @@ class VideoFlags(PrecisionFlags, OptimizerFlags, RunFlags, SourceFlags, ModelFla
     train_sampling_steps: int = flag(1000, "The number of noise levels to draw from.", fixed=True, low=1)
     noise_scheduler_kwargs: dict[str, Any] | None = flag(None, "{shift: 5} overrules the model's own.", fixed=True)
     cache_latents: bool = flag(False, "Encode clips and captions once, and free the encoders.", fixed=True)
-    allow_tf32: bool = flag(False, "Let a GPU multiply fp32 in TF32.")
     dataloader_num_workers: int = flag(0, "Threads that decode the coming steps.", low=0)
     preview: bool = flag(False, "Print a few clips as the model will see them, then exit.")
 
@@ -51,7 +50,7 @@ class VideoFlags(PrecisionFlags, OptimizerFlags, RunFlags, SourceFlags, ModelFla
 
     per_device_train_batch_size: int = flag(1, "The most clips in one forward.", low=1)
     per_device_eval_batch_size: int = flag(1, "Clips in one evaluation batch.", low=1)
-    learning_rate: float = flag(3e-5, "The peak rate.", fixed=True, low=0)
+    learning_rate: float = flag(UsualRate(3e-5), "The peak rate. With LoRA, by default 3e-4.", fixed=True, low=0)
     scale_lr: bool = flag(False, "Multiply it by the clips in a step.", fixed=True)
     seed: int = flag(42, "Fixes the order of clips and the noise.", fixed=True, low=0, high=2**32 - 1)
     use_8bit_adam: bool = flag(False, "The same as --optim adamw_8bit. Also spelt --use_8BitAdam.")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rawloop.batches import Batch, to_device
 from rawloop.errors import UsageError
+from rawloop.run.adapter_folders import adapter_at, base_of, load_own_tensors, merge_into
 from rawloop.run.models import WITHOUT_HUB_KERNELS, load_or_blame
 from rawloop.video.flags import VideoFlags
 
@@ -44,7 +45,10 @@ def load_part(
     name, flag, revision = str(args.model_name_or_path), "base_model_path", args.revision
     if subfolder == "transformer" and args.pretrained_transformer_path:
         name, flag, revision = args.pretrained_transformer_path, "pretrained_transformer_path", None
+        if adapter := adapter_at(name):
+            name, revision = base_of(adapter)
         subfolder = "transformer" if Path(name, "transformer").expanduser().is_dir() else None
+        subfolder = "transformer" if adapter and not Path(name).exists() else subfolder
     return load_or_blame(partial(getattr(kind, method), subfolder=subfolder, revision=revision, **options), name, flag)
 
 
@@ -94,6 +98,12 @@ def load_transformer(args: VideoFlags, rules: Rules) -> Any:
         layer.weight = nn.Parameter(torch.cat([layer.weight.data, torch.zeros_like(layer.weight)], dim=1))
         layer.in_channels *= 2
         model.register_to_config(in_channels=layer.in_channels)
+        model.new_tensors = ["patch_embedding.weight"]
+    if adapter := adapter_at(args.pretrained_transformer_path):
+        load_own_tensors(model, adapter["folder"])
+        if not getattr(args, "lora_r", 0):
+            return merge_into(model, adapter["folder"])
+        model.adapter_folder = adapter["folder"]
     return model
 
 

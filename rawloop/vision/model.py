@@ -13,7 +13,7 @@ from rawloop.text.decoder import load_decoder
 from rawloop.vision.flags import VisionFlags
 
 
-def load_model(args: VisionFlags, config: Any, processor: Any) -> Any:
+def load_model(args: VisionFlags, config: Any, processor: Any, **loading: Any) -> Any:
     """Return the model with the stage's parts frozen, and say how much of it trains. Seed torch first."""
     if args.own_model:
         offered = {"config": config, "processor": processor, "tokenizer": getattr(processor, "tokenizer", None)}
@@ -27,6 +27,7 @@ def load_model(args: VisionFlags, config: Any, processor: Any) -> Any:
             revision=args.revision,
             will_train=args.do_train,
             kind=AutoModelForImageTextToText,
+            **loading,
         )
     freeze(model, ["*"] if args.train_only else args.freeze, keep=args.train_only)
     counts: dict[str, list[int]] = {}
@@ -35,6 +36,8 @@ def load_model(args: VisionFlags, config: Any, processor: Any) -> Any:
         count[:] = count[0] + weight.numel() * weight.requires_grad, count[1] + weight.numel()
     if not any(trained for trained, _ in counts.values()):
         raise UsageError("--freeze leaves no parameter to train.")
+    if getattr(args, "lora_r", 0):  # the parts that are left get adapters
+        return model
     say("Trainable: " + "; ".join(f"{part} {trained:,} of {total:,}" for part, (trained, total) in counts.items()))
     return model
 

@@ -1,4 +1,4 @@
-# video_diffusion: Wan2.2-TI2V-5B on 81 frames of 1280x704. Add --data_path.
+# video_diffusion: Wan2.2-TI2V-5B on 81 frames of 1280x704. Add --data_path, and --fsdp to fit 80 GB GPUs.
 objective: video_diffusion
 base_model_path: Wan-AI/Wan2.2-TI2V-5B-Diffusers
 target_height: 704
