@@ -1,4 +1,4 @@
-"""The peer in `causal_lm.py` and `lora.py`: TRL's SFTTrainer on the same model and rows, padded, packed or one at a time."""
+"""The peer in `causal_lm.py` and `lora.py`: TRL's SFTTrainer on the same rows, padded, packed or one at a time."""
 
 import sys
 from pathlib import Path

@@ -200,6 +200,12 @@ def read_folder(
     return manifest["step"]
 
 
+def read_state(folder: Path, name: str) -> Any:
+    """Return one item of a checkpoint's `state` without restoring anything, or None if it has none of that name."""
+    saved = json.loads((folder / STATE_TREE).read_text(encoding="utf-8")).get("state", {})
+    return from_json(saved.get(name), partial(read_tensor, folder / STATE_TENSORS))
+
+
 def _load_converted(folder: Path, model: Any, weights: dict[str, Tensor]) -> dict[Tensor, Tensor]:
     """Return the value for each of the model's tensors from an export under other names, which only its class reads."""
     kind: Any = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))

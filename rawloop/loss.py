@@ -81,12 +81,12 @@ def sum_over_logits(loss_of: OfLogits, hidden: Tensor, head: Head | nn.Linear) -
     return map_logits(lambda logits, part: loss_of(logits, part).sum()[None], hidden, output).sum()
 
 
-def token_logprobs(hidden: Tensor, head: Head | nn.Linear, targets: Tensor) -> Tensor:
-    """Return the log-probability of each target, with a gradient."""
+def token_logprobs(hidden: Tensor, head: Head | nn.Linear, targets: Tensor, *, temperature: float = 1.0) -> Tensor:
+    """Return the log-probability of each target, with a gradient. The logits are divided by `temperature` first."""
     output = head if isinstance(head, Head) else Head(head)
 
     def logprobs_of(logits: Tensor, part: slice) -> Tensor:
-        return -F.cross_entropy(logits, targets[part], reduction="none")
+        return -F.cross_entropy(logits if temperature == 1 else logits / temperature, targets[part], reduction="none")
 
     is_frozen = not any(weight.requires_grad for weight in output.layer.parameters())
     if not (is_frozen and output.is_linear() and hidden.requires_grad and torch.is_grad_enabled()):

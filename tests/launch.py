@@ -30,13 +30,16 @@ CAUSAL_LM, CLASSIFY, TAG_TOKENS, DIRECTOR, GENERATE = (
 LOMO, XLA, VIDEO, VISION = (
     ROOT / "recipes" / f"{name}.py" for name in ("lomo_finetune", "xla_finetune", "video_diffusion", "vision_language")
 )
-MINIMAL_LM = ROOT / "recipes" / "minimal_lm.py"
+MINIMAL_LM, DPO, REWARD_MODEL, GRPO = (
+    ROOT / "recipes" / f"{name}.py" for name in ("minimal_lm", "dpo", "reward_model", "grpo")
+)
 TIMEOUT = float(os.environ.get("RAWLOOP_TEST_TIMEOUT", 400))  # only to end a hang
 
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(  # one that is not installed is passed over
     [
         *("pytest", "torch._dynamo", "diffusers.pipelines.wan.pipeline_wan_i2v", "torch.distributed.tensor"),
+        *("peft", "torch.distributed.fsdp", "transformers.core_model_loading"),
         *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "llava", "mbart")),
         *(f"rawloop.recipes.{name}" for name in ("mbart_translate", "director", "generate", "vision_language")),
     ]

@@ -205,8 +205,8 @@ def test_a_newer_format_and_state_that_needs_pickle_are_refused(tmp_path):
     with pytest.raises(UsageError, match=r"callback.*no pickle"):
         save_checkpoint(tmp_path, 1, net, optimizer)
     manifest = save_checkpoint(tmp_path, 1, net) / "rawloop.json"
-    manifest.write_text(json.dumps({"format": 2}))
-    with pytest.raises(UsageError, match=r"format 2.*Upgrade"):
+    manifest.write_text(json.dumps({"format": 99}))
+    with pytest.raises(UsageError, match=r"format 99.*Upgrade"):
         load_checkpoint(tmp_path, net)
 
 

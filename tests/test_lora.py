@@ -209,7 +209,7 @@ def test_the_released_recipe_with_get_peft_model_added_exports_a_model_that_work
         "    import peft\n    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules='all-linear'))\n"
     )
     script = edited(
-        ROOT / "tests/released/recipes/causal_lm.py", tmp_path, ("    objective = ", wrap + "    objective = ")
+        ROOT / "tests/released/recipes/causal_lm.py", tmp_path, ("    summed_loss = ", wrap + "    summed_loss = ")
     )
     flags |= dict.fromkeys(LORA)
     train(script, flags | {"stop_after_step": 3})
@@ -280,3 +280,29 @@ def test_the_chat_presets_learn_at_ten_times_the_usual_rate(preset, tmp_path):
     train(CAUSAL_LM, flags | {"data_path": write_jsonl(tmp_path / "chats.jsonl", chats), "logging_steps": 1})
     (_, before), (_, after) = logged(tmp_path / "run", "eval_loss")
     assert after < before and max(rate for _, rate in logged(tmp_path / "run", "learning_rate")) == 5e-4
+
+
+def test_the_lean_layer_is_pefts_own_given_the_same_dropout_mask(monkeypatch):
+    from rawloop.run import lean_lora
+
+    model = peft.get_peft_model(
+        torch.nn.Sequential(torch.nn.Linear(6, 5)),
+        peft.LoraConfig(r=2, target_modules=["0"], lora_dropout=0.25, init_lora_weights=False),
+    )
+    layer, inputs, kept = model.get_base_model()[0], torch.randn(2, 4, 6, requires_grad=True), torch.rand(8, 6) > 0.25
+    monkeypatch.setattr(lean_lora, "kept_entries", lambda shape, rate: (kept.to(torch.uint8), 1 / (1 - rate)))
+    monkeypatch.setattr(layer.lora_dropout["default"], "forward", lambda x: x * kept.view(x.shape) / 0.75)
+    results = []
+    for _ in range(2):
+        output = model(inputs)
+        results.append(
+            [
+                output,
+                torch.autograd.grad(
+                    output.square().sum(), [inputs, *layer.lora_A.parameters(), *layer.lora_B.parameters()]
+                ),
+            ]
+        )
+        lean_lora.make_lean(model)
+    assert type(layer) is lean_lora.LeanLinear
+    torch.testing.assert_close(*results)

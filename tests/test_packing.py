@@ -104,7 +104,7 @@ def test_a_row_with_branches_is_also_its_paths_from_the_start_to_each_end():
     assert batch.pad(batch.input_ids).tolist() == [[9, 9, 0, 0], [1, 2, 3, 4], [1, 2, 5, 6], [1, 2, 5, 7]]
     assert torch.equal(batch.pad(batch.input_ids).flatten()[batch.padded_index()], batch.input_ids)
     (mask,) = batch.layout.group_masks(True, None, torch.float32)
-    assert [batch.input_ids[row == 0].tolist() for row in mask[-4:]] == [
+    assert [batch.input_ids[batch.layout.key_index][row == 0].tolist() for row in mask[-4:]] == [
         [1, 2, 3, 4],
         [1, 2, 5],
         [1, 2, 5, 6],

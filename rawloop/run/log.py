@@ -129,7 +129,7 @@ class Log:
             return
         self.sampled.add(step)
         _append(self.path.with_name("samples.jsonl"), [{"step": step, **row} for row in rows])
-        shown = [f"{row['prompt'][-200:]!r} -> {row['text']!r}" for row in rows]
+        shown = [f"{row['prompt'][-200:]!r} -> {row['text'][:400]!r}" for row in rows]
         say("\n".join(f"  {line}" for line in shown[:: len(shown) // 6 + 1]))
         if self.tensorboard is not None:
             as_code = "\n".join(f"    {line}" for line in shown)  # so that nothing in it is taken for markup

@@ -54,15 +54,18 @@ class LoraFlags(Flags):
 
 
 def add_lora(model: Any, args: Any, device: torch.device, dtype: torch.dtype) -> None:
-    """If the flags ask for LoRA, freeze the model and put PEFT's adapters into it, in place. Seed torch first.
+    """If the flags ask for LoRA, freeze the model and put PEFT's adapters into it, in place.
 
     `dtype` is the type that the loop computes in. The model keeps its class. Frozen layers get no adapter.
     """
     if args.lora_r:
+        from rawloop.run.lean_lora import make_lean
+
         config = _lora_config(model, args)
         if args.load_in_4bit:
             _quantise(model, device, dtype)
-        _inject(model, config, args.revision)
+        _inject(model, config, args)
+        make_lean(model)
         # Under FSDP, `shard` converts each rank's own rows. A frozen matrix that is stored in `dtype` needs no copy.
         for weight in () if args.fsdp else model.parameters():
             if weight.is_floating_point() and (weight.requires_grad or weight.dtype != dtype or weight.ndim < 2):
@@ -79,7 +82,7 @@ def add_lora_to_trained_base(model: Any, args: Any) -> list[str]:
     refuse_unused(args, "when the base is trained too", "lora_modules_to_save")
     base, config = set(model.parameters()), _lora_config(model, args)
     config.modules_to_save = config.trainable_token_indices = None
-    _inject(model, config, args.revision)
+    _inject(model, config, args)
     model.requires_grad_(True)
     return [name for name, weight in model.named_parameters() if weight not in base]
 
@@ -144,11 +147,10 @@ def _token_rows(config: Any) -> list[int]:
     return [row for rows in indices.values() for row in rows] if isinstance(indices, dict) else indices
 
 
-def _inject(model: Any, config: Any, revision: str | None) -> None:
+def _inject(model: Any, config: Any, args: Any) -> None:
     from peft import get_peft_model
     from peft.tuners.lora import LoraLayer
 
-    seed = torch.get_rng_state()
     name = getattr(getattr(model, "config", None), "_name_or_path", None)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out is set to|Model has `tie_word_embeddings")
@@ -162,9 +164,9 @@ def _inject(model: Any, config: Any, revision: str | None) -> None:
     if name:  # so that the adapter finds this very base again, from any folder
         is_folder = os.path.exists(name)
         model.peft_config["default"].base_model_name_or_path = os.path.abspath(name) if is_folder else name
-        model.peft_config["default"].revision = None if is_folder else describe_model(name, revision).get("commit")
+        model.peft_config["default"].revision = None if is_folder else describe_model(name, args.revision).get("commit")
     # PEFT rounds new adapters to the base's type. Drawn again, they do not depend on how the base was loaded.
-    torch.set_rng_state(seed)
+    torch.manual_seed(args.seed)
     for layer in model.modules():
         if isinstance(layer, LoraLayer):
             layer.reset_lora_parameters("default", True)

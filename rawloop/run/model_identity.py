@@ -12,7 +12,7 @@ from rawloop.errors import UsageError, say
 from rawloop.manifest import holds_weights, measure, read_manifest
 from rawloop.run.adapter_folders import adapter_at, base_of
 
-MODEL_FLAGS = ("model_name_or_path", "config_name", "pretrained_transformer_path")
+MODEL_FLAGS = ("model_name_or_path", "config_name", "pretrained_transformer_path", "ref_model_name_or_path")
 CONFIGS = ("config.json", "model_index.json", "adapter_config.json")
 WEIGHTS = ("*.safetensors", "*pytorch_model*.bin")
 CONTENTS = "model_contents"  # the setting that holds `describe_models`

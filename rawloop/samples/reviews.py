@@ -38,3 +38,13 @@ def texts_with_spans() -> list[dict[str, Any]]:
 def prompts_and_completions() -> list[dict[str, Any]]:
     ask = "Write a {label} review of the {thing}.\n"
     return [{"prompt": ask.format(**row), "completion": row["text"]} for row in reviews()]
+
+
+def preferences() -> list[dict[str, Any]]:
+    """Return pairs that prefer a review with the opinion that was asked for."""
+    rows, opposite = prompts_and_completions(), len(OPINIONS["negative"])
+    others = [rows[at + opposite if at // opposite % 2 == 0 else at - opposite] for at in range(len(rows))]
+    return [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
+        for row, other in zip(rows, others, strict=True)
+    ]

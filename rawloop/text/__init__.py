@@ -4,6 +4,7 @@ from rawloop.text.decoder import continue_prompts, load_decoder, prompt_tokens
 from rawloop.text.forward import hidden_and_router_loss, hidden_states, label_logits
 from rawloop.text.labelling import labels_of, pack_labelled
 from rawloop.text.probes import may_skip_weights, output_head, use_row_attention
+from rawloop.text.replies import sample_groups
 from rawloop.text.sampling import sample_replies, sample_steered
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "output_head",
     "pack_labelled",
     "prompt_tokens",
+    "sample_groups",
     "sample_replies",
     "sample_steered",
     "use_row_attention",

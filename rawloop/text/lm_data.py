@@ -16,7 +16,7 @@ from rawloop.data.files import read_text
 from rawloop.data.prepare import drop_rows, hold_out, spread, spread_numbers, token_rows
 from rawloop.errors import UsageError, say
 from rawloop.loss import IGNORE
-from rawloop.run.flags import RecipeFlags, data_sources, refuse_unused
+from rawloop.run.flags import Flags, RecipeFlags, data_sources, refuse_unused
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.run.weights import ask_for_vocabulary
@@ -32,12 +32,7 @@ METRICS = ["eval_loss", "eval_perplexity"]
 
 
 @dataclass
-class LanguageDataFlags(LayoutFlags, RecipeFlags):
-    add_bos: bool | None = flag(None, "Start each row with BOS. By default as the tokenizer does.", fixed=True)
-    add_eos: bool = flag(True, "End each text, completion or reply with EOS, so that the model stops.", fixed=True)
-    truncate: Literal["end", "prompt", "start"] = flag(
-        "end", "What a long row loses: its end, its prompt's end, or its start.", fixed=True
-    )
+class TemplateFlags(Flags):
     chat_template: str | None = flag(None, "A Jinja file to use instead of the tokenizer's template.")
     chat_date: str = flag(DEFAULT_DATE, "What a chat template prints as today's date, as YYYY-MM-DD.", fixed=True)
 
@@ -47,6 +42,15 @@ class LanguageDataFlags(LayoutFlags, RecipeFlags):
             date.fromisoformat(self.chat_date)
         except ValueError:
             raise UsageError(f"--chat_date must be a date such as {DEFAULT_DATE}, but is {self.chat_date!r}.") from None
+
+
+@dataclass
+class LanguageDataFlags(TemplateFlags, LayoutFlags, RecipeFlags):
+    add_bos: bool | None = flag(None, "Start each row with BOS. By default as the tokenizer does.", fixed=True)
+    add_eos: bool = flag(True, "End each text, completion or reply with EOS, so that the model stops.", fixed=True)
+    truncate: Literal["end", "prompt", "start"] = flag(
+        "end", "What a long row loses: its end, its prompt's end, or its start.", fixed=True
+    )
 
 
 def load_data(
@@ -72,7 +76,7 @@ def load_data(
     if layouts <= {"messages", "input_ids"}:
         refuse_unused(args, "on chats or input_ids", "add_bos", "add_eos")
     if "messages" in layouts:
-        _set_chat_template(args, tokenizer, config)
+        set_chat_template(args, tokenizer, config)
     else:
         refuse_unused(args, "unless rows are chats", "chat_template", "chat_date")
     if "prompt_completion" in layouts and tokenizer.chat_template:
@@ -173,7 +177,7 @@ def _texts(examples: Rows) -> Iterator[str]:
             yield str(part["content"] if isinstance(part, dict) else part[0])
 
 
-def _set_chat_template(args: LanguageDataFlags, tokenizer: Any, config: Any) -> None:
+def set_chat_template(args: TemplateFlags, tokenizer: Any, config: Any) -> None:
     if args.chat_template:
         tokenizer.chat_template = read_text(Path(args.chat_template).expanduser())
     elif not tokenizer.chat_template:

@@ -213,7 +213,7 @@ def _formatted(args: LayoutFlags, layout: str, formats: tuple[str, ...], record:
 
 
 def _conversation(field: str, record: dict[str, Any], where: str) -> Any:
-    return _with_system_and_tools(as_list(record[field], field, where), record, where)
+    return with_system_and_tools(as_list(record[field], field, where), record, where)
 
 
 def _pair_as_chat(args: LayoutFlags, formats: tuple[str, ...], record: dict[str, Any], where: str) -> Any:
@@ -228,10 +228,10 @@ def _pair_as_chat(args: LayoutFlags, formats: tuple[str, ...], record: dict[str,
         for side, role in zip(sides, ("user", "assistant"), strict=True)
     )
     untrained = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in prompt]
-    return _with_system_and_tools([*from_history(record.get("history"), where), *untrained, *completion], record, where)
+    return with_system_and_tools([*from_history(record.get("history"), where), *untrained, *completion], record, where)
 
 
-def _with_system_and_tools(turns: list[Any], record: dict[str, Any], where: str) -> Messages | dict[str, Any]:
+def with_system_and_tools(turns: list[Any], record: dict[str, Any], where: str) -> Messages | dict[str, Any]:
     messages, tools = as_messages(turns, where), as_tools(record.get("tools"), where)
     system = {"role": "system", "content": as_text(record.get("system"), "system", where, strip=False)}
     if messages and system["content"].strip() and messages[0] != system:

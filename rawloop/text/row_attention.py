@@ -86,11 +86,13 @@ def _by_row(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
     causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
     if options.get("sliding_window") and not causal:
         raise NotImplementedError("its attention has a window that looks both ways")
-    return attend_by_row(
+    layout = options["row_layout"] if causal else options.get("cross_layout", options["row_layout"])
+    # While sampling, a cache of keys and values stands in for the layout.
+    attend = partial(attend_by_row, layout=layout) if isinstance(layout, RowLayout) else layout.attend
+    return attend(
         query,
         key,
         value,
-        options["row_layout"] if causal else options.get("cross_layout", options["row_layout"]),
         causal=causal,
         scale=options.get("scaling"),
         dropout=options.get("dropout", 0.0),

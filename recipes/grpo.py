@@ -1,0 +1,232 @@
+"""Reinforcement learning with GRPO: sample replies, score them with `reward`, and make the better ones likelier.
+
+torchrun recipes/grpo.py
+torchrun recipes/grpo.py --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --data_path gsm8k.jsonl
+"""
+
+import re
+import sys
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import register_fsdp_forward_method
+
+import rawloop as rl
+from rawloop import run
+from rawloop.data.cache import Rows
+from rawloop.run import flag
+from rawloop.text import (
+    hidden_states,
+    load_decoder,
+    may_skip_weights,
+    output_head,
+    prompts,
+    sample_groups,
+    use_row_attention,
+)
+
+
+def reward(reply: str, row: dict[str, Any]) -> float:
+    """Score one reply, given all the fields of its row. This one is 1 if both end with the same number."""
+    if "answer" not in row:
+        raise rl.UsageError("The reward function in this recipe needs a field named answer. Edit it to suit your data.")
+    said, right = (
+        re.findall(r"(?:(?<!\d)-)?\d+(?:,\d{3})*(?:\.\d+)?", str(text))[-1:] for text in (reply, row["answer"])
+    )
+    return float(bool(said and right) and float(said[0].replace(",", "")) == float(right[0].replace(",", "")))
+
+
+@dataclass
+class Args(run.LoraFlags, run.LoopFlags, prompts.PromptFlags):
+    USUAL_RATES = (1e-6, 1e-3)
+    learning_rate: float = flag(None, "The peak rate. By default 1e-6; with LoRA 1e-5.", fixed=True, low=0)
+    num_generations: int = flag(8, "Replies to sample for each prompt.", fixed=True, low=2)
+    max_new_tokens: int = flag(256, "The most tokens in a reply.", fixed=True, low=1)
+    temperature: float = flag(1.0, "For sampling, and so for the policy.", fixed=True, low=1e-3)
+    beta: float = flag(0.0, "Weight of the KL term, which needs a frozen copy of the model.", fixed=True, low=0)
+    per_device_train_batch_size: int = flag(4, "The most prompts in one forward, each with all its replies.", low=1)
+    per_device_eval_batch_size: int = flag(8, "The most prompts to sample for at once.", low=1)
+
+
+def parse_args(argv: list[str]) -> Args:
+    args = run.parse_settings(Args, argv)
+    return (
+        args if args.data_path or args.eval_data_path else run.parse_settings(Args, ["--config", "grpo-digits", *argv])
+    )
+
+
+class Loss(nn.Module):
+    """One micro-batch's summed loss; without advantages, each token's log-probability. Change what is trained here."""
+
+    def __init__(self, model: Any, args: Args) -> None:
+        super().__init__()
+        self.model, self.head, self.args = model, output_head(model), args
+
+    def forward(self, batch: rl.Packed, advantages: Tensor | None = None, reference: Tensor | None = None) -> Tensor:
+        hidden = hidden_states(self.model, batch)
+        logprobs = rl.token_logprobs(hidden, self.head, batch.targets, temperature=self.args.temperature)
+        if advantages is None:
+            return logprobs
+        # These very weights sampled the replies, so the ratio is 1. It still carries the gradient.
+        ratio, advantages = (logprobs - logprobs.detach()).exp(), advantages[batch.target_rows]
+        losses = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+        if reference is not None:
+            losses = losses + self.args.beta * ((reference - logprobs).exp() - (reference - logprobs) - 1)
+        return losses.sum()
+
+    def generate(self, starts: list[Any], seeds: list[list[int]], **options: Any) -> list[list[list[int]]]:
+        options |= {"max_new_tokens": self.args.max_new_tokens, "synced": self.args.fsdp}
+        return sample_groups(self.model, starts, seeds, **options)
+
+
+def build_optimizer(groups: list[dict[str, Any]], model: nn.Module, args: Args) -> torch.optim.Optimizer:
+    adam: Any = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if args.optim == "sgd":
+        return torch.optim.SGD(groups, lr=args.learning_rate)
+    if args.optim == "muon":
+        return rl.MuonWithAdamW(groups, model, **adam)
+    if args.optim == "adamw_8bit":
+        return rl.adamw_8bit(groups, **adam)
+    return torch.optim.AdamW(groups, fused=True, **adam)
+
+
+def build_loss(args: Args, config: Any, tokenizer: Any, device: Any, dtype: Any, *, trained: bool) -> tuple[Loss, Any]:
+    """Return the loss of the model as it starts, and its wrapper. Every rank must call it."""
+    torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
+    model = load_decoder(args.model_name_or_path, config, tokenizer, revision=args.revision, **run.load_options(args))
+    run.add_lora(model, args, device, dtype)  # only with --lora_r
+    use_row_attention(model)
+    objective = Loss(model, args)
+    run.apply_model_flags(model, args)
+    if args.fsdp:
+        return objective, rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
+    return objective, rl.replicate(objective, device, find_unused=may_skip_weights(model)) if trained else objective.to(
+        device
+    )
+
+
+def main(args: Args) -> None:
+    rank, world, device = rl.ddp_setup(timeout=args.ddp_timeout)
+    dtype = rl.autocast_dtype(args.mixed_precision, device)
+    autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
+    train, valid, tokenizer, config = prompts.load_data(args, max_new_tokens=args.max_new_tokens)
+    data = train or valid
+    if args.preview:
+        return prompts.preview(data, tokenizer)
+    reward("", prompts.fields(data, 0))  # so that a mistake shows before the model loads
+    rl.say(f"{world} x {device.type}, {dtype}")
+    plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=["eval_reward", "eval_length", "eval_cut"])
+
+    frozen = build_loss(args, config, tokenizer, device, dtype, trained=False)[0].eval() if args.beta else None
+    objective, net = build_loss(args, config, tokenizer, device, dtype, trained=True)
+    register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
+    model = objective.model
+    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), model, args)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    log = run.Log(args, plan, model=model)
+    state: dict[str, Any] = {"scaler": scaler, "log": log}
+    if plan.checkpoint and args.do_train:
+        rl.load_checkpoint(plan.checkpoint, model, optimizer, state=state)
+    elif plan.checkpoint:
+        rl.load_checkpoint(plan.checkpoint, model)
+    ranks: Any = {"rank": rank, "world": world, "device": device, "packed": True}
+
+    def sample(data: Rows, rows: list[int], step: int, **options: Any) -> list[list[dict[str, Any]]]:
+        """Return each row's group of scored replies, on every rank."""
+        groups, lengths = {}, data["input_ids"].lengths()[rows]
+        objective.eval()
+        for places in rl.cut_step([*range(len(rows))], lengths, max_rows=args.per_device_eval_batch_size, **ranks):
+            mine = [rows[place] for place in places]
+            with autocast():  # seeded by step, row and sample, so the layout does not change what is drawn
+                drawn = objective.generate(
+                    [data["input_ids"][r] for r in mine], [[args.seed, step, r] for r in mine], **options
+                )
+            for place, row, replies in zip(places, mine, drawn, strict=True):
+                groups[place] = prompts.scored(
+                    replies, reward, data, row, tokenizer, model.generation_config.eos_token_id
+                )
+        objective.train()
+        return rl.gather_in_order(groups)
+
+    def evaluate() -> tuple[dict[str, float], list[dict[str, Any]]]:
+        return prompts.score([group[0] for group in sample(valid, [*range(len(valid))], 0, count=1, temperature=0)])
+
+    stop_requested = rl.watch_signals()
+    metrics: dict[str, float] = {}
+    predictions: list[dict[str, Any]] = []
+    if plan.eval_first:
+        log.evaluation(0, evaluate()[0])
+
+    for step in range(plan.start, plan.total):
+        rl.seed_step(args.seed, step, rank)
+        rows = rl.step_rows(step, size=len(data), batch_size=plan.batch_size, seed=args.seed)
+        groups = sample(data, rows, step, count=args.num_generations, temperature=args.temperature)
+        rewards = torch.tensor([[reply["reward"] for reply in group] for group in groups])
+        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+        lengths = torch.tensor([sum(reply["length"] for reply in group) for group in groups])
+        tokens = int(lengths.sum())  # of the whole step on all ranks, so the cut cannot matter
+        # A group with equal rewards has no advantage, and so no gradient but the KL term's.
+        useful = [at for at, group in enumerate(rewards) if args.beta or group.min() < group.max()]
+        parts = rl.cut_step(useful, lengths.numpy(), max_rows=args.per_device_train_batch_size, **ranks) or [[]]
+        for part in parts:
+            starts, replies = (
+                [data["input_ids"][rows[at]] for at in part],
+                [[r["tokens"] for r in groups[at]] for at in part],
+            )
+            batch = rl.pack_continuations(starts, replies, part).to(device)
+            with torch.no_grad(), autocast():
+                reference = frozen(batch) if frozen else None
+            with rl.sync_gradients(net, part is parts[-1]):
+                with autocast():
+                    loss = net(batch, rl.to_device(advantages[part].flatten(), device), reference)
+                scaler.scale(loss * world / tokens).backward()  # ranks average their gradients; shares must add up
+            log.add(loss * rewards.numel() / tokens, targets=0, rows=0, batch=batch)
+        # Each rank counts its share of the groups, and every logged figure is then a mean over the replies.
+        log.add(torch.zeros(()), **prompts.totals(groups[rank::world]), micro_batches=0)
+
+        scaler.unscale_(optimizer)
+        norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
+        lr = rl.warmup_schedule(step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, **args.schedule())
+        broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
+        done = step + 1
+        if not broken:
+            rl.set_lr(optimizer, lr)
+            optimizer.step()
+        optimizer.zero_grad()
+
+        log.advance()
+        if broken or run.due(done, args.logging_steps, plan.total):
+            log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
+            log.samples(done, prompts.shown(groups[0]))
+        log.skips = rl.count_skip(log.skips, done, scaler.get_scale()) if broken else 0
+        scaler.update()
+        metrics = {}
+        if run.due(done, plan.eval_every, plan.total):
+            metrics, predictions = evaluate()
+            log.evaluation(done, metrics)
+        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
+        stop = signalled or (done == args.stop_after_step and done < plan.total)
+        if stop or score is not None or run.due(done, plan.save_every, plan.total):
+            options = {"state": state, "tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
+            options["background"] = args.save_in_background
+            rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
+        if stop:
+            log.close()
+            raise run.stop_run(plan, done, signalled=signalled)
+
+    went_back = run.restore_best(plan, model)
+    if args.do_train:
+        run.export_model(plan, model, tokenizer)
+    if valid and args.do_eval and (went_back or not metrics):
+        metrics, predictions = evaluate()
+        log.evaluation(plan.total, metrics)
+    log.close()
+    run.finish_run(plan, metrics, predictions)
+
+
+if __name__ == "__main__":
+    with run.clean_exit():
+        main(parse_args(sys.argv[1:]))
