@@ -144,6 +144,7 @@ def simulate(size, ranks=1, lora_r=0, lomo=False, half=True, lengths=ROW, micro_
             patch.object(ShardingPropagator, propagate, without_counting(getattr(ShardingPropagator, propagate)))
         )
         stack.enter_context(patch("rawloop.lomo.backward.sum_over_ranks", lambda *values: [1.0] * len(values)))
+        stack.enter_context(patch.object(torch.nn.Module, "to", lambda module, *_, **__: module))  # fakes cannot move
         if half:  # slices of logits as large as a GPU's
             stack.enter_context(patch.object(loss, "CPU_LOGITS", loss.ACCELERATOR_LOGITS))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))

@@ -7,7 +7,6 @@ python benchmarks/start_and_save.py start OLD_CLONE   # a rank's own host memory
 import json
 import os
 import socket
-import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -75,9 +74,7 @@ def main():
     if args.part == "save":
         now, old = zip(*([save_seconds(clone) for clone in clones.values()] for _ in range(args.rounds)), strict=True)
         ratios = [mine / theirs for mine, theirs in zip(now, old, strict=True)]
-        print(
-            f"A save holds the loop for {statistics.median(now):.1f} s, against {statistics.median(old):.1f} s: {spread(ratios)}"
-        )
+        print(f"Seconds that a save holds the loop: {spread(now)}, against {spread(old)}. Ratio: {spread(ratios)}")
         return
     with tempfile.TemporaryDirectory() as folder:
         for name, clone in clones.items():

@@ -101,7 +101,7 @@ def attend_by_row(
     included. `relative_bias` is added to the scores; it depends only on distance, and covers the largest group.
     """
     device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else query.dtype
     layout.windows.add(window)
     if layout.key_index is not None:
         key, value = (

@@ -207,6 +207,13 @@ def test_wandb_gets_the_metrics_under_one_run_id(flags):
     assert all(repr(norm).encode() in stored for _, norm in logged(flags["output_dir"], "grad_norm"))
 
 
+def test_the_tag_debug_keeps_wandb_offline(flags, monkeypatch):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "disabled")  # which would write no run, and reaches no network either
+    train(TRANSLATE, flags | {"report_to": "wandb", "tag": "debug", "max_steps": 1})
+    assert list(flags["output_dir"].glob("wandb/offline-run-*/run-*.wandb"))
+
+
 def run_in_an_ascii_terminal():
     sys.stdout.reconfigure(encoding="ascii", errors="strict")
     sys.argv = ["recipe", "--preview"]

@@ -28,6 +28,12 @@ def test_a_resumed_run_equals_the_cpus_and_a_step_waits_once(name, translate_fla
         assert output.split("a step begins")[2].count("host waits") == 1
 
 
+def test_a_batch_of_one_row_waits_no_more_than_any_other(translate_flags, tmp_path):
+    script, flags = recipe("causal_lm", translate_flags, tmp_path)
+    output = on_device(script, flags | {"logging_steps": 4, "per_device_train_batch_size": 1, "lora_r": 2})
+    assert output.split("a step begins")[2].count("host waits") == 1
+
+
 def test_steered_generation_equals_the_cpus(translate_flags, tmp_path):
     train(*recipe("director", translate_flags, tmp_path))
     model = tmp_path / "run/model"
