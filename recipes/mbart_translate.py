@@ -1,4 +1,4 @@
-"""Train a translation model: mBART-50, mBART-25 or another encoder-decoder, or a compact mBART from scratch.
+"""Train an encoder-decoder (mBART, T5, Marian, BART, ...) to translate, summarise or reply, or a new compact mBART.
 
 torchrun recipes/mbart_translate.py
 torchrun recipes/mbart_translate.py --config mbart50 --data_path pairs.csv
@@ -19,6 +19,7 @@ from rawloop import run
 from rawloop.data.cache import Rows
 from rawloop.data.prepare import aligned_rows, hold_out, text_rows, token_rows
 from rawloop.data.records import Source
+from rawloop.errors import import_extra
 from rawloop.run import flag
 from rawloop.samples import zh_en
 from rawloop.text import (
@@ -42,10 +43,15 @@ class Args(run.LoraFlags, run.LoopFlags, run.TrainingFlags):
     eval_target_path: str | None = flag(None, "Translations of eval_data_path, line for line.")
     label_smoothing_factor: float = flag(0.0, "Applied to the training loss only.", fixed=True, low=0, high=1)
     predict_with_generate: bool = flag(True, "false: evaluation reports only the loss, which is much quicker.")
+    rouge: bool = flag(False, "Also score the predictions with ROUGE, as summaries and replies are.")
     num_beams: int = flag(1, "Beams in evaluation, and in the export's generation settings.", low=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.predict_with_generate:
+            run.refuse_unused(self, "with --predict_with_generate false", "rouge")
+        if self.rouge:
+            import_extra("rouge_score", "--rouge", install="rouge-score")
         if self.model_name_or_path is None:
             run.refuse_unused(self, "without --model_name_or_path", "tokenizer_name", "config_name")
         if self.data_path is None:
@@ -167,7 +173,8 @@ def evaluate(
     metrics = {"eval_loss": rl.sum_over_ranks(total)[0] / int(valid["labels"].lengths().sum())}
     texts = [text.strip() for text in rl.gather_in_order(outputs)]
     if texts:
-        metrics |= translation.text_metrics(texts, [valid["target"][row] for row in range(len(valid))], args.tgt_lang)
+        metrics |= translation.text_metrics(texts, [*valid["target"]], args.tgt_lang)
+        metrics |= translation.rouge(texts, [*valid["target"]]) if args.rouge else {}
     return metrics, [
         {"source": valid["source"][row], "reference": valid["target"][row], "prediction": text}
         for row, text in enumerate(texts)
@@ -183,6 +190,7 @@ def main(args: Args) -> None:
     data = train or valid
     rl.say(f"{world} x {device.type}, {dtype}. First pair: {data['source'][0][:60]} -> {data['target'][0][:60]}")
     metric_names = ["eval_loss", *(translation.text_metric_names() if args.predict_with_generate else [])]
+    metric_names += translation.ROUGE_METRICS * args.rouge
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metric_names)
 
     model = load_model(args, tokenizer, max_length)

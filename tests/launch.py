@@ -35,6 +35,7 @@ MINIMAL_LM, DPO, REWARD_MODEL, GRPO = (
 )
 TIMEOUT = float(os.environ.get("RAWLOOP_TEST_TIMEOUT", 400))  # only to end a hang
 
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(  # one that is not installed is passed over
     [
@@ -42,6 +43,7 @@ FORK.set_forkserver_preload(  # one that is not installed is passed over
         *("peft", "torch.distributed.fsdp", "transformers.core_model_loading"),
         *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "llava", "mbart")),
         *(f"rawloop.recipes.{name}" for name in ("mbart_translate", "director", "generate", "vision_language")),
+        *("sacrebleu", "warm_up"),
     ]
 )
 
@@ -159,6 +161,8 @@ def check(script, flags, only=CHECKS):
     """Return whether `rawloop check` passes, and what it prints. Its trials are forked, which spares their imports."""
 
     def forked(command, env=None):
+        if command[1].endswith("reload_export.py"):
+            return on_ranks(1, _run_script, command[1], command[2:])
         ranks = next((int(word.split("=")[1]) for word in command if word.startswith("--nproc-per-node")), 1)
         with pytest.MonkeyPatch.context() as patch:
             for name, value in (env or {}).items():
@@ -167,6 +171,7 @@ def check(script, flags, only=CHECKS):
 
     with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as output:
         patch.setattr(trials, "run_command", forked)
+        patch.setattr("rawloop.command.check.run_command", forked)
         return check_script(script, as_argv(flags), list(only)), output.getvalue()
 
 

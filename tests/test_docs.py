@@ -75,7 +75,10 @@ def test_the_command_trains_and_is_calm(command, tmp_path):
     assert len(set(lines)) == len(lines) and not re.search(
         r"warn|\[transformers]|^\[?[WE]\d{3}", output, re.I | re.M
     ), output
-    assert [int(step) for step, loss in re.findall(r"step (\d)/\d+  loss (\S+)", output) if float(loss) > 0] == [1, 2]
+    steps = re.findall(r"step (\d)/\d+  loss (\S+) .*grad_norm (\S+)", output)
+    assert [int(step) for step, _, _ in steps] == [1, 2]
+    # No first loss is above that of guessing among 8,000 tokens by much, and every step has a gradient.
+    assert all(abs(float(loss)) < 10 and 0 < float(norm) < 100 for _, loss, norm in steps), output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,11 +7,31 @@ from functools import cache
 
 import pytest
 import torch
-from launch import CAUSAL_LM, LOMO, TRANSLATE, VIDEO, VISION, edited, logged, run, torchrun_command, weights
+from launch import (
+    CAUSAL_LM,
+    DPO,
+    GRPO,
+    LOMO,
+    REWARD_MODEL,
+    TRANSLATE,
+    VIDEO,
+    VISION,
+    as_argv,
+    edited,
+    logged,
+    run,
+    torchrun_command,
+    train,
+    weights,
+)
 from text_cases import CASES, prepare_case
 
+from rawloop import pack_continuations
+from rawloop.attention import attend_by_row
+from rawloop.flash import varlen_kernel
+
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
-RECIPES = ["mbart_translate", *CASES, "lomo", "adalomo", "video_diffusion", "vision_language"]
+RECIPES = ["mbart_translate", *CASES, "lomo", "adalomo", "video_diffusion", "vision_language", "dpo", "reward_model"]
 
 
 def gpu_env():
@@ -26,9 +46,11 @@ def gpus():
 
 
 def on_gpu(script, flags, ranks=1):
+    """Never forked, because a library may already have asked CUDA for devices in the server that tests fork from."""
     if gpus() < ranks:
         pytest.skip(f"needs {ranks} GPU(s)")
-    assert f"{ranks} x cuda" in run(torchrun_command(script, flags, ranks), env=gpu_env())
+    command = torchrun_command(script, flags, ranks) if ranks > 1 else [sys.executable, script, *as_argv(flags)]
+    assert f"{ranks} x cuda" in run(command, env=gpu_env())
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +63,12 @@ def recipe(name, base_flags, folder):
     base_flags = base_flags | {"max_steps": 4, "eval_fraction": 0.2, "output_dir": folder / "run"}
     if name == "mbart_translate":
         return TRANSLATE, base_flags
+    if name in ("dpo", "reward_model"):
+        sample = {"model_name_or_path": None, "data_path": None, "eval_fraction": 0.01, "scratch_width": 32}
+        return DPO if name == "dpo" else REWARD_MODEL, base_flags | sample
     if name in ("video_diffusion", "vision_language"):
+        for package in ("diffusers", "av", "ftfy", "accelerate", "PIL") if name == "video_diffusion" else ["PIL"]:
+            pytest.importorskip(package)
         sample = {"model_name_or_path": None, "data_path": None, "eval_fraction": None}
         if name == "vision_language":
             return VISION, base_flags | sample | {"max_new_tokens": 2}
@@ -62,7 +89,7 @@ def test_a_stopped_and_resumed_run_equals_the_cpus(name, ranks, fsdp, translate_
     flags |= exact_flags(script)
     on_gpu(script, flags | {"fsdp": fsdp, "stop_after_step": 2}, ranks)
     on_gpu(script, flags | {"fsdp": fsdp}, ranks)
-    run(torchrun_command(script, flags | {"output_dir": tmp_path / "cpu"}))
+    train(script, flags | {"output_dir": tmp_path / "cpu"})
     for metric in ("loss", "grad_norm", "eval_loss"):  # convolutions use TF32 on a GPU
         torch.testing.assert_close(
             logged(tmp_path / "run", metric), logged(tmp_path / "cpu", metric), rtol=1e-2, atol=0
@@ -99,9 +126,56 @@ def test_a_step_waits_for_the_gpu_only_where_it_says_so(name, translate_flags, t
 
 
 def test_8_bit_adam_resumes(translate_flags, tmp_path):
+    pytest.importorskip("bitsandbytes")
     _, flags = recipe("causal_lm", translate_flags, tmp_path)
     flags |= {"optim": "adamw_8bit", "save_steps": 2}
     on_gpu(CAUSAL_LM, flags)
     shutil.copytree(tmp_path / "run/checkpoint-2", tmp_path / "again/checkpoint-2")
     on_gpu(CAUSAL_LM, flags | {"output_dir": tmp_path / "again"})
     torch.testing.assert_close(weights(tmp_path / "again/model"), weights(tmp_path / "run/model"), rtol=0, atol=2e-3)
+
+
+def test_torchrun_trains_on_the_gpu(translate_flags, tmp_path):
+    assert "1 x cuda" in run(torchrun_command(*recipe("causal_lm", translate_flags, tmp_path)), env=gpu_env())
+
+
+def compare_flash_with_the_cpu():
+    batch = pack_continuations([[1] * 70, [1] * 3], [[[2] * 50, [3] * 3], [[4] * 200]], [0, 1])
+    inputs = [torch.randn(1, heads, len(batch.input_ids), 64).bfloat16() for heads in (4, 2, 2)]
+    for causal, window in ((True, None), (True, 16), (False, None)):
+        results = []
+        for device, dtype in (("cpu", torch.float32), ("cuda", torch.bfloat16)):
+            tensors, layout = [one.to(device, dtype).requires_grad_() for one in inputs], batch.to(device).layout
+            output = attend_by_row(*tensors, layout, causal=causal, window=window)
+            results.append(
+                [one.float().cpu() for one in (output, *torch.autograd.grad(output.square().sum(), tensors))]
+            )
+        torch.testing.assert_close(*results, atol=0.15, rtol=0.05)
+        assert bool(layout.masks) == (varlen_kernel(tensors[0], tensors[2], dtype) is None)
+    print("row by row" if layout.masks else "flash")
+
+
+def test_the_flash_kernel_gives_the_cpus_attention_and_gradients():
+    if "row by row" in run(
+        [sys.executable, "-c", "import test_gpu; test_gpu.compare_flash_with_the_cpu()"], env=gpu_env()
+    ):
+        pytest.skip("no varlen_attn with windows for this torch and GPU; the row-by-row path was right")
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"fsdp": True}, {"fsdp": True, "cpu_offload": True}, {"load_in_4bit": True}], ids=str
+)
+def test_lora_learns_in_bf16(changes, translate_flags, tmp_path):
+    for package in ("peft", *["bitsandbytes"] * ("load_in_4bit" in changes)):
+        pytest.importorskip(package)
+    _, flags = recipe("causal_lm", translate_flags, tmp_path)
+    on_gpu(CAUSAL_LM, flags | changes | {"lora_r": 4, "mixed_precision": "bf16", "eval_on_start": True, "max_steps": 8})
+    (_, before), (_, after) = logged(tmp_path / "run", "eval_loss")
+    assert after < before and weights(tmp_path / "run/model").keys() == weights(tmp_path / "start").keys()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_grpo_raises_its_reward(precision, tmp_path):
+    on_gpu(GRPO, {"mixed_precision": precision, "max_steps": 40, "output_dir": tmp_path})
+    rewards = [reward for _, reward in logged(tmp_path, "reward")]
+    assert rewards[-1] > 1.5 * rewards[0]

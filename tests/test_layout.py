@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 TASK_PARTS = {"data", "run", "samples", "text", "video", "vision"}
-MAY_IMPORT = {"": {"lomo"}, "lomo": set(), "data": set(), "run": {"data"}, "command": {"run"}, "recipes": set()}
+MAY_IMPORT = {"": {"lomo"}, "lomo": set(), "data": set(), "run": {"data"}, "command": {"run", "data"}, "recipes": set()}
 
 
 def packages_imported_by(path):

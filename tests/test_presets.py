@@ -2,10 +2,11 @@
 
 import pytest
 import yaml
-from launch import CAUSAL_LM, LOMO, ROOT, logged, read_jsonl, refused, train
+from launch import CAUSAL_LM, LOMO, ROOT, TRANSLATE, logged, read_jsonl, refused, train
 from tiny import write_jsonl
 
 from rawloop.run.settings import presets
+from rawloop.text.translation import rouge
 
 KOGPT, AJOUBLUE, GPT2 = "skt/kogpt2-base-v2", "heegyu/ajoublue-gpt2-medium", "openai-community/gpt2"
 LABELLED = [{"text": "ba be", "label": 0}, {"text": "bi", "label": 1}]
@@ -79,12 +80,10 @@ def test_the_preset_trains_on_a_local_file(name, gpt2_folder, tmp_path):
     script, data = ROOT / "recipes" / f"{preset['objective']}.py", write_jsonl(tmp_path / "rows.jsonl", rows * 4)
     flags = {"config": name, "model_name_or_path": gpt2_folder, "data_path": data, "max_length": 64}
     assert shown in train(script, flags | {"preview": True, "eval_fraction": 0})
-    train(
-        script,
-        flags
-        | {"eval_data_path": data, "max_steps": 2, "save_steps": 2, "eval_steps": 2, "output_dir": tmp_path / "run"},
-    )
-    assert [step for step, loss in logged(tmp_path / "run", "eval_loss") if loss > 0] == [2]
+    flags |= {"eval_data_path": data, "eval_on_start": True, "max_steps": 3, "save_steps": 3, "eval_steps": 3}
+    train(script, flags | {"mixed_precision": "no", "output_dir": tmp_path / "run"})
+    (first, before), (last, after) = logged(tmp_path / "run", "eval_loss")
+    assert (first, last) == (0, 3) and after < before
 
 
 def test_a_preset_never_falls_back(tmp_path):
@@ -104,3 +103,27 @@ def test_the_superglue_preset_trains_on_a_local_file(name, gpt2_folder, tmp_path
     losses = [loss for _, loss in logged(tmp_path / "run", "eval_loss")]
     assert losses[-1] < losses[0]
     assert [len(row["choices"]) for row in read_jsonl(tmp_path / "run/predictions.jsonl")] == [2] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"), [("t5-summarise", ("document", "summary")), ("t5-dialogue", ("context", "response"))]
+)
+def test_the_encoder_decoder_preset_learns_and_is_scored_as_the_rouge_library_does(
+    name, columns, mbart_folder, tmp_path
+):
+    scorer = pytest.importorskip("rouge_score.rouge_scorer").RougeScorer(["rouge1", "rougeL"])
+    pairs = [("ba be bi", "da de di do"), ("ba be bi", "da de di do"), ("ba be bi", "de da fa")]
+    data = write_jsonl(tmp_path / "rows.jsonl", [dict(zip(columns, pair, strict=True)) for pair in pairs])
+    flags = {"config": name, "model_name_or_path": mbart_folder, "data_path": data, "eval_data_path": data}
+    train(TRANSLATE, flags | {"max_length": 12, "max_steps": 30, "learning_rate": 1e-2, "output_dir": tmp_path / "run"})
+    scores = [
+        scorer.score(row["reference"], row["prediction"]) for row in read_jsonl(tmp_path / "run/predictions.jsonl")
+    ]
+    for kind in ("rouge1", "rougeL"):
+        expected = 100 * sum(row[kind].fmeasure for row in scores) / 3
+        assert logged(tmp_path / "run", f"eval_{kind}") == [(30, pytest.approx(expected))] and 50 < expected < 100
+
+
+def test_rouge_counts_words_in_any_script():
+    pytest.importorskip("rouge_score")
+    assert rouge(["오늘 학교", "今天好"], ["오늘 학교", "今天坏"])["eval_rouge1"] == pytest.approx((100 + 200 / 3) / 2)

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import pytest
 from torch.distributed.run import get_args_parser
@@ -116,3 +117,14 @@ def test_help_lists_every_flag_and_torchrun_passes_each_one_on(capsys):
     assert all(f"--{name} " in text for name in names)
     for name in [*names, *ALIASES, "config"]:
         assert get_args_parser().parse_args(["x.py", f"--{name}", "1"]).training_script_args == [f"--{name}", "1"]
+
+
+def test_help_opens_with_a_dozen_flags_and_lists_every_flag_once(capsys):
+    from rawloop.recipes.causal_lm import Args as CausalArgs
+
+    with pytest.raises(SystemExit):
+        parse_settings(CausalArgs, ["--help"])
+    groups = [re.findall(r"^  --(\w+)", part, re.M) for part in capsys.readouterr().out.split("\n\n")]
+    first, *others = filter(None, groups)
+    assert first[:2] == ["model_name_or_path", "data_path"] and len(first) == 12 and max(map(len, others)) < 20
+    assert sorted(name for group in groups for name in group) == sorted(["config", *vars(CausalArgs())])

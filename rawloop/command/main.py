@@ -1,6 +1,7 @@
 """rawloop list                                  the recipes and presets
 rawloop copy NAME [DIR]                       put one in DIR, to edit
-rawloop check [--only CHECK] SCRIPT [flags]   test a recipe, or your copy of one, on your model and data"""
+rawloop check [--only CHECK] SCRIPT [flags]   test a recipe, or your copy of one, on your model and data
+rawloop plot RUN [RUN ...] [--output FILE]    draw the loss, evaluation and rate curves of runs"""
 
 import argparse
 import ast
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 from rawloop.command.check import CHECKS, check_script
+from rawloop.command.plot import plot_runs
 from rawloop.errors import UsageError, printable, suggest
 from rawloop.run.settings import RECIPES, presets
 
@@ -61,12 +63,17 @@ def main() -> int:
     check.add_argument("--only", action="append", choices=list(CHECKS), help="run only this check; may be repeated")
     check.add_argument("script", help="a file, or a recipe's name")
     check.add_argument("flags", nargs=argparse.REMAINDER, help="passed to the script")
+    plot = commands.add_parser("plot")
+    plot.add_argument("runs", nargs="+", type=Path, help="the folders of runs")
+    plot.add_argument("--output", type=Path, help="by default curves.png, or with a number if that exists")
     args = parser.parse_args()
     try:
         if args.command == "check":
             return 0 if check_script(find_script(args.script), args.flags, args.only or list(CHECKS)) else 1
         if args.command == "copy":
             copy_recipe(args.name, args.dir)
+        elif args.command == "plot":
+            print(f"Wrote {plot_runs(args.runs, args.output)}")
         else:
             list_recipes()
     except UsageError as error:

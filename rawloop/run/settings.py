@@ -15,6 +15,7 @@ import yaml
 
 from rawloop.data.files import read_text
 from rawloop.errors import UsageError, say, suggest
+from rawloop.run.flag_groups import in_groups
 
 T = TypeVar("T")
 Raw = str | list[str] | dict[str, Any] | None
@@ -310,13 +311,14 @@ def _describe(kind: Any) -> str:
 
 
 def _help(settings_class: Any) -> str:
-    kinds = typing.get_type_hints(settings_class)
-    lines = [sys.modules[settings_class.__module__].__doc__ or "", "  --config  (a YAML file, or a preset's name)"]
+    kinds, entries = typing.get_type_hints(settings_class), {"config": "  --config  (a YAML file, or a preset's name)"}
     for field in dataclasses.fields(settings_class):
         if field.metadata.get("help") == "":  # accepted only to be refused with a reason
             continue
         shown = str(field.default).lower() if isinstance(field.default, bool) else field.default
         default = "" if shown in (None, "", ()) else f"; default {shown}"
-        lines.append(f"  --{field.name}  ({_describe(_without_none(kinds[field.name]))}{default})")
-        lines += textwrap.wrap(field.metadata.get("help", ""), 110, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join(lines)
+        lines = textwrap.wrap(field.metadata.get("help", ""), 110, initial_indent=" " * 6, subsequent_indent=" " * 6)
+        entries[field.name] = "\n".join(
+            [f"  --{field.name}  ({_describe(_without_none(kinds[field.name]))}{default})", *lines]
+        )
+    return "\n\n".join([(sys.modules[settings_class.__module__].__doc__ or "").strip(), *in_groups(entries)]).strip()

@@ -1,10 +1,12 @@
-"""What is particular to translation: language codes, batches of pairs, decoding, and BLEU and chrF."""
+"""What is particular to translation: language codes, batches of pairs, decoding, and BLEU, chrF and ROUGE."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,6 +34,8 @@ LANGUAGE_NAMES = {
 SIDE_NAMES = {"source": ("source", "src", "source_text", "原文"), "target": ("target", "tgt", "target_text", "译文")}
 # Scripts without spaces between words. sacrebleu's Japanese tokenizer needs MeCab, so that goes by character.
 BLEU_TOKENIZERS = {"zh": "zh", "zho": "zh", "yue": "zh", "ja": "char", "jpn": "char", "th": "char", "tha": "char"}
+ROUGE_METRICS = ("eval_rouge1", "eval_rouge2", "eval_rougeL")
+UNSPACED = "\u3040-\u30ff\u4e00-\u9fff"
 
 
 def short_code(language: str) -> str:
@@ -156,3 +160,14 @@ def text_metrics(predictions: Sequence[str], references: Sequence[str], tgt_lang
         metrics["eval_bleu"] = bleu.corpus_score(predictions, [references]).score
         metrics["eval_chrf"] = CHRF().corpus_score(predictions, [references]).score
     return metrics
+
+
+def rouge(predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """Return the mean F-measure of ROUGE-1, ROUGE-2 and ROUGE-L, from 0 to 100, without stemming."""
+    from rouge_score.rouge_scorer import RougeScorer
+
+    # The library's own tokenizer drops every letter but a to z. Here a Chinese or Japanese character is a word.
+    words = SimpleNamespace(tokenize=lambda text: re.findall(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+", text.lower()))
+    scorer = RougeScorer([name.removeprefix("eval_") for name in ROUGE_METRICS], tokenizer=words)
+    scores = [scorer.score(reference, text) for text, reference in zip(predictions, references, strict=True)]
+    return {f"eval_{kind}": 100 * sum(row[kind].fmeasure for row in scores) / len(scores) for kind in scores[0]}
