@@ -1,8 +1,9 @@
 """Speed and memory of lomo_finetune beside lomo-optim: SmolLM2-360M in fp32, with activation checkpointing.
 
 Memory is the peak of a whole process, loading and saving included, above that of its imports, in multiples of the
-weights. Pages mapped from files are left out. `--model random` needs no download. `--only plain` runs just
-the loops whose name ends so.
+weights. Pages mapped from files are left out. `--model random` needs no download. `--only plain,clipped` runs
+just the loops whose names end so. `--share` and `--clipped_share` are rawloop's `--recompute_share`; the peer
+recomputes every layer. With `--steps 1` that one step is timed, which suits very long steps.
 """
 
 import json
@@ -26,7 +27,7 @@ RAWLOOP_FLAGS["adalomo"] = {"max_grad_norm": 0, "optim": "adalomo"}
 MODEL_IMPORTS = "import torch._dynamo, transformers.models.llama.modeling_llama, transformers.models.auto.modeling_auto"
 
 
-def run_rawloop(folder, variant, args, ranks=1):
+def run_rawloop(folder, variant, args, share=1, ranks=1):
     """The first step is a run of its own, so that the memory peak includes a resume. The second half is timed."""
     shutil.rmtree(folder / "run", ignore_errors=True)
     flags = RAWLOOP_FLAGS[variant] | {
@@ -34,8 +35,13 @@ def run_rawloop(folder, variant, args, ranks=1):
         "data_path": folder / "rows.jsonl",
         "fsdp": ranks > 1,
     }
-    flags |= {"per_device_train_batch_size": args.tokens // ROW_TOKENS, "gradient_checkpointing": True}
-    flags |= {"learning_rate": 1e-4, "max_steps": args.steps, "logging_steps": args.steps // 2, "mixed_precision": None}
+    flags |= {"per_device_train_batch_size": args.tokens // ROW_TOKENS, "recompute_share": share}
+    flags |= {
+        "learning_rate": 1e-4,
+        "max_steps": args.steps,
+        "logging_steps": args.steps // 2 or 1,
+        "mixed_precision": None,
+    }
 
     def launch(**more):
         with socket.socket() as probe:
@@ -46,7 +52,7 @@ def run_rawloop(folder, variant, args, ranks=1):
         with ThreadPoolExecutor(ranks) as pool:
             return max(pool.map(lambda env: run_process(command, threads=args.threads, env=env)["private_gb"], envs))
 
-    peak = max(launch(stop_after_step=1), launch())
+    peak = max(launch(stop_after_step=1), launch()) if args.steps > 1 else launch()
     return {"seconds": [read_jsonl(folder / "run" / "metrics.jsonl")[-1]["seconds_per_step"]], "private_gb": peak}
 
 
@@ -61,7 +67,7 @@ def save_random_model(folder):
 
 
 def main():
-    args = options(__doc__, tokens=256, steps=6, model=MODEL, only="")
+    args = options(__doc__, tokens=256, steps=6, model=MODEL, only="", share=1.0, clipped_share=1.0)
     imports = (
         f"{MODEL_IMPORTS}; import runpy, time; runpy.run_path({str(RECIPES / 'lomo_finetune.py')!r}); time.sleep(1)"
     )
@@ -81,14 +87,18 @@ def main():
         peer = partial(run_peer, "lomo_peer.py", folder, args.model, threads=args.threads)
         contenders = {}
         for variant in RAWLOOP_FLAGS if args.tokens == ROW_TOKENS else ["plain", "clipped"]:
-            contenders[f"rawloop, {variant}"] = partial(run_rawloop, folder, variant, args)
+            contenders[f"rawloop, {variant}"] = partial(
+                run_rawloop, folder, variant, args, args.clipped_share if variant == "clipped" else args.share
+            )
             if variant != "adalomo":  # the peer's insists on CUDA
                 contenders[f"lomo-optim, {variant}"] = partial(peer, variant, args.steps)
         if args.tokens == ROW_TOKENS:
             contenders["AdamW"] = partial(peer, "adamw", args.steps)
         if args.tokens == ROW_TOKENS and args.device == "cpu":
             contenders["rawloop, plain, each of two shards"] = partial(run_rawloop, folder, "plain", args, ranks=2)
-        contenders = {name: contender for name, contender in contenders.items() if name.endswith(args.only)}
+        contenders = {
+            name: contender for name, contender in contenders.items() if name.endswith((*args.only.split(","),))
+        }
 
         seconds, memory = {name: [] for name in contenders}, {name: [] for name in contenders}
         for number in range(args.rounds):

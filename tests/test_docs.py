@@ -87,3 +87,9 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_readmes_python_is_the_minimal_recipes_own():
+    source = {line.strip() for line in (ROOT / "recipes/minimal_lm.py").read_text(encoding="utf-8").splitlines()}
+    shown = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL))
+    assert {line.strip() for line in shown.splitlines()} - source == {"..."}
