@@ -16,7 +16,7 @@ from rawloop.errors import UsageError
 from rawloop.packing import to_device as to_device
 
 T = TypeVar("T")
-Batch = dict[str, Any]
+Batch = dict[str, Any]  # a micro-batch as tensors by name
 
 # On a CPU one more forward and backward costs about as much as this many tokens: every weight is read again, and
 # every gradient added to. On an accelerator, fewer and larger calls always win.

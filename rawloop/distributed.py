@@ -1,4 +1,4 @@
-"""The process group, and the few collectives that a loop needs. All of it also works in a world of one."""
+"""The process group, and the few collectives that a loop needs. All of it also works in a single process."""
 
 import os
 import time
@@ -21,7 +21,7 @@ T = TypeVar("T")
 def ddp_setup(*, timeout: float = 1800) -> tuple[int, int, torch.device]:
     """Join the process group and return `(rank, world size, device)`. Every rank must call it.
 
-    Without torchrun the world is this one process. A collective fails after waiting `timeout` seconds.
+    Without torchrun there is one rank. A collective fails after waiting `timeout` seconds.
     """
     _ask_for_huge_pages()
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -80,6 +80,7 @@ def _pick_device(local_rank: int, world: int) -> torch.device:
 
 
 def rank_and_world() -> tuple[int, int]:
+    """Return this process's rank, and the number of ranks."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 

@@ -34,7 +34,7 @@ def replicate(net: nn.Module, device: torch.device, *, find_unused: bool = True)
     if world == 1:
         return net
     # The search also stops DDP from regrouping its buckets after the first step. On three or more ranks that would make
-    # a resumed run add gradients in another order, and on a CPU it must end with the same bits.
+    # a resumed run add gradients in another order, and on a CPU it must end with identical weights.
     if not find_unused and (world == 2 or device.type != "cpu"):
         return DistributedDataParallel(net, gradient_as_bucket_view=True)
     wrap = partial(DistributedDataParallel, find_unused_parameters=True, gradient_as_bucket_view=True)

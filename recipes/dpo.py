@@ -84,9 +84,7 @@ def build_loss(args: Args, name: str | None, config: Any, tokenizer: Any, device
     run.apply_model_flags(model, args)
     if args.fsdp:
         return objective, rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
-    return objective, rl.replicate(
-        objective, device, find_unused=may_skip_weights(model)
-    )  # DDP, if there are several ranks
+    return objective, rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, on several ranks
 
 
 @torch.no_grad()
@@ -149,9 +147,8 @@ def main(args: Args) -> None:
     state["reference"] = reference  # saved, but read by `kept_reference`
 
     def evaluate() -> tuple[dict[str, float], list[dict[str, Any]]]:
-        return preferences.score(
-            score_pairs(objective, valid, range(len(valid)), reference["valid"], args, device, dtype)
-        )
+        results = score_pairs(objective, valid, range(len(valid)), reference["valid"], args, device, dtype)
+        return preferences.score(results)
 
     batches = rl.step_batches(
         data["input_ids"].lengths(),

@@ -32,7 +32,7 @@ DECODING_FLAGS = ("max_new_tokens", "num_samples", "do_sample", "num_beams", "re
 
 @dataclass
 class Args:
-    model_name_or_path: str | None = flag(None, "An export, a checkpoint or a hub name.")
+    model_name_or_path: str | None = flag(None, "A run's model/ or adapter/, a checkpoint or a hub name.")
     revision: str | None = flag(None, "The model's branch, tag or commit on the hub.")
     prompt: tuple[str, ...] = flag(
         (), r"One or more inputs. In a prompt to continue, \n is a line break.", commas=False
@@ -52,7 +52,7 @@ class Args:
     temperature: float = flag(1.0, "For sampling.", low=1e-6)
     top_k: int = flag(50, "Candidates for sampling and for DExperts; 0 for all.", low=0)
     top_p: float = flag(1.0, "The same, by total probability.", low=1e-6, high=1)
-    num_beams: int | None = flag(None, "By default the export's own.", low=1)
+    num_beams: int | None = flag(None, "By default the model's own.", low=1)
     repetition_penalty: float = flag(1.0, "Above 1, tokens already used become less likely.", low=1e-6)
 
     control_code: str | None = flag(None, "CTRL: the label name to write under.")

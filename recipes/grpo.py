@@ -28,14 +28,14 @@ from rawloop.text import (
     use_row_attention,
 )
 
+NUMBER = re.compile(r"(?:(?<!\d)-)?\d+(?:,\d{3})*(?:\.\d+)?")
+
 
 def reward(reply: str, row: dict[str, Any]) -> float:
     """Score one reply, given all the fields of its row. This one is 1 if both end with the same number."""
     if "answer" not in row:
         raise rl.UsageError("The reward function in this recipe needs a field named answer. Edit it to suit your data.")
-    said, right = (
-        re.findall(r"(?:(?<!\d)-)?\d+(?:,\d{3})*(?:\.\d+)?", str(text))[-1:] for text in (reply, row["answer"])
-    )
+    said, right = (NUMBER.findall(str(text))[-1:] for text in (reply, row["answer"]))
     return float(bool(said and right) and float(said[0].replace(",", "")) == float(right[0].replace(",", "")))
 
 
@@ -53,9 +53,8 @@ class Args(run.LoraFlags, run.LoopFlags, prompts.PromptFlags):
 
 def parse_args(argv: list[str]) -> Args:
     args = run.parse_settings(Args, argv)
-    return (
-        args if args.data_path or args.eval_data_path else run.parse_settings(Args, ["--config", "grpo-digits", *argv])
-    )
+    has_data = args.data_path or args.eval_data_path
+    return args if has_data else run.parse_settings(Args, ["--config", "grpo-digits", *argv])
 
 
 class Loss(nn.Module):
@@ -103,9 +102,9 @@ def build_loss(args: Args, config: Any, tokenizer: Any, device: Any, dtype: Any,
     run.apply_model_flags(model, args)
     if args.fsdp:
         return objective, rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
-    return objective, rl.replicate(objective, device, find_unused=may_skip_weights(model)) if trained else objective.to(
-        device
-    )
+    if not trained:
+        return objective, objective.to(device)
+    return objective, rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, on several ranks
 
 
 def main(args: Args) -> None:
@@ -133,6 +132,7 @@ def main(args: Args) -> None:
     elif plan.checkpoint:
         rl.load_checkpoint(plan.checkpoint, model)
     ranks: Any = {"rank": rank, "world": world, "device": device, "packed": True}
+    stops = model.generation_config.eos_token_id
 
     def sample(data: Rows, rows: list[int], step: int, **options: Any) -> list[list[dict[str, Any]]]:
         """Return each row's group of scored replies, on every rank."""
@@ -140,14 +140,11 @@ def main(args: Args) -> None:
         objective.eval()
         for places in rl.cut_step([*range(len(rows))], lengths, max_rows=args.per_device_eval_batch_size, **ranks):
             mine = [rows[place] for place in places]
-            with autocast():  # seeded by step, row and sample, so the layout does not change what is drawn
-                drawn = objective.generate(
-                    [data["input_ids"][r] for r in mine], [[args.seed, step, r] for r in mine], **options
-                )
+            seeds = [[args.seed, step, row] for row in mine]  # so that the layout does not change what is drawn
+            with autocast():
+                drawn = objective.generate([data["input_ids"][row] for row in mine], seeds, **options)
             for place, row, replies in zip(places, mine, drawn, strict=True):
-                groups[place] = prompts.scored(
-                    replies, reward, data, row, tokenizer, model.generation_config.eos_token_id
-                )
+                groups[place] = prompts.scored(replies, reward, data, row, tokenizer, stops)
         objective.train()
         return rl.gather_in_order(groups)
 
@@ -172,10 +169,8 @@ def main(args: Args) -> None:
         useful = [at for at, group in enumerate(rewards) if args.beta or group.min() < group.max()]
         parts = rl.cut_step(useful, lengths.numpy(), max_rows=args.per_device_train_batch_size, **ranks) or [[]]
         for part in parts:
-            starts, replies = (
-                [data["input_ids"][rows[at]] for at in part],
-                [[r["tokens"] for r in groups[at]] for at in part],
-            )
+            starts = [data["input_ids"][rows[at]] for at in part]
+            replies = [[reply["tokens"] for reply in groups[at]] for at in part]
             batch = rl.pack_continuations(starts, replies, part).to(device)
             with torch.no_grad(), autocast():
                 reference = frozen(batch) if frozen else None
@@ -190,7 +185,7 @@ def main(args: Args) -> None:
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
         lr = rl.warmup_schedule(step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, **args.schedule())
-        broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
+        broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())
         done = step + 1
         if not broken:
             rl.set_lr(optimizer, lr)

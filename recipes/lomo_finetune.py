@@ -153,9 +153,7 @@ def evaluate(
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Return the metrics, and the predictions in input order. Every rank must call it."""
     rank, world = rl.rank_and_world()
-    pack = (
-        choices.pack_choices if choices.has_choices(valid) else rl.pack
-    )  # a question is computed once for its answers
+    pack = choices.pack_choices if choices.has_choices(valid) else rl.pack  # computes a question once for its answers
     outputs: dict[int, list[tuple[float, int]]] = {}
     objective.eval()
     lengths = valid["input_ids"].lengths()

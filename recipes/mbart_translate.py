@@ -44,7 +44,7 @@ class Args(run.LoraFlags, run.LoopFlags, run.TrainingFlags):
     label_smoothing_factor: float = flag(0.0, "Applied to the training loss only.", fixed=True, low=0, high=1)
     predict_with_generate: bool = flag(True, "false: evaluation reports only the loss, which is much quicker.")
     rouge: bool = flag(False, "Also score the predictions with ROUGE, as summaries and replies are.")
-    num_beams: int = flag(1, "Beams in evaluation, and in the export's generation settings.", low=1)
+    num_beams: int = flag(1, "Beams in evaluation, and in the saved model's generation settings.", low=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

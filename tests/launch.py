@@ -4,7 +4,6 @@ import io
 import json
 import multiprocessing
 import os
-import re
 import runpy
 import signal
 import socket
@@ -185,25 +184,6 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
-
-
-def edited(script, folder, *replacements):
-    """Return a copy of a recipe with some text replaced, as a user might edit it."""
-    text = script.read_text(encoding="utf-8")
-    for old, new in replacements:
-        assert old in text, old
-        text = text.replace(old, new)
-    copy = folder / script.name
-    copy.write_text(text, encoding="utf-8")
-    return copy
-
-
-def documented_changes(section):
-    """Return the text before and after each diff in a section of the docs."""
-    return [
-        tuple("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
-        for diff in re.findall(r"```diff\n(.*?)```", section, re.DOTALL)
-    ]
 
 
 def read_jsonl(path):

@@ -1,6 +1,6 @@
 """What a user's program can depend on: the helpers, all that a copied recipe imports, flags, aliases and presets.
 
-After adding to it, pin the additions: python tests/surface.py
+After adding to it, pin the additions and rewrite docs/names.md: python tests/surface.py
 """
 
 import ast
@@ -8,7 +8,9 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 
 import rawloop
@@ -17,6 +19,7 @@ from rawloop.command.main import recipe_files
 from rawloop.run.settings import ALIASES, CONFIG_FLAGS, presets
 
 PINNED = Path(__file__).with_name("surface.json")
+PAGE = PINNED.parents[1] / "docs" / "names.md"
 # Recipes are handed these without importing them.
 RETURNED = (
     "rawloop.run.plan.Plan",
@@ -108,11 +111,36 @@ def recipe_flags():
     return found
 
 
+def offered():
+    paths = {f"{module.__name__}.{name}" for module in (rawloop, text) for name in module.__all__}
+    return paths | {path for script in recipe_files().values() for path in names_used_by(script)}
+
+
+def summary(path):
+    """Return the first paragraph of a name's docstring, or the comment after a constant."""
+    value, (owner, _, name) = resolve(path), path.rpartition(".")
+    if inspect.isfunction(value) or (inspect.isclass(value) and value.__module__.startswith("rawloop")):
+        first = " ".join((value.__doc__ or "").partition("\n\n")[0].split())
+        return "" if first.startswith(f"{name}(") else first  # a dataclass makes one up
+    source = Path(resolve(owner).__file__)
+    files = source.parent.glob("*.py") if source.name == "__init__.py" else [source]
+    found = re.search(rf"^{name} = .*  # (.)(.*)", "".join(file.read_text(encoding="utf-8") for file in files), re.M)
+    return f"{found[1].upper()}{found[2]}." if found else ""
+
+
+def names_page():
+    """Return docs/names.md: its own introduction, and then a table for each module."""
+    page = PAGE.read_text(encoding="utf-8").partition("\n## ")[0]
+    paths = sorted((path.rpartition(".")[::2] for path in offered()), key=lambda pair: (pair[0], pair[1].lower()))
+    for module, names in groupby(paths, lambda pair: pair[0]):
+        page += f"\n## {module}\n\n| Name | What it is |\n|---|---|\n"
+        page += "".join(f"| `{name}` | {summary(f'{module}.{name}')} |\n" for _, name in names)
+    return page
+
+
 def current(pinned):
     """Describe what is offered now, and what has become of the `pinned` names."""
-    paths = {*RETURNED, *(f"{module.__name__}.{name}" for module in (rawloop, text) for name in module.__all__)}
-    paths |= {name for name in pinned if name.startswith("rawloop.")}
-    paths |= {path for script in recipe_files().values() for path in names_used_by(script)}
+    paths = {*RETURNED, *offered(), *(name for name in pinned if name.startswith("rawloop."))}
     facts = {name: items for path in sorted(paths) for name, items in describe(path, pinned.get(path, ())).items()}
     # A recipe's flags already include those of its bases.
     facts = {name: [] if name.endswith("Flags") else items for name, items in facts.items()}
@@ -127,3 +155,4 @@ if __name__ == "__main__":
     new = current(old)
     merged = {name: list(dict.fromkeys(old.get(name, []) + new.get(name, []))) for name in sorted(old | new)}
     PINNED.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in merged.items()) + "\n}\n")
+    PAGE.write_text(names_page(), encoding="utf-8")

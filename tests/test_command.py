@@ -5,7 +5,8 @@ import shutil
 import sys
 
 import pytest
-from launch import ROOT, TRANSLATE, as_argv, check, edited, logged, run, torchrun_command, train
+from edits import arguments, edited
+from launch import ROOT, TRANSLATE, as_argv, check, logged, run, torchrun_command, train
 
 from rawloop.command.main import main
 from rawloop.command.trials import without
@@ -56,29 +57,24 @@ def test_the_translation_recipe_passes_every_check(rawloop, translate_flags, tmp
 MISTAKES = {
     "a mean of micro-batch means": (
         "micro-batches",
-        [("loss * world / targets", "loss / max(len(batch.targets), 1) / len(micro_batches)")],
+        arguments("scaler.scale", {0: "loss / max(len(batch.targets), 1) / len(micro_batches)"}),
     ),
-    "a batch size that is ignored": ("micro-batches", [("max_rows=args.per_device_train_batch_size", "max_rows=99")]),
-    "unsharded data": ("ranks", [("rank=rank,\n        world=world,", "rank=0,\n        world=1,")]),
+    "a batch size that is ignored": ("micro-batches", arguments("step_batches", {"max_rows": "99"})),
+    "unsharded data": ("ranks", arguments("step_batches", {"rank": "0", "world": "1"})),
     "no optimizer in the checkpoint": (
         "resume",
-        [
-            ("done, model, optimizer,", "done, model,"),
-            ("plan.checkpoint, model, optimizer,", "plan.checkpoint, model,"),
-        ],
+        arguments("save_checkpoint", {3: "None"}),
+        arguments("load_checkpoint(plan.checkpoint, model, optimizer", {2: "None"}),
     ),
-    "the wrapper exported": (
-        "export",
-        [("export_model(plan, model, tokenizer)", "export_model(plan, net, tokenizer)")],
-    ),
+    "the wrapper exported": ("export", arguments("export_model", {1: "net"})),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_check_catches(mistake, translate_flags, tmp_path):
-    name, replacements = MISTAKES[mistake]
-    passed, output = check(edited(TRANSLATE, tmp_path, *replacements), translate_flags, only=[name])
+    name, *edits = MISTAKES[mistake]
+    passed, output = check(edited(TRANSLATE, tmp_path, *edits), translate_flags, only=[name])
     assert not passed and output.startswith(f"FAIL  {name}: ") and "Usual cause" in output
     assert "Traceback" not in output
 

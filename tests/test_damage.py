@@ -7,7 +7,8 @@ import sys
 
 import pytest
 import torch
-from launch import CAUSAL_LM, GENERATE, MINIMAL_LM, assert_same_run, edited, refused, run, train, weights
+from edits import arguments, edited, wrap
+from launch import CAUSAL_LM, GENERATE, MINIMAL_LM, assert_same_run, refused, run, train, weights
 from safetensors.torch import save_file
 from tiny import write_jsonl
 
@@ -194,13 +195,13 @@ def test_a_hub_model_is_known_by_its_commit(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("ranks", "changes"), [(1, {"save_strategy": "no", "save_steps": None}), (2, {"fsdp": True})])
 def test_weights_that_are_not_finite_are_neither_exported_nor_saved(ranks, changes, flags, tmp_path):
-    spoil = ("rl.set_lr(optimizer, lr)", "rl.set_lr(optimizer, torch.inf if step == 3 else lr)")
+    spoil = arguments("set_lr", {1: "torch.inf if step == 3 else {}"})
     assert "is not finite" in refused(edited(CAUSAL_LM, tmp_path, spoil), flags | changes, ranks)
     assert not list(flags["output_dir"].glob("model")) + list(flags["output_dir"].glob("checkpoint-4"))
 
 
 def test_the_count_of_skipped_steps_outlasts_a_restart(flags, tmp_path):
-    script = edited(CAUSAL_LM, tmp_path, ("loss = net(batch)", "loss = net(batch) * torch.nan"))
+    script = edited(CAUSAL_LM, tmp_path, wrap("net", "{} * torch.nan"))
     train(script, (flags := flags | {"max_steps": 30}) | {"stop_after_step": 6})
     assert "10 steps in a row, up to step 10" in refused(script, flags)
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from launch import ROOT, documented_changes, free_port, run, train, weights
+from edits import with_diffs
+from launch import ROOT, free_port, run, train, weights
 
 
 def helper_scripts():
@@ -19,10 +20,7 @@ def helper_scripts():
     scripts = {"plain": re.search(r"```python\n(.*?)```", introduction, re.DOTALL)[1]}
     script = scripts["plain"]
     for section in sections:
-        for old, new in documented_changes(section):
-            assert script.count(old) == 1, old
-            script = script.replace(old, new)
-        scripts[section.split()[0]] = script
+        script = scripts[section.split()[0]] = with_diffs(script, section)
     return scripts
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from launch import CAUSAL_LM, ROOT, check, documented_changes, edited, logged, train
+from edits import after, arguments, before, edited, with_diffs, wrap
+from launch import CAUSAL_LM, ROOT, check, logged, train
 from safetensors.torch import load_file
 from text_cases import ROWS
 from tiny import save_tiny, write_jsonl
@@ -15,6 +16,7 @@ from tiny import save_tiny, write_jsonl
 from rawloop import step_rows
 
 PAGE = (ROOT / "docs" / "editing.md").read_text(encoding="utf-8").partition("\n## An edit starts")[0]
+PAGE = PAGE.replace('["loss"] < 3', '["loss"] < 4.2')  # an untrained model has no row as easy as that
 EDITS = {section.splitlines()[0]: section for section in PAGE.split("\n### ")[1:]}
 WEIGHTS, Z_LOSS, HEAD, LIST, MUON, EMA, METRIC, RATE = EDITS
 WEIGHTED_ROWS = [row | {"weight": (1, 0.25, 0.5, 2.5)[index % 4]} for index, row in enumerate(ROWS)]
@@ -39,7 +41,8 @@ def flags(start, tmp_path):
 
 
 def with_edit(name, folder, *more):
-    return edited(CAUSAL_LM, folder, *documented_changes(EDITS[name]), *more)
+    (folder / CAUSAL_LM.name).write_text(with_diffs(CAUSAL_LM.read_text(encoding="utf-8"), EDITS[name]), "utf-8")
+    return edited(folder / CAUSAL_LM.name, folder, *more)
 
 
 def outputs_of(model, tokenizer, row):
@@ -105,8 +108,7 @@ def test_an_edit_is_small_and_uses_only_public_names(edit):
 
 @pytest.mark.parametrize(("edit", "fsdp"), [*((edit, False) for edit in EDITS), (HEAD, True), (EMA, True)])
 def test_an_edit_equals_plain_pytorch_on_two_ranks_and_across_a_resume(edit, fsdp, flags, start, tmp_path):
-    script, run = with_edit(edit, tmp_path, ("< 3 for", "< 4.2 for")) if edit == METRIC else None, flags["output_dir"]
-    script = script or with_edit(edit, tmp_path)
+    script, run = with_edit(edit, tmp_path), flags["output_dir"]
     flags |= {"fsdp": fsdp} | {Z_LOSS: {"z_loss": 0.05}, METRIC: {"metric_for_best_model": "easy_rows"}}.get(edit, {})
     if edit == LIST:
         flags |= {"data_path": None, "eval_data_path": None, "eval_fraction": 0}
@@ -137,26 +139,29 @@ def test_check_accepts_an_average_that_is_exported_on_purpose(flags, tmp_path):
     assert passed and "others that the last checkpoint holds" in output, output
 
 
+FORGET_AVERAGE = (
+    arguments("load_checkpoint(plan.checkpoint, model, optimizer", {"state": "dict(scaler=scaler, log=log)"}),
+    before("watch_signals", 'del state["ema"]'),
+)
+
+
 def test_check_catches_an_average_that_the_checkpoint_forgets(flags, tmp_path):
-    script = with_edit(EMA, tmp_path, ('average = state["ema"] =', "average ="))
+    script = with_edit(EMA, tmp_path, *FORGET_AVERAGE)
     passed, output = check(script, flags, only=["resume", "export"])
     assert not passed and "FAIL  resume: the checkpoints agree, but the weights in model/ differ" in output
     assert "FAIL  export" in output and "moving average" in output
 
 
 CUT_OFF = {
-    "no weight": ("loss = net(batch)", "loss = net(batch).detach().requires_grad_()"),
-    "only zeros": ("loss = net(batch)", "loss = net(batch); loss = loss.detach() + 0 * loss"),
-    "only the output layer": (
-        "loss_of, hidden, self.head)",
-        "loss_of, hidden.detach(), self.head)",
-    ),
+    "no weight": wrap("net", "{}.detach().requires_grad_()"),
+    "only zeros": after("net", "loss = loss.detach() + 0 * loss"),
+    "only the output layer": arguments("sum_over_logits", {1: "{}.detach()"}, within="Loss"),
 }
 
 
 @pytest.mark.parametrize("reaches", CUT_OFF)
 def test_check_catches_a_loss_that_reaches_few_weights_although_they_decay(reaches, flags, tmp_path):
-    decay = ("decay_param_groups(objective, args.weight_decay)", "decay_param_groups(objective, 0.1)")
+    decay = arguments("decay_param_groups", {1: "0.1"})
     passed, output = check(edited(CAUSAL_LM, tmp_path, CUT_OFF[reaches], decay), flags, only=["gradients"])
     moved = int(reaches == "only the output layer")
     assert not passed and output.startswith(f"FAIL  gradients: the loss moved {moved} of 20 trained tensors"), output

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from edits import edited, prelude
 from launch import CAUSAL_LM, CLASSIFY, GENERATE, TAG_TOKENS, TRANSLATE, logged, read_jsonl, refused, train, weights
 from safetensors.torch import load_file
 from tiny import byte_tokenizer, save_tiny, tiny_config, tiny_seq2seq, write_jsonl
@@ -358,10 +359,7 @@ def test_an_export_remembers_its_source_prefix(t5, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", [{"en": "un", "de": "tidy"}])
     flags = {"model_name_or_path": t5, "data_path": data, "src_lang": "en", "tgt_lang": "de", "max_steps": 1}
     train(TRANSLATE, flags | {"source_prefix": "is ", "output_dir": tmp_path / "run"})
-    spy = tmp_path / "generate.py"
-    spy.write_text(
-        GENERATE.read_text().replace("def padded(", "def padded(texts, *args):\n    raise UsageError(texts)\n\ndef _(")
-    )
+    spy = edited(GENERATE, tmp_path, prelude("def padded(texts, *args): raise UsageError(texts)"))
     assert "['is un', 'is un']" in refused(
         spy, {"model_name_or_path": tmp_path / "run/model", "prompt": ["un", "is un"]}
     )

@@ -7,6 +7,7 @@ from functools import cache
 
 import pytest
 import torch
+from edits import after, before, edited
 from launch import (
     CAUSAL_LM,
     DPO,
@@ -17,7 +18,6 @@ from launch import (
     VIDEO,
     VISION,
     as_argv,
-    edited,
     logged,
     run,
     torchrun_command,
@@ -111,16 +111,8 @@ def test_sixteen_bits_stay_near_fp32(name, precision, translate_flags, tmp_path)
 @pytest.mark.parametrize("name", ["mbart_translate", *CASES])
 def test_a_step_waits_for_the_gpu_only_where_it_says_so(name, translate_flags, tmp_path):
     script, flags = recipe(name, translate_flags, tmp_path)
-    strict = [
-        ("rl.seed_step(args.seed, step, rank)", 2),
-        ("broken, signalled =", 0),
-        ("done = step + 1", 2),
-        ("log.advance()", 0),
-    ]
-    modes = [
-        (f"        {line}", f"        torch.cuda.set_sync_debug_mode({mode} * (step > 0))\n        {line}")
-        for line, mode in strict
-    ]
+    strict, lax = (f"torch.cuda.set_sync_debug_mode({mode} * (step > 0))" for mode in (2, 0))
+    modes = before("seed_step", strict), before("any_rank", lax), after("any_rank", strict), before("log.advance", lax)
     on_gpu(edited(script, tmp_path, *modes), flags | {"dataloader_num_workers": 1})
     assert len(logged(tmp_path / "run", "loss")) == 4
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from launch import GRPO, assert_passes_check, edited, logged, read_jsonl, refused, train, weights
+from edits import after, edited, prelude
+from launch import GRPO, assert_passes_check, logged, read_jsonl, refused, train, weights
 from tiny import WORDS, byte_tokenizer, random_pairs, save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
@@ -12,7 +13,7 @@ from rawloop.recipes.grpo import reward
 from rawloop.text import sample_groups, use_row_attention
 
 ROWS = [{"question": pair["zh"], "answer": "7", "wanted": WORDS[at][0]} for at, pair in enumerate(random_pairs(9, 12))]
-OWN_REWARD = ('    if "answer" not in row:', '    return float(row["wanted"] in reply)\n    if "answer" not in row:')
+OWN_REWARD = prelude('def reward(reply, row): return float(row["wanted"] in reply)')
 
 
 def draw_plainly(model, prompt, seed, number, length, temperature):
@@ -104,14 +105,7 @@ def test_the_update_is_a_plain_loops(ranks, changes, flags, tmp_path):
 
 
 def test_groups_with_equal_rewards_cost_no_backward_and_replies_are_logged(flags, tmp_path):
-    script = edited(
-        GRPO,
-        tmp_path,
-        (
-            "            with torch.no_grad(), autocast():",
-            '            print("targets:", len(batch.targets))\n            with torch.no_grad(), autocast():',
-        ),
-    )
+    script = edited(GRPO, tmp_path, after("pack_continuations", 'print("targets:", len(batch.targets))'))
     output = train(
         script, flags | {"data_path": write_jsonl(tmp_path / "a.jsonl", [{"prompt": "ba", "answer": 987654}] * 5)}
     )
@@ -157,6 +151,4 @@ def test_mistakes_are_named(flags, tmp_path):
         GRPO, flags | {"data_path": write_jsonl(tmp_path / "a.jsonl", [{"prompt": "ba"}])}
     )
     assert "leaves a prompt no room" in refused(GRPO, flags | {"max_new_tokens": 160})
-    assert "must be a finite number" in refused(
-        edited(GRPO, tmp_path, (OWN_REWARD[0], "    return None\n" + OWN_REWARD[0])), flags
-    )
+    assert "must be a finite number" in refused(edited(GRPO, tmp_path, prelude("def reward(reply, row): pass")), flags)

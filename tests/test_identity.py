@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
-from launch import CAUSAL_LM, ROOT, edited, logged, on_ranks, refused, train
+from edits import append_to, arguments, edited
+from launch import CAUSAL_LM, ROOT, logged, on_ranks, refused, train
 from text_cases import ROWS
 from tiny import write_jsonl
 
@@ -17,8 +18,7 @@ from rawloop import UsageError, run, save_checkpoint
 from rawloop.run import identity
 from rawloop.run.flags import RunFlags
 
-SMOOTH = ('reduction="none")', 'reduction="none", label_smoothing=0.1)')
-OBJECTIVE = "    objective: Literal["
+SMOOTH = arguments("cross_entropy", {"label_smoothing": "0.1"}, within="Loss")
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_a_released_run_is_matched_by_the_plain_fields_in_its_run_file(tmp_path)
     folder = shutil.copytree(released / "stopped" / case["folder"], tmp_path / "runs" / case["folder"])
     with (folder / "run.yaml").open("a") as file:
         file.write("mine: 0.5\n")
-    script = edited(released / "recipes/causal_lm.py", tmp_path, (OBJECTIVE, "    mine: float = 0.0\n" + OBJECTIVE))
+    script = edited(released / "recipes/causal_lm.py", tmp_path, append_to("Args", "mine: float = 0.0"))
     assert "Resuming" not in train(script, case["flags"] | {"mine": 0.25}, cwd=tmp_path)
     output = train(script, case["flags"] | {"mine": 0.5}, cwd=tmp_path)
     assert "after step 2" in output and "no record of its script" in output

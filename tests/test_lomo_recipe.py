@@ -6,18 +6,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 import yaml
-from launch import (
-    LOMO,
-    assert_same_run,
-    check,
-    edited,
-    logged,
-    read_jsonl,
-    refused,
-    torchrun,
-    train,
-    weights,
-)
+from edits import after, edited
+from launch import LOMO, assert_same_run, check, logged, read_jsonl, refused, torchrun, train, weights
 from test_text_recipes import ROWS
 from tiny import save_tiny, write_jsonl
 
@@ -98,9 +88,8 @@ def test_a_stopped_run_ends_with_the_same_bits(ranks, changes, flags, tmp_path):
 
 
 def test_a_half_applied_step_stops_the_run_without_saving(flags, tmp_path):
-    forward = "            loss = objective(batch)\n"
-    poison = "            loss.register_hook(lambda grad: grad * (math.nan if (step, rank) == (3, 1) else 1))\n"
-    script = edited(LOMO, tmp_path, (forward, forward + poison))
+    poison = "loss.register_hook(lambda grad: grad * (math.nan if (step, rank) == (3, 1) else 1))"
+    script = edited(LOMO, tmp_path, after("objective", poison))
     assert "Do not save" in refused(
         script, flags | {"max_grad_norm": 0, "save_steps": 1, "save_total_limit": 1}, ranks=2
     )

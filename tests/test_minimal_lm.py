@@ -5,7 +5,8 @@ import shutil
 import pytest
 import torch
 import transformers
-from launch import MINIMAL_LM, assert_passes_check, check, edited, refused, train, weights
+from edits import arguments, edited, wrap
+from launch import MINIMAL_LM, assert_passes_check, check, refused, train, weights
 from text_cases import ROWS, causal_terms, mean_loss
 from tiny import save_tiny, write_jsonl
 
@@ -51,14 +52,14 @@ def test_it_resumes_to_the_same_bits_with_dropout_on_three_ranks(flags, tmp_path
 
 def test_another_loss_or_setting_does_not_pass_for_its_run(flags, tmp_path):
     train(MINIMAL_LM, flags)
-    script = edited(MINIMAL_LM, tmp_path, ('reduction="none"', 'reduction="none", label_smoothing=0.1'))
+    script = edited(MINIMAL_LM, tmp_path, arguments("cross_entropy", {"label_smoothing": "0.1"}, within="Loss"))
     assert "--resume_edited" in refused(script, flags)
     assert "learning_rate: was 0.001, now 0.01" in refused(MINIMAL_LM, flags | {"learning_rate": 0.01})
 
 
 def test_check_passes_it_and_catches_a_wrong_copy(flags, tmp_path):
     assert_passes_check(MINIMAL_LM, flags)
-    passed, output = check(edited(MINIMAL_LM, tmp_path, ("(loss * world)", "loss")), flags, only=["ranks"])
+    passed, output = check(edited(MINIMAL_LM, tmp_path, wrap("backward", "loss.backward()")), flags, only=["ranks"])
     assert not passed and "grad_norm differs by 0.5" in output
 
 

@@ -7,11 +7,11 @@ import signal
 
 import pytest
 import torch
+from edits import after, arguments, edited, prelude
 from launch import (
     TRANSLATE,
     assert_same_run,
     children,
-    edited,
     finish,
     free_port,
     logged,
@@ -26,9 +26,6 @@ from launch import (
 )
 
 from rawloop.manifest import damage
-
-LOOP_TOP = "        rl.seed_step(args.seed, step, rank)\n"
-MAIN = 'if __name__ == "__main__":\n'
 
 
 @pytest.fixture
@@ -69,7 +66,7 @@ def test_stopping_in_the_second_epoch_changes_no_bit(ranks, changes, flags):
 
 
 def test_the_loss_scale_is_restored(flags, tmp_path):
-    script = edited(TRANSLATE, tmp_path, ("GradScaler(device.type,", "GradScaler(device.type, init_scale=2.0**60,"))
+    script = edited(TRANSLATE, tmp_path, arguments("GradScaler", {"init_scale": "2.0**60"}))
     flags |= {"mixed_precision": "fp16", "max_steps": 14}
     train(script, flags | {"stop_after_step": 2})
     assert f"step 3: fp16 overflow at loss scale {2.0**58:g}" in train(script, flags)
@@ -103,7 +100,7 @@ def dying(path, layout, values, write=rawloop.writer.write_tensors):
 rawloop.writer.write_tensors = dying
 """
     flags |= {"fsdp": fsdp, "save_steps": 3, "save_total_limit": 1}
-    torchrun(edited(TRANSLATE, tmp_path, (MAIN, die_while_writing + MAIN)), flags, ranks=2, succeeds=False)
+    torchrun(edited(TRANSLATE, tmp_path, prelude(die_while_writing)), flags, ranks=2, succeeds=False)
     assert checkpoints(flags) == ["checkpoint-3"]
     assert list(flags["output_dir"].glob(".checkpoint-6*/state.safetensors"))
     assert "after step 3" in torchrun(TRANSLATE, flags | {"resume_edited": True}, ranks=2)
@@ -124,12 +121,12 @@ def wait_for_signal():
         time.sleep(0.01)
     time.sleep(1)
 """
-    place = (LOOP_TOP, LOOP_TOP + "        if step == 3: wait_for_signal()\n")
+    place = after("seed_step", "if step == 3: wait_for_signal()")
     if whom == "during evaluation":
-        place = ("    objective.eval()\n", "    objective.eval()\n    wait_for_signal()\n")
+        place = after("objective.eval", "wait_for_signal()", within="evaluate")
         flags |= {"eval_fraction": 0.2, "eval_steps": 3, "predict_with_generate": False}
     flags |= {"dataloader_num_workers": 2}
-    script = edited(TRANSLATE, tmp_path, (MAIN, wait + MAIN), place)
+    script = edited(TRANSLATE, tmp_path, prelude(wait), place)
     with started(torchrun_command(script, flags, ranks=2)) as launcher:
         wait_until((tmp_path / "gate-reached").exists)
         if whom == "launcher":
@@ -167,8 +164,8 @@ def test_resuming_from_a_named_checkpoint(flags, tmp_path):
 
 
 DIE_ONCE = """\
-        if step == 5 and rank == world - 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-            os.kill(os.getpid(), signal.SIGKILL)
+if step == 5 and rank == world - 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    os.kill(os.getpid(), signal.SIGKILL)
 """
 ARRIVE_LATE = """\
 import os, signal, time
@@ -181,7 +178,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
 @pytest.mark.slow
 def test_a_killed_worker_heals_under_max_restarts_even_with_a_late_rank(flags, tmp_path):
     flags |= {"save_steps": 2}
-    script = edited(TRANSLATE, tmp_path, (LOOP_TOP, LOOP_TOP + DIE_ONCE), (MAIN, ARRIVE_LATE + MAIN))
+    script = edited(TRANSLATE, tmp_path, after("seed_step", DIE_ONCE), prelude(ARRIVE_LATE))
     assert "after step 4" in torchrun(script, flags, ranks=2, options=["--max-restarts=1"])
     assert_ends_as_unbroken(flags, 2)
 
@@ -190,7 +187,7 @@ def test_a_killed_worker_heals_under_max_restarts_even_with_a_late_rank(flags, t
 def test_two_nodes_heal_after_a_kill_and_end_as_one_node_does(flags, tmp_path):
     """Two workers on the first node and one on the second, so global rank 2 is local rank 0."""
     flags |= {"save_steps": 2}
-    script, port = edited(TRANSLATE, tmp_path, (LOOP_TOP, LOOP_TOP + DIE_ONCE), (MAIN, ARRIVE_LATE + MAIN)), free_port()
+    script, port = edited(TRANSLATE, tmp_path, after("seed_step", DIE_ONCE), prelude(ARRIVE_LATE)), free_port()
     first, second = (
         torchrun_command(script, flags, ranks, ["--nnodes=2", f"--node-rank={node}", "--max-restarts=1"], port)
         for node, ranks in enumerate([2, 1])
@@ -203,8 +200,8 @@ def test_two_nodes_heal_after_a_kill_and_end_as_one_node_does(flags, tmp_path):
 
 @pytest.mark.slow
 def test_an_error_on_one_rank_ends_both_nodes_long_before_the_timeout(flags, tmp_path):
-    fail = "        if step == 2 and rank == 1: raise rl.UsageError('only rank 1 saw this')\n"
-    script, port = edited(TRANSLATE, tmp_path, (LOOP_TOP, LOOP_TOP + fail)), free_port()
+    fail = "if step == 2 and rank == 1: raise rl.UsageError('only rank 1 saw this')"
+    script, port = edited(TRANSLATE, tmp_path, after("seed_step", fail)), free_port()
     first, second = (torchrun_command(script, flags, 1, ["--nnodes=2", f"--node-rank={node}"], port) for node in (0, 1))
     with started(first) as one, started(second) as two:
         assert "error: only rank 1 saw this" in finish(two, succeeds=False)

@@ -10,10 +10,9 @@ import sys
 import pytest
 import torch
 import yaml
-from launch import TRANSLATE, assert_same_run, edited, logged, on_ranks, refused, torchrun, train, weights
+from edits import edited, wrap
+from launch import TRANSLATE, assert_same_run, logged, on_ranks, refused, torchrun, train, weights
 from tiny import random_pairs, write_jsonl
-
-LOSS = "                    loss = net(batch)\n"
 
 
 @pytest.fixture
@@ -28,7 +27,7 @@ def snapshot(folder):
 @pytest.mark.parametrize("launch", [train, pytest.param(torchrun, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_a_nan_on_one_rank_moves_no_weight_and_is_logged_as_it_is(launch, fsdp, flags, tmp_path):
-    script = edited(TRANSLATE, tmp_path, (LOSS, LOSS.rstrip() + " * (torch.nan if (step, rank) == (3, 1) else 1)\n"))
+    script = edited(TRANSLATE, tmp_path, wrap("net", "{} * (torch.nan if (step, rank) == (3, 1) else 1)"))
     output = launch(script, flags | {"save_steps": 1, "logging_steps": 100, "fsdp": fsdp}, 2)
     run = flags["output_dir"]
     assert output.count("step 4: non-finite gradient, update skipped") == 1
@@ -38,7 +37,7 @@ def test_a_nan_on_one_rank_moves_no_weight_and_is_logged_as_it_is(launch, fsdp, 
 
 
 def test_many_broken_steps_in_a_row_end_the_run(flags, tmp_path):
-    script = edited(TRANSLATE, tmp_path, (LOSS, LOSS.rstrip() + " * (torch.inf if step > 1 else 1)\n"))
+    script = edited(TRANSLATE, tmp_path, wrap("net", "{} * (torch.inf if step > 1 else 1)"))
     assert "10 steps in a row, up to step 12" in refused(script, flags | {"max_steps": 30}, ranks=2)
     assert not (flags["output_dir"] / "model").exists()
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from launch import TRANSLATE, edited, logged, read_jsonl, torchrun, train, weights
+from edits import before, edited
+from launch import TRANSLATE, logged, read_jsonl, torchrun, train, weights
 from tiny import mbart50_tokenizer, tiny_seq2seq
 
 STEPS, SMOOTHING, DECAY, CLIP = 5, 0.1, 0.05, 0.9
@@ -104,14 +105,14 @@ def test_an_untied_head_is_synchronised(fsdp, flags, tmp_path):
 
 def test_gradients_are_reduced_once_a_step(flags, tmp_path):
     hook = """
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-    def counting(group, bucket):
-        if bucket.is_last():
-            rl.say("<all-reduce>")
-        return allreduce_hook(group, bucket)
-    net.register_comm_hook(None, counting)
-    optimizer = build"""
-    script = edited(TRANSLATE, tmp_path, ("\n    optimizer = build", hook))
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+def counting(group, bucket):
+    if bucket.is_last():
+        rl.say("<all-reduce>")
+    return allreduce_hook(group, bucket)
+net.register_comm_hook(None, counting)
+"""
+    script = edited(TRANSLATE, tmp_path, before("build_optimizer", hook))
     assert train(script, flags | {"per_device_train_batch_size": 1}, ranks=2).count("<all-reduce>") == STEPS
     assert logged(flags["output_dir"], "micro_batches")[0] == (1, 8)
 

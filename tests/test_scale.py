@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from launch import CAUSAL_LM, LOMO, assert_same_run, edited, logged, on_ranks, refused, train, weights
+from edits import edited, prelude
+from launch import CAUSAL_LM, LOMO, assert_same_run, logged, on_ranks, refused, train, weights
 from text_cases import prepare_case
 from tiny import tiny_config
 from torch.utils.flop_counter import FlopCounterMode
@@ -20,8 +21,7 @@ from rawloop.run import apply_model_flags
 from rawloop.run.speed import decoder_flops
 from rawloop.text import may_skip_weights, use_row_attention
 
-MAIN = 'if __name__ == "__main__":\n'
-AS_IF_LARGE = MAIN, "import rawloop.writer\nrawloop.writer.PART_BYTES = rawloop.writer.BACKGROUND_BYTES = 1000\n" + MAIN
+AS_IF_LARGE = prelude("import rawloop.writer; rawloop.writer.PART_BYTES = rawloop.writer.BACKGROUND_BYTES = 1000")
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def failing(path, *args, write=rawloop.writer.write_tensors):
     return write(path, *args)
 rawloop.writer.write_tensors = failing
 """
-    script = edited(CAUSAL_LM, tmp_path, AS_IF_LARGE, (MAIN, fail + MAIN))
+    script = edited(CAUSAL_LM, tmp_path, AS_IF_LARGE, prelude(fail))
     assert "checkpoint-4: No space left" in refused(script, flags | {"save_steps": 2, "save_total_limit": 1}, ranks=2)
     assert [path.name for path in flags["output_dir"].glob("*checkpoint*")] == ["checkpoint-2"]
 

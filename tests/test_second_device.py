@@ -3,7 +3,8 @@
 import pytest
 import second_device
 import torch
-from launch import CAUSAL_LM, GENERATE, as_argv, edited, logged, on_ranks, train, weights
+from edits import edited, wrap
+from launch import CAUSAL_LM, GENERATE, as_argv, logged, on_ranks, train, weights
 from test_gpu import RECIPES, exact_flags, recipe
 
 pytestmark = pytest.mark.skipif(not second_device.AVAILABLE, reason="this torch has no backends written in Python")
@@ -45,7 +46,7 @@ def test_steered_generation_equals_the_cpus(translate_flags, tmp_path):
 
 def test_the_stand_in_notices_a_misplaced_tensor_and_a_hidden_read(translate_flags, tmp_path):
     _, flags = recipe("causal_lm", translate_flags, tmp_path)
-    misplaced = edited(CAUSAL_LM, tmp_path, ("loss = net(batch)", "loss = net(batch) * torch.ones(1)"))
+    misplaced = edited(CAUSAL_LM, tmp_path, wrap("net", "{} * torch.ones(1)"))
     assert "two devices" in on_device(misplaced, flags, succeeds=False)
-    reading = edited(CAUSAL_LM, tmp_path, ("        log.advance()", "        loss.item()"))
+    reading = edited(CAUSAL_LM, tmp_path, wrap("log.advance", "loss.item()"))
     assert on_device(reading, flags | {"logging_steps": 4}).split("a step begins")[2].count("host waits") == 2

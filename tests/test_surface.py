@@ -29,3 +29,8 @@ def test_no_function_has_gained_a_required_argument():
 def test_all_that_is_offered_is_pinned(current):
     new = {name: sorted(set(facts) - set(PINNED.get(name, ()))) for name, facts in current.items()}
     assert not {name: facts for name, facts in new.items() if facts or name not in PINNED}, "run tests/surface.py"
+
+
+def test_the_docs_describe_every_public_name():
+    assert not [path for path in surface.offered() if not surface.summary(path)]
+    assert surface.PAGE.read_text(encoding="utf-8") == surface.names_page(), "run tests/surface.py"

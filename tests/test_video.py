@@ -8,7 +8,8 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from launch import VIDEO, assert_passes_check, assert_same_run, edited, logged, read_jsonl, refused, train, weights
+from edits import edited, prelude
+from launch import VIDEO, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train, weights
 from PIL import Image
 
 from rawloop import UsageError
@@ -153,9 +154,7 @@ def test_rawloop_check_passes(flags):
 
 def test_with_a_warm_cache_no_encoder_is_loaded(flags, tmp_path):
     train(VIDEO, flags | {"cache_latents": True})
-    script = edited(
-        VIDEO, tmp_path, ("EVAL_LEVELS =", "import diffusers\ndiffusers.WanImageToVideoPipeline = None\nEVAL_LEVELS =")
-    )
+    script = edited(VIDEO, tmp_path, prelude("import diffusers; diffusers.WanImageToVideoPipeline = None"))
     train(script, flags | {"cache_latents": True, "output_dir": tmp_path / "warm"})
     assert_same_run(tmp_path / "run", tmp_path / "warm")
 
@@ -328,7 +327,7 @@ def test_mistakes(changes, message, flags):
 
 
 def test_bf16_is_refused_where_the_hardware_lacks_it(flags, tmp_path):
-    script = edited(VIDEO, tmp_path, ("EVAL_LEVELS =", "torch.cpu._is_avx512_bf16_supported = bool\nEVAL_LEVELS ="))
+    script = edited(VIDEO, tmp_path, prelude("torch.cpu._is_avx512_bf16_supported = bool"))
     assert "Use --mixed_precision no" in refused(script, flags | {"mixed_precision": "bf16"})
 
 

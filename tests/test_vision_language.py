@@ -10,7 +10,8 @@ import pytest
 import torch
 import transformers
 import yaml
-from launch import VISION, assert_passes_check, assert_same_run, edited, logged, read_jsonl, refused, train, weights
+from edits import before, edited
+from launch import VISION, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train, weights
 from PIL import Image
 from safetensors.torch import load_file
 from tiny import random_pairs, save_tiny_vision, write_jsonl
@@ -139,11 +140,10 @@ def test_rawloop_check_passes(flags):
 
 
 def test_the_two_stages_and_frozen_parts_get_no_state_and_no_backward(base, tmp_path):
-    spy = """    model.model.vision_model.register_forward_hook(lambda _, a, out: print("graph", out[0].requires_grad))
-    scaler = """
+    spy = 'model.model.vision_model.register_forward_hook(lambda _, a, out: print("graph", out[0].requires_grad))'
     flags = {"data_path": base / "questions.jsonl", "global_batch_size": 2, "max_steps": 2, "learning_rate": 0.01}
     first = flags | {"config": "vlm-connector", "model_name_or_path": base / "idefics3", "gradient_checkpointing": True}
-    output = train(edited(VISION, tmp_path, ("    scaler = ", spy)), first, cwd=tmp_path)
+    output = train(edited(VISION, tmp_path, before("GradScaler", spy)), first, cwd=tmp_path)
     assert "graph False" in output and "graph True" not in output and "vision_model 0 of" in output
     start, connector = weights(base / "idefics3"), weights(tmp_path / "runs/vlm-connector/model")
     moved = {name for name in start if not torch.equal(start[name], connector[name])}

@@ -5,23 +5,25 @@ import sys
 
 import pytest
 import torch
-from launch import XLA, assert_passes_check, assert_same_run, edited, logged, read_jsonl, refused, run, train, weights
+from edits import arguments, before, edited, prelude, wrap
+from launch import XLA, assert_passes_check, assert_same_run, logged, read_jsonl, refused, run, train, weights
 from safetensors.torch import load_file
 from test_presets import PRESETS
 from text_cases import CASES, ROWS, prepare_case
 from tiny import write_jsonl
 
 pytestmark = pytest.mark.slow
-REPORT = (
-    "    went_back = run.restore_best(",
-    """    spec = torch_xla._XLAC._get_xla_sharding_spec
-    for name, weight in net.named_parameters():
-        for tensor in (weight, weight.grad, *optimizer.state[weight].values()):
-            if tensor is not None and tensor.ndim == 2:
-                shards = torch_xla._XLAC._get_local_shards([tensor])[0] if "devices" in spec(tensor) else [(tensor,)]
-                print("holds", len(shards), len(shards[0][0]), len(tensor))
-    print("batch", spec(batch["input_ids"]))
-    went_back = run.restore_best(""",
+REPORT = before(
+    "restore_best",
+    """
+spec = torch_xla._XLAC._get_xla_sharding_spec
+for name, weight in net.named_parameters():
+    for tensor in (weight, weight.grad, *optimizer.state[weight].values()):
+        if tensor is not None and tensor.ndim == 2:
+            shards = torch_xla._XLAC._get_local_shards([tensor])[0] if "devices" in spec(tensor) else [(tensor,)]
+            print("holds", len(shards), len(shards[0][0]), len(tensor))
+print("batch", spec(batch["input_ids"]))
+""",
 )
 
 
@@ -83,15 +85,13 @@ def test_fsdp_really_shards_and_the_export_is_whole_and_tied(fsdp, case, on_xla,
 @pytest.mark.parametrize("name", CASES)
 def test_nothing_is_compiled_or_read_once_each_bucket_has_been_seen(name, case, on_xla, tmp_path):
     _, flags, _ = case(name)
-    spy = (
-        "        log.advance()\n",
-        """        names = [name for name in xla_metrics.counter_names() if name.startswith("aten::")]
-        reads = (xla_metrics.metric_data("TransferFromDeviceTime") or [0])[0]
-        print("seen", json.dumps([[b["input_ids"].shape[1] for _, b in micro_batches], reads, names,
-            xla_metrics.metric_data("CompileTime")[0]]))
-""",
-    )
-    script = edited(XLA, tmp_path, spy, ("import math", "import json, math"))
+    spy = """
+names = [name for name in xla_metrics.counter_names() if name.startswith("aten::")]
+reads = (xla_metrics.metric_data("TransferFromDeviceTime") or [0])[0]
+widths = [batch["input_ids"].shape[1] for _, batch in micro_batches]
+print("seen", json.dumps([widths, reads, names, xla_metrics.metric_data("CompileTime")[0]]))
+"""
+    script = edited(XLA, tmp_path, before("log.advance", spy), prelude("import json"))
     flags |= {"max_steps": 14, "logging_steps": 14, "warmup_steps": 3, "per_device_train_batch_size": 1, "fsdp": True}
     output = on_xla(flags, 2, script)
     steps = [json.loads(line[5:]) for line in output.splitlines() if line.startswith("seen")]
@@ -144,9 +144,9 @@ def test_checkpointing_repeats_the_dropout_and_bf16_stays_near(case, on_xla, tmp
 def test_a_non_finite_step_moves_nothing_and_is_named_later(case, on_xla, tmp_path):
     script, flags, _ = case("classify")
     flags |= {"logging_steps": 4, "disable_dropout": True, "adam_epsilon": 1e-3}
-    xla = edited(XLA, tmp_path, ("[lr, net.divisor(data, rows)]", "[lr, net.divisor(data, rows) * (step != 1)]"))
+    xla = edited(XLA, tmp_path, wrap("net.divisor", "{} * (step != 1)", within="prepare"))
     assert "step 2: non-finite gradient" in on_xla(flags | {"length_buckets": 96}, 2, xla)
-    eager = edited(script, tmp_path, ("world / targets", "world / (targets * (step != 1))"))
+    eager = edited(script, tmp_path, arguments("scaler.scale", {0: "{} / (step != 1)"}))
     train(eager, flags | {"output_dir": tmp_path / "eager"})
     assert logged(tmp_path / "run", "skipped") == [(2, True), (4, False)]
     torch.testing.assert_close(weights(tmp_path / "run/model"), weights(tmp_path / "eager/model"), atol=1e-5, rtol=0)

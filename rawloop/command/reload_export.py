@@ -78,7 +78,7 @@ def compare(export: Path, checkpoint: Path) -> tuple[int, float]:
     main = [path for name in MAIN_WEIGHTS for path in checkpoint.glob(name.replace(".", "*."))]
     loaded, saved = load_weights(export), {name: value for path in main for name, value in load_file(path).items()}
     if absent := sorted(saved.keys() - loaded.keys()):
-        sys.exit(f"the export lacks {absent[:5]}")
+        sys.exit(f"model/ lacks {absent[:5]}")
     # A loop may export other weights on purpose, such as their moving average, if its checkpoints hold those too.
     exported, elsewhere = {content(tensor) for tensor in loaded.values()}, set()
     for path in sorted(set(checkpoint.glob("*.safetensors")) - set(main)):
@@ -88,7 +88,7 @@ def compare(export: Path, checkpoint: Path) -> tuple[int, float]:
             saved |= {f"{path.name}:{name}": tensor for name, tensor in tensors.items()}
             loaded |= {f"{path.name}:{name}": tensor for name, tensor in load_file(export / path.name).items()}
         elif not path.stem.startswith("state") and not exported <= contents:
-            sys.exit(f"the export lacks {path.name}")
+            sys.exit(f"model/ lacks {path.name}")
         else:
             elsewhere |= contents
     differences = {

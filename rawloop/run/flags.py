@@ -156,7 +156,7 @@ class RunFlags(Flags):
     save_strategy: Strategy = flag("steps", "When to save a checkpoint. A stopped run always saves.")
     save_steps: int = flag(500, "Steps between checkpoints.", low=1)
     save_total_limit: int | None = flag(None, "Keep only this many checkpoints, and the best.", low=1)
-    metric_for_best_model: str | None = flag(None, "Export the checkpoint that is best by this metric.", fixed=True)
+    metric_for_best_model: str | None = flag(None, "model/ gets the weights that are best by this metric.", fixed=True)
     greater_is_better: bool | None = flag(None, "By default false for a loss, else true.", fixed=True)
     resume_from_checkpoint: str = flag("latest", "latest, a checkpoint's path, or false to demand an empty folder.")
     do_train: bool = flag(True, "false: only evaluate.")
@@ -197,6 +197,8 @@ class RunFlags(Flags):
 
 @dataclass
 class SampleFlags(Flags):
+    """The flags for the generations that an evaluation logs."""
+
     sample_prompts: tuple[str, ...] = flag((), "Prompts to continue at each evaluation.", commas=False)
     num_samples: int = flag(3, "Continuations to log for each prompt; 0 for none.", low=0)
     max_new_tokens: int = flag(64, "The most tokens in each.", low=1)
@@ -256,7 +258,7 @@ class PrecisionFlags(Flags):
 
 @dataclass
 class TrainingFlags(PrecisionFlags, OptimizerFlags, RecipeFlags):
-    """Those of `RecipeFlags`, with an ordinary optimizer and fp32 weights."""
+    """The flags that every recipe with an ordinary optimizer shares: the model, the data, the batch and the run."""
 
 
 # Recipes copied from 0.1 inherit the groups above, and would ignore a flag that their loop does not read. So each flag
@@ -265,6 +267,8 @@ class TrainingFlags(PrecisionFlags, OptimizerFlags, RecipeFlags):
 
 @dataclass
 class ScheduleFlags(Flags):
+    """The flags for the shape of the learning rate, and for evaluating at the start."""
+
     lr_scheduler_type: Schedule = flag("linear", "What the rate does after the warmup.", fixed=True)
     min_lr_ratio: float = flag(0.0, "The decay ends at this share of the peak rate.", fixed=True, low=0, high=1)
     decay_ratio: float = flag(0.2, "warmup_stable_decay: the share of the run that decays.", fixed=True, low=0, high=1)
@@ -284,6 +288,8 @@ class ScheduleFlags(Flags):
 
 @dataclass
 class LoopFlags(ScheduleFlags):
+    """The flags that the loop itself reads: the schedule, the optimizer, offloading and background saving."""
+
     optim: Optimizer = flag(
         "adamw", "muon is for the layers' matrices, with AdamW for the rest. adamw_8bit needs bitsandbytes.", fixed=True
     )

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from rawloop.checkpoint import refuse_changes
 from rawloop.data.cache import short_hash
-from rawloop.distributed import on_rank_zero, rank_and_world
+from rawloop.distributed import on_rank_zero
 from rawloop.errors import UsageError, say
 from rawloop.folders import find_checkpoint
 from rawloop.manifest import read_manifest
 from rawloop.run.lock import lock_folder
 from rawloop.run.model_identity import CONTENTS, describe_models, refuse_other_model, with_plain_paths
-from rawloop.run.released import has_same_files, is_released, newest_saved, released_runs, run_file_of
+from rawloop.run.released import has_same_files, is_released, newest_saved, released_runs_named_like, run_file_of
 from rawloop.run.settings import RECIPES
 from rawloop.version import __version__
 
@@ -70,15 +70,8 @@ def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edit
 
     # Runs of edited scripts stand beside it, with a second hash.
     newest = [newest_saved(folder) for folder in base.parent.glob(f"{glob.escape(base.name)}*")]
-    if batch and not any(newest):  # 0.1 named its folders by a hash of the rows as it read them
-        newest = [
-            path
-            for path in released_runs(args)
-            if path.parent.name[:-8] == base.name[:-8]
-            and _saved_settings(path)["global_batch_size"]
-            in (batch, 0 if args.global_batch_size else batch * rank_and_world()[1])
-            and _is_same_data(path, args, settings)
-        ]
+    if batch and not any(newest):
+        newest = [path for path in released_runs_named_like(base, args, batch) if _is_same_data(path, args, settings)]
     saved = sorted(filter(None, newest), key=lambda path: -path.stat().st_mtime)
     alike = [
         path for path in saved if all(_saved_settings(path).get(k, v) == v for k, v in _plain_fields(args).items())

@@ -26,7 +26,7 @@ SKIPS = "skips in a row"
 
 
 class Log:
-    """Sums the loss on the device between lines. A checkpoint holds those sums, so a resumed run logs the same."""
+    """Writes a run's metrics and samples. Put it in a checkpoint's `state`, so that a resumed run logs the same."""
 
     def __init__(
         self, args: RunFlags, plan: Plan, *, tensorboard_folder: str = "tensorboard", model: Any = None

@@ -21,6 +21,8 @@ TASK_TYPES = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN
 
 @dataclass
 class LoraFlags(Flags):
+    """The flags for LoRA and QLoRA."""
+
     lora_r: int = flag(0, "Freeze the model, and train LoRA adapters of this rank; 0 for none.", fixed=True, low=0)
     lora_alpha: float = flag(32.0, "An adapter's output is scaled by this over the rank.", fixed=True, low=1e-9)
     lora_dropout: float = flag(0.05, "Dropout on each adapter's input.", fixed=True, low=0, high=0.99)
@@ -28,7 +30,7 @@ class LoraFlags(Flags):
     lora_modules_to_save: tuple[str, ...] = flag((), "Modules to train whole. A new head always is.", fixed=True)
     use_rslora: bool = flag(False, "Scale by the square root of the rank instead.", fixed=True)
     load_in_4bit: bool = flag(False, "QLoRA: keep the frozen layers in 4 bits. Needs bitsandbytes.", fixed=True)
-    merge_adapter: bool = flag(True, "false: export only adapter/, and no merged model/.")
+    merge_adapter: bool = flag(True, "false: write only adapter/, and no merged model/.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -191,9 +193,8 @@ def _quantise(model: Any, device: torch.device, dtype: torch.dtype) -> None:
             new.bias = old.bias
             # This is still mapped from its file, so it costs no memory. The export merges the adapter into it.
             new.unquantised, new.was_transposed = old.weight.data, is_transposed
-            new.support_avx512bf16_for_cpu = (
-                False  # or an evaluation would repack the weights into a form with no backward
-            )
+            # Otherwise an evaluation would repack the weights into a form that has no backward.
+            new.support_avx512bf16_for_cpu = False
             setattr(parent, name, new)
     model.is_loaded_in_4bit = True  # which tells PEFT
     model.to(device)

@@ -36,7 +36,7 @@ DEFAULT_EPOCHS = 3
 
 @dataclass(frozen=True)
 class Plan:
-    """Plain numbers, the same on every rank."""
+    """A run's folder, length, batch size and cadences, which are the same on every rank."""
 
     output_dir: Path
     checkpoint: Path | None  # to load before the first step
@@ -157,9 +157,8 @@ def _plan_evaluation(args: RunFlags, folder: Path, settings: dict[str, Any], val
     if args.resume_from_checkpoint.lower() not in ("latest", "true", "false"):
         weights = _named_checkpoint(args, folder)
     elif is_trained:
-        weights = find_checkpoint(folder / (ADAPTER if getattr(args, "lora_r", 0) else EXPORT)) or find_checkpoint(
-            folder
-        )
+        final = folder / (ADAPTER if getattr(args, "lora_r", 0) else EXPORT)
+        weights = find_checkpoint(final) or find_checkpoint(folder)
     if weights is None and getattr(args, "model_name_or_path", "") is None:
         raise UsageError("--do_train false needs weights: give --model_name_or_path, or a trained run's --output_dir.")
     if is_trained:

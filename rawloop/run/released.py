@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from rawloop.distributed import rank_and_world
 from rawloop.errors import UsageError
 from rawloop.folders import ADAPTER, EXPORT, RUN_FILE, list_checkpoints
 from rawloop.manifest import MANIFEST, read_manifest
@@ -51,6 +52,15 @@ def released_runs(args: Any) -> Iterator[Path]:
                 is_alike = all(settings.get(name, now[name]) == now[name] for name in fixed)
                 if is_alike and (args.output_dir or _names_the_same_data(saved, args)):
                     yield saved
+
+
+def released_runs_named_like(folder: Path, args: Any, batch: int) -> Iterator[Path]:
+    """0.1 ended a default folder's name with a hash of the rows as it read them, so that part cannot be compared."""
+    batches = batch, 0 if args.global_batch_size else batch * rank_and_world()[1]
+    for saved in released_runs(args):
+        settings = (read_manifest(saved) or {})["settings"]
+        if saved.parent.name[:-8] == folder.name[:-8] and settings.get("global_batch_size") in batches:
+            yield saved
 
 
 def has_same_files(saved: Path, args: Any) -> bool:

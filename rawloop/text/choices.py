@@ -26,6 +26,8 @@ from rawloop.text.lm_layouts import LayoutFlags, read_examples
 
 @dataclass
 class ChoiceFlags(LayoutFlags):
+    """The flags for multiple-choice rows."""
+
     question_format: str | None = flag(
         None, "Multiple choice: what precedes the answer. By default {prompt}.", fixed=True
     )
@@ -103,6 +105,7 @@ def candidate_rows(questions: Rows | None, args: LanguageDataFlags, tokenizer: A
 
 
 def has_choices(rows: Rows | None) -> bool:
+    """Whether these are multiple-choice rows."""
     return rows is not None and "candidates" in rows.columns
 
 

@@ -28,6 +28,8 @@ USUAL_PAIRS = {"sentence1": "sentence2", "premise": "hypothesis"}
 
 @dataclass
 class ClassifyFlags(LabelFlags):
+    """The flags for a classifier's texts and labels."""
+
     text_column: str | None = flag(None, "A name, a dotted name or a number counted from 0. By default a usual name.")
     text_pair_column: str | None = flag(None, "A second text, which the tokenizer joins to the first.")
     text_format: str | None = flag(None, r"Instead of those, one text such as '1: {a}\n2: {b}'.", fixed=True)
@@ -66,6 +68,7 @@ def load_data(args: ClassifyFlags) -> tuple[Any, Any, Any, Any]:
 
 
 def metric_names(config: Any) -> list[str]:
+    """Return the names of the metrics that `score` gives for this model."""
     return ["eval_loss", "eval_accuracy", *(["eval_f1"] if config.num_labels == 2 else []), "eval_macro_f1"]
 
 
@@ -83,6 +86,7 @@ def score(valid: Rows, probabilities: list[list[float]], config: Any) -> tuple[d
 
 
 def preview(data: Rows, tokenizer: Any, config: Any) -> None:
+    """Print a few rows as the model will see them."""
     shown = spread(data, 5)
     for tokens, (label,) in zip(shown["input_ids"], shown["labels"], strict=True):
         say(f"{len(tokens):4} tokens: {tokenizer.decode(tokens.tolist())} [[{config.id2label[label]}]]")

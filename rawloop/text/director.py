@@ -20,12 +20,14 @@ from rawloop.text.labels import as_label, class_number
 from rawloop.text.lm_data import tokenize
 from rawloop.text.scratch_text import config_and_tokenizer
 
-TERMS = ("lm_loss", "class_loss", "norm_loss")
-METRICS = [f"eval_{name}" for name in ("loss", *TERMS)]
+TERMS = ("lm_loss", "class_loss", "norm_loss")  # the terms of the loss, in order
+METRICS = [f"eval_{name}" for name in ("loss", *TERMS)]  # the metrics that `score` gives
 
 
 @dataclass
 class DirectorFlags(SampleFlags, TrainingFlags):
+    """The flags for training a DIRECTOR head, and for sampling with it."""
+
     text_column: str | None = flag(None, "A name, a dotted name or a number counted from 0. By default text.")
     label_column: str | None = flag(None, "The class, 0 or 1. By default label or class.")
     label_names: tuple[str, ...] = flag((), "The two classes in order, if the data has names.", fixed=True)

@@ -28,7 +28,7 @@ from rawloop.text.scratch_text import config_and_tokenizer
 from rawloop.text.template import DEFAULT_DATE, PLAIN_TEMPLATE, ChatTemplate
 
 DEFAULT_MAX_LENGTH, DEFAULT_SCRATCH_MAX_LENGTH = 1024, 256
-METRICS = ["eval_loss", "eval_perplexity"]
+METRICS = ["eval_loss", "eval_perplexity"]  # the metrics that `score` gives
 
 
 @dataclass
@@ -46,6 +46,8 @@ class TemplateFlags(Flags):
 
 @dataclass
 class LanguageDataFlags(TemplateFlags, LayoutFlags, RecipeFlags):
+    """The flags that say how a language model reads its rows."""
+
     add_bos: bool | None = flag(None, "Start each row with BOS. By default as the tokenizer does.", fixed=True)
     add_eos: bool = flag(True, "End each text, completion or reply with EOS, so that the model stops.", fixed=True)
     truncate: Literal["end", "prompt", "start"] = flag(
@@ -152,6 +154,7 @@ def score(sums: list[float], counts: list[int]) -> tuple[dict[str, float], list[
 
 
 def preview(data: Rows, tokenizer: Any) -> None:
+    """Print a few rows as the model will see them, with the trained tokens marked."""
     shown = spread(data, 5)
     for row, (tokens, labels) in enumerate(zip(shown["input_ids"], shown["labels"], strict=True)):
         trained = np.append(False, labels[1:] != IGNORE)

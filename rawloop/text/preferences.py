@@ -28,11 +28,13 @@ from rawloop.text.control import shared_start
 from rawloop.text.labelling import name_classes
 
 SIDES = ("chosen", "rejected")
-METRICS = ["eval_loss", "eval_accuracy", "eval_margin"]
+METRICS = ["eval_loss", "eval_accuracy", "eval_margin"]  # the metrics that `score` gives
 
 
 @dataclass
 class PreferenceFlags(prompts.PromptFlags):
+    """The flags for pairs of a chosen and a rejected answer."""
+
     chosen_column: str | None = flag(None, "The better answer. By default chosen.")
     rejected_column: str | None = flag(None, "The worse answer. By default rejected.")
     per_device_eval_batch_size: int = flag(8, "Pairs in one evaluation batch.", low=1)
@@ -168,6 +170,7 @@ def score(results: list[list[float]]) -> tuple[dict[str, float], list[dict[str, 
 
 
 def preview(data: Rows, tokenizer: Any) -> None:
+    """Print a few rows as the model will see them."""
     shown = spread(data, 3)
     for tokens, parts in zip(shown["input_ids"], shown["parts"], strict=True):
         prompt, *answers = _split(tokens, parts)

@@ -36,6 +36,8 @@ CONTEXT = {name: Column("", usual=(name,), optional=True) for name in ("system",
 
 @dataclass
 class PromptFlags(TemplateFlags, TrainingFlags):
+    """The flags for prompts that have no answer to train on."""
+
     prompt_column: str | None = flag(None, f"By default the first of {', '.join(PROMPT_NAMES)}.")
     apply_chat_template: bool = flag(False, "Send a prompt that is plain text as a user's turn.", fixed=True)
     disable_dropout: bool = flag(True, "Dropout would make the same weights give other probabilities.", fixed=True)
@@ -210,6 +212,7 @@ def totals(groups: list[list[dict[str, Any]]]) -> dict[str, Any]:
 
 
 def shown(replies: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return scored replies in the form that the log and the predictions take."""
     return [{name: value for name, value in reply.items() if name != "tokens"} for reply in replies]
 
 
@@ -219,6 +222,7 @@ def score(replies: list[dict[str, Any]]) -> tuple[dict[str, float], list[dict[st
 
 
 def preview(data: Rows, tokenizer: Any) -> None:
+    """Print a few prompts as the model will see them."""
     some = spread(data, 5)
     for tokens, row in zip(some["input_ids"], some["fields"], strict=True):
         say(f"\n{len(tokens)} tokens:\n{tokenizer.decode(tokens.tolist())}")

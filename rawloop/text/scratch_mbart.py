@@ -44,6 +44,7 @@ def train_tokenizer(texts: Rows, vocab_size: int) -> Any:
 
 
 def compact_mbart(vocab_size: int, *, width: int, layers: int, dropout: float, max_length: int) -> Any:
+    """Return a small mBART with random weights, for this tokenizer."""
     heads = scratch_heads(width)
     config = MBartConfig(
         vocab_size=vocab_size,

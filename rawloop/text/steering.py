@@ -12,7 +12,7 @@ from transformers import LogitsProcessor, LogitsProcessorList, TopKLogitsWarper,
 
 from rawloop.text.decoder import continue_prompts
 
-HEAD_NAME = "director_head"
+HEAD_NAME = "director_head"  # the name under which a DIRECTOR head is saved
 
 
 def director_head(model: Any, folder: str | None = None) -> tuple[nn.Linear, bool]:

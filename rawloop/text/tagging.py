@@ -40,6 +40,8 @@ SPAN_CLASSES = ("O", "SPAN")
 
 @dataclass
 class TaggingFlags(LabelFlags):
+    """The flags for a tagger's texts, spans and tags."""
+
     text_column: str | None = flag(None, "The text that the spans refer to. By default text.")
     spans_column: str | None = flag(None, "Character offsets, ranges or scored ranges. By default spans.")
     span_threshold: float = flag(0.5, "A scored range counts from this score up.", fixed=True)
@@ -95,6 +97,7 @@ def load_data(args: TaggingFlags) -> tuple[Any, Any, Any, Any]:
 
 
 def metric_names(config: Any) -> list[str]:
+    """Return the names of the metrics that `score` gives for this model."""
     has_entities = any(ENTITY_TAG.fullmatch(name) for name in config.id2label.values())
     return [*METRICS, *(["eval_entity_f1"] if has_entities else [])]
 
@@ -131,6 +134,7 @@ def score(valid: Rows, predicted: list[list[int]], config: Any) -> tuple[dict[st
 
 
 def preview(data: Rows, tokenizer: Any, config: Any) -> None:
+    """Print a few rows as the model will see them."""
     shown = spread(data, 5)
     for tokens, labels in zip(shown["input_ids"], shown["labels"], strict=True):
         pieces = zip(tokenizer.convert_ids_to_tokens(tokens.tolist()), labels, strict=True)

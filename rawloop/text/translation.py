@@ -34,7 +34,7 @@ LANGUAGE_NAMES = {
 SIDE_NAMES = {"source": ("source", "src", "source_text", "原文"), "target": ("target", "tgt", "target_text", "译文")}
 # Scripts without spaces between words. sacrebleu's Japanese tokenizer needs MeCab, so that goes by character.
 BLEU_TOKENIZERS = {"zh": "zh", "zho": "zh", "yue": "zh", "ja": "char", "jpn": "char", "th": "char", "tha": "char"}
-ROUGE_METRICS = ("eval_rouge1", "eval_rouge2", "eval_rougeL")
+ROUGE_METRICS = ("eval_rouge1", "eval_rouge2", "eval_rougeL")  # the metrics that `rouge` gives
 UNSPACED = "\u3040-\u30ff\u4e00-\u9fff"
 
 
@@ -99,6 +99,7 @@ def encode_pairs(
 
 
 def preview(data: Rows, tokenizer: Any) -> None:
+    """Print a few pairs as the model will see them."""
     shown = spread(data, 5)
     for input_ids, labels in zip(shown["input_ids"], shown["labels"], strict=True):
         say(f"\nreads  {len(input_ids):4} tokens: {' '.join(tokenizer.convert_ids_to_tokens(input_ids.tolist()))}")
@@ -146,6 +147,7 @@ def set_decoding(model: Any, tokenizer: Any, *, num_beams: int, max_length: int)
 
 
 def text_metric_names() -> list[str]:
+    """Return the names of the metrics that `text_metrics` gives."""
     return ["eval_exact_match", *(["eval_bleu", "eval_chrf"] if find_spec("sacrebleu") else [])]
 
 

@@ -64,7 +64,7 @@ class ClipFormat:
 
 
 def clip_format(args: VideoFlags, rules: Rules) -> ClipFormat:
-    """Call it after `load_data`, which settles whether there are trajectories."""
+    """Return the size and sampling rules of a clip. Call it after `load_data`, which decides on trajectories."""
     return ClipFormat(
         height=args.target_height,
         width=args.target_width,

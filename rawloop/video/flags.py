@@ -19,6 +19,8 @@ KEYS_WITHOUT_EFFECT = (
 
 @dataclass
 class VideoFlags(PrecisionFlags, OptimizerFlags, RunFlags, SourceFlags, ModelFlags):
+    """The flags of the video recipe."""
+
     WITHOUT_EFFECT: ClassVar[tuple[str, ...]] = KEYS_WITHOUT_EFFECT
     DEFAULT_IF_EMPTY: ClassVar[tuple[str, ...]] = ("seed",)
 

@@ -20,6 +20,7 @@ from rawloop.video.wan import encode_text
 
 
 def preview(clips: Rows, form: ClipFormat) -> None:
+    """Describe a few clips as the model will see them."""
     shown = spread(clips, 5)
     for index, file in enumerate(shown["file"]):
         objects = len(json.loads(shown["tracks"][index] or "[]")) if form.trajectories else 0

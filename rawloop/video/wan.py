@@ -86,7 +86,7 @@ def read_rules(args: VideoFlags) -> Rules:
 
 
 def load_transformer(args: VideoFlags, rules: Rules) -> Any:
-    """Return it in fp32. For trajectories it reads twice the channels; the new ones start with no effect."""
+    """Return the pipeline's transformer in fp32. For trajectories it gains input channels that start with no effect."""
     from diffusers import WanTransformer3DModel
 
     model = load_part(WanTransformer3DModel, args, "transformer", torch_dtype=torch.float32, use_safetensors=True)

@@ -35,6 +35,7 @@ def sample_answers(
 
 
 def metric_names(valid: Mix | None, *, own_model: bool) -> list[str]:
+    """Return the names of the metrics that `score` gives."""
     kinds = ["loss"] if own_model or (valid and valid.has_own) else ["loss", "accuracy"]
     return [
         f"eval_{prefix}{kind}"

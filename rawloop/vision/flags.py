@@ -51,11 +51,13 @@ class VisionModelFlags(ModelFlags):
     lr_scales: dict[str, Any] | None = flag(None, "Factors on the rate: {'*vision*': 0.1}.", fixed=True)
 
 
-MODEL_SECTION = [field.name for field in dataclasses.fields(VisionModelFlags)]
+MODEL_SECTION = [field.name for field in dataclasses.fields(VisionModelFlags)]  # the flags that belong under `model`
 
 
 @dataclass
 class VisionFlags(DatasetFlags, TrainingFlags, VisionModelFlags):
+    """The flags of the recipe for images and text."""
+
     datasets: dict[str, Any] = flag(None, "In a file or --options a.b=value ...: the datasets by name.")
     no_model: bool = flag(False, "Run only the data path, and report rows a second.")
     num_samples: int = flag(4, "Held-out questions to answer at each evaluation; 0 for none.", low=0)

@@ -182,6 +182,7 @@ def load_data(args: VisionFlags) -> tuple[Any, Any, Any, Any]:
 
 
 def preview(mix: Mix, processor: Any) -> None:
+    """Print a few rows of each dataset as the model will see them."""
     for name, source in zip(mix.names, mix.sources, strict=True):
         say(f"\n=== {name} ===")
         if isinstance(source, Rows):
