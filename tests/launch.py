@@ -161,7 +161,10 @@ def check(script, flags, only=CHECKS):
 
     def forked(command, env=None):
         if command[1].endswith("reload_export.py"):
-            return on_ranks(1, _run_script, command[1], command[2:])
+            try:
+                return on_ranks(1, _run_script, command[1], command[2:])
+            except AssertionError as failure:
+                raise trials.TrialFailed(failure) from None
         ranks = next((int(word.split("=")[1]) for word in command if word.startswith("--nproc-per-node")), 1)
         with pytest.MonkeyPatch.context() as patch:
             for name, value in (env or {}).items():
