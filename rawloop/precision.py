@@ -12,7 +12,7 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "mps":
-        return torch.backends.mps.is_macos_or_newer(14, 0)
+        return torch.backends.mps.is_available() and torch.backends.mps.is_macos_or_newer(14, 0)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 

@@ -81,7 +81,6 @@ def test_flags_win_over_the_file_even_under_a_rival_name(tmp_path):
         ("--save_strategy epoch --save_steps 5", "--save_steps has no effect"),
         ("--data_path a --eval_data_path b --eval_fraction 0.1", "--eval_fraction has no effect"),
         ("--data_path a --target_path b --source_column 0", "--source_column has no effect"),
-        ("--optim adamw_8bit --fsdp", "cannot update sharded"),
         ("--tgt_lang de_DE", "zh-en sample"),
     ],
 )

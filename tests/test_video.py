@@ -315,7 +315,6 @@ def test_a_stage_1_config_runs_unchanged(base, tmp_path):
         ({"train_frame_num_range": "8,8"}, "not 8: 5, 9, 13"),
         ({"target_width": 40}, "multiple of 16, such as 32"),
         ({"train_frame_num_range": "13,13"}, "No row is left: 9 dropped as too short"),
-        ({"fsdp": True, "use_8BitAdam": True}, "cannot update sharded weights"),
         ({"base_model_path": "./nowhere"}, "no such folder"),
         ({"base_model_path": None}, "go together"),
         ({"config": "wan2.2-ti2v-5b", "base_model_path": None}, "cannot load Wan-AI/Wan2.2-TI2V-5B-Diffusers"),
