@@ -35,8 +35,9 @@ class Packed:
     branch_ends: Tensor | None = None  # for each token, the first later one that no longer sees it
     paths: Tensor | None = None  # `[branches, longest]`: each branch with all that it sees, as indices; then -1
     path_places: Tensor | None = None  # for each token, one of its places in the flattened `paths`
-    branch_lengths: list[tuple[int, int]] | None = None  # for each branch, its own tokens and all that it sees
-    path_tokens: Tensor | None = None  # `paths` end to end, without the -1
+    # For each branch, the number of its own tokens and of all that it sees:
+    branch_lengths: list[tuple[int, int]] | None = field(default=None, kw_only=True)
+    path_tokens: Tensor | None = field(default=None, kw_only=True)  # `paths` end to end, without the -1
     # Only for some models:
     source: "Packed | None" = None  # what the encoder of an encoder-decoder reads
     token_type_ids: Tensor | None = None
