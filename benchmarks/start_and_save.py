@@ -15,17 +15,24 @@ from pathlib import Path
 from harness import RECIPES, options, run_process, spread, write_jsonl
 
 MODEL, WEIGHTS_GB = "HuggingFaceTB/SmolLM2-360M", 361_821_120 * 4 / 1e9
+# Each save finishes before the next step, as when saves are minutes apart.
 SAVE = """
 import inspect, sys, time, torch, transformers, rawloop
 rawloop.ddp_setup()
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2], dtype=torch.float32)
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-model(tokens := torch.ones(1, 8, dtype=torch.long), labels=tokens).loss.backward()
-optimizer.step()
 options = {"background": True} if "background" in inspect.signature(rawloop.save_checkpoint).parameters else {}
-start = time.perf_counter()
-rawloop.save_checkpoint(sys.argv[1], 1, model, optimizer, **options)
-open(sys.argv[1] + "/seconds", "w").write(str(time.perf_counter() - start))
+seconds = []
+for step in (1, 2, 3):
+    model(tokens := torch.ones(1, 8, dtype=torch.long), labels=tokens).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    start = time.perf_counter()
+    rawloop.save_checkpoint(sys.argv[1], step, model, optimizer, keep=1, **options)
+    seconds.append(time.perf_counter() - start)
+    if options:
+        rawloop.writer.wait_for_writer()
+open(sys.argv[1] + "/seconds", "w").write(str(seconds))
 """
 # The recipe runs until it would build its optimizer.
 START = """
@@ -73,8 +80,10 @@ def main():
     clones = {"now": RECIPES.parent, "0.1.0": os.path.abspath(args.old_clone)}
     if args.part == "save":
         now, old = zip(*([save_seconds(clone) for clone in clones.values()] for _ in range(args.rounds)), strict=True)
-        ratios = [mine / theirs for mine, theirs in zip(now, old, strict=True)]
-        print(f"Seconds that a save holds the loop: {spread(now)}, against {spread(old)}. Ratio: {spread(ratios)}")
+        print("| Save | Seconds held | In 0.1.0 | Ratio |\n|---|---|---|---|")
+        for number, (mine, theirs) in enumerate(zip(zip(*now, strict=True), zip(*old, strict=True), strict=True), 1):
+            ratios = [one / other for one, other in zip(mine, theirs, strict=True)]
+            print(f"| {number} | {spread(mine)} | {spread(theirs)} | {spread(ratios)} |")
         return
     with tempfile.TemporaryDirectory() as folder:
         for name, clone in clones.items():

@@ -18,6 +18,7 @@ from threading import Event
 from typing import Any
 from uuid import uuid4
 
+import torch
 from torch import Tensor
 
 from rawloop.distributed import gather_in_order, on_rank_zero, rank_and_world
@@ -27,10 +28,12 @@ from rawloop.tensorfile import INDEX, gathered, write_tensors
 
 PART_BYTES = 2**30  # a smaller file is not split
 BACKGROUND_BYTES = 2**27  # a smaller folder is written at once
+ALIGNMENT = 64
 SECONDS_TO_WAIT_FOR_REPORTS, SECONDS_TO_WAIT_WHEN_FAILING = 3600, 20
 Files = Mapping[str, Mapping[str, Tensor]]
 _pending: list[Future[None]] = []  # at most one; the interpreter waits for it before it exits
 _abandoned = Event()
+_buffers: dict[int, Tensor] = {}  # at most one, under its size
 
 
 def write_files(
@@ -60,9 +63,11 @@ def write_files(
         writer = min(writers, key=lambda number: sum(map(_size, shares[number].values())))
         shares[writer] = {**shares[writer], name: layout}
     reports = {writer: f"{token}-{writer}" for writer, share in shares.items() if share}
-    values = gathering = _own_values(shares, rank)
+    values = _own_values(shares, rank)
     if background:
-        values = _released(deque(value.to("cpu", copy=True) for value in gathering))
+        values = iter(_host_copies(values, shares.get(rank, {})))
+    else:
+        _buffers.clear()
 
     def write_small() -> None:  # not in the thread, because the loop goes on using the tokenizer
         with saving(folder, staging):
@@ -155,9 +160,17 @@ def _own_values(shares: Mapping[int, Files], rank: int) -> Iterator[Tensor]:
             yield mine
 
 
-def _released(copies: deque[Tensor]) -> Iterator[Tensor]:
-    while copies:
-        yield copies.popleft()
+def _host_copies(values: Iterator[Tensor], share: Files) -> list[Tensor]:
+    """Copy the values into one buffer. It is kept for the next save, because new memory costs more than the copy."""
+    tensors = [tensor for layout in share.values() for tensor in layout.values()]
+    sizes = [-(-tensor.numel() * tensor.element_size() // ALIGNMENT) * ALIGNMENT for tensor in tensors]
+    if sum(sizes) not in _buffers:
+        _buffers.clear()
+        _buffers[sum(sizes)] = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+    return [
+        place.view(value.dtype)[: value.numel()].view(value.shape).copy_(value.detach())
+        for value, place in zip(values, _buffers[sum(sizes)].split(sizes), strict=True)
+    ]
 
 
 def _write_share(staging: Path, share: Files, values: Iterator[Tensor], must_be_finite: set[str], report: str) -> None:

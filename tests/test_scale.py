@@ -74,6 +74,17 @@ def test_a_background_save_returns_before_it_writes_and_holds_the_weights_of_tha
     assert rl.load_checkpoint(tmp_path, net) == 1 and torch.equal(net.weight, before)
 
 
+def test_saves_that_share_a_host_buffer_each_hold_their_own_values_of_every_type(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "BACKGROUND_BYTES", 0)
+    net, saved = torch.nn.Sequential(torch.nn.Linear(3, 3).bfloat16(), torch.nn.BatchNorm1d(3)), {}
+    for step in (1, 2, 3):
+        saved[step] = {name: value.fill_(step).clone() for name, value in net.state_dict().items()}
+        rl.save_checkpoint(tmp_path, step, net, keep=3, background=True)
+    for step, expected in saved.items():
+        rl.load_checkpoint(tmp_path / f"checkpoint-{step}", net)
+        torch.testing.assert_close(dict(net.state_dict()), expected, rtol=0, atol=0)
+
+
 def run_sharded_experts():
     _, _, device = rl.ddp_setup()
     model = transformers.AutoModelForCausalLM.from_config(tiny_config("mixtral", num_local_experts=2)).bfloat16()
