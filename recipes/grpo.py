@@ -28,11 +28,12 @@ from rawloop.text import (
     use_row_attention,
 )
 
-NUMBER = re.compile(r"(?:(?<!\d)-)?\d+(?:,\d{3})*(?:\.\d+)?")
+NUMBER = re.compile(r"(?:(?<!\d)-)?\d+(?:,\d{3})*(?:\.\d+)?(?:[eE][-+]?\d+)?")
 
 
 def reward(reply: str, row: dict[str, Any]) -> float:
     """Score one reply, given all the fields of its row. This one is 1 if both end with the same number."""
+    row = {name.lower(): value for name, value in row.items()}
     if "answer" not in row:
         raise rl.UsageError("The reward function in this recipe needs a field named answer. Edit it to suit your data.")
     said, right = (NUMBER.findall(str(text))[-1:] for text in (reply, row["answer"]))

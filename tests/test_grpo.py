@@ -136,10 +136,13 @@ def test_with_no_arguments_it_learns(tmp_path):
         ("none", "none", 0),
         ("-5", "5", 0),
         ("8-5", "5", 1),
+        ("0.00002", 2e-05, 1),
+        ("1234", "1.234E+03", 1),
+        ("3 eggs", 3, 1),
     ],
 )
 def test_the_default_reward_compares_the_last_numbers(reply, answer, expected):
-    assert reward(reply, {"answer": answer}) == expected
+    assert reward(reply, {"answer": answer}) == reward(reply, {"Answer": answer}) == expected
 
 
 def test_mistakes_are_named(flags, tmp_path):
