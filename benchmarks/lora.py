@@ -38,7 +38,7 @@ def memory(args, folder, flags):
     flags |= {"model_name_or_path": "HuggingFaceTB/SmolLM2-360M", "max_steps": 2, "gradient_checkpointing": True}
     flags |= {"merge_adapter": False, "per_device_train_batch_size": 2}
     print("| Base | Peak GB | Of that, not mapped from a file |\n|---|---|---|")
-    for name, changes in {"fp32": {}, "4 bits": {"load_in_4bit": True}, "bf16": {"mixed_precision": "bf16"}}.items():
+    for name, changes in {"fp32": {}, "4 bits": {"load_in_4bit": True}}.items():
         command = recipe_command("causal_lm.py", folder, flags | changes | {"output_dir": folder / name})
         usage = run_process(command, threads=args.threads)
         print(f"| {name} | {usage['peak_gb']:.2f} | {usage['private_gb']:.2f} |", flush=True)
