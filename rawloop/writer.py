@@ -28,7 +28,7 @@ from rawloop.tensorfile import INDEX, gathered, write_tensors
 
 PART_BYTES = 2**30  # a smaller file is not split
 BACKGROUND_BYTES = 2**27  # a smaller folder is written at once
-ALIGNMENT = 64
+ALIGNMENT = 64  # bytes can be viewed as a wider type only at a multiple of that type's size
 SECONDS_TO_WAIT_FOR_REPORTS, SECONDS_TO_WAIT_WHEN_FAILING = 3600, 20
 Files = Mapping[str, Mapping[str, Tensor]]
 _pending: list[Future[None]] = []  # at most one; the interpreter waits for it before it exits
