@@ -11,11 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.run
 from safetensors.torch import load_file
 
 from rawloop.command import trials
@@ -32,6 +33,7 @@ LOMO, XLA, VIDEO, VISION = (
 MINIMAL_LM, DPO, REWARD_MODEL, GRPO = (
     ROOT / "recipes" / f"{name}.py" for name in ("minimal_lm", "dpo", "reward_model", "grpo")
 )
+FORK_WORKERS = ["--run-path", "--start-method=fork"]
 TIMEOUT = float(os.environ.get("RAWLOOP_TEST_TIMEOUT", 400))  # only to end a hang
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
@@ -39,7 +41,7 @@ FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(  # one that is not installed is passed over
     [
         *("pytest", "torch._dynamo", "diffusers.pipelines.wan.pipeline_wan_i2v", "torch.distributed.tensor"),
-        *("peft", "torch.distributed.fsdp", "transformers.core_model_loading"),
+        *("peft", "torch.distributed.fsdp", "torch.distributed.run", "transformers.core_model_loading"),
         *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "llava", "mbart")),
         *(f"rawloop.recipes.{name}" for name in ("mbart_translate", "director", "generate", "vision_language")),
         *("sacrebleu", "warm_up"),
@@ -62,49 +64,14 @@ def as_argv(flags):
     return [word for flag in words for word in flag]
 
 
-def torchrun_command(script, flags, ranks=1, options=(), port=None):
+def torchrun_words(script, flags, ranks=1, options=(), port=None):
     where = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *where, *options]
-    return [*launcher, str(script), *as_argv(flags)]
+    return [f"--nproc-per-node={ranks}", *where, *options, str(script), *as_argv(flags)]
 
 
-@contextmanager
-def started(command, **options):
-    """Yield a running process, whose output `finish` returns, and make sure that it does not outlive the test."""
-    with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen([str(word) for word in command], stdout=output, stderr=output, **options)
-        process.output = output
-        try:
-            yield process
-        finally:
-            if process.poll() is None:
-                for worker in children(process):
-                    with suppress(ProcessLookupError):
-                        os.kill(worker, signal.SIGKILL)
-                process.kill()
-                process.wait()
-
-
-def children(process):
-    listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True).stdout
-    return sorted(int(pid) for pid, parent in map(str.split, listing.splitlines()) if int(parent) == process.pid)
-
-
-def finish(process, succeeds=True):
-    process.wait(TIMEOUT)
-    process.output.seek(0)
-    output = process.output.read()
-    assert succeeds is None or (process.returncode == 0) == succeeds, output
-    return output
-
-
-def run(command, succeeds=True, **options):
-    with started(command, **options) as process:
-        return finish(process, succeeds)
-
-
-def torchrun(script, flags, ranks=1, options=(), succeeds=True):
-    return run(torchrun_command(script, flags, ranks, options), succeeds)
+def torchrun_command(*args, **options):
+    """Each of its processes imports everything anew, which takes seconds. Most tests can use `launched` instead."""
+    return [sys.executable, "-m", "torch.distributed.run", *torchrun_words(*args, **options)]
 
 
 def _child(function, args, env, cwd, log):
@@ -117,25 +84,68 @@ def _child(function, args, env, cwd, log):
     function(*args)
 
 
+@contextmanager
+def forked(function, *args, cwd=None, env=None):
+    """Yield a running process, whose output `finish` returns, and make sure that it does not outlive the test."""
+    with tempfile.NamedTemporaryFile("w+") as output:
+        process = FORK.Process(
+            target=_child, args=(function, args, dict(env or os.environ), cwd or os.getcwd(), output.name)
+        )
+        process.start()
+        process.output = Path(output.name)
+        try:
+            yield process
+        finally:
+            if process.is_alive():
+                for worker in children(process):
+                    with suppress(ProcessLookupError):
+                        os.kill(worker, signal.SIGKILL)
+                process.kill()
+                process.join()
+
+
+def started(command, **where):
+    words = [str(word) for word in command]
+    return forked(os.execvp, words[0], words, **where)
+
+
+def launched(*args, cwd=None, env=None, **options):
+    """Start the real torchrun, and have it fork its workers, so that none of them pays for the imports."""
+    return forked(torch.distributed.run.main, [*FORK_WORKERS, *torchrun_words(*args, **options)], cwd=cwd, env=env)
+
+
+def children(process):
+    listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True).stdout
+    return sorted(int(pid) for pid, parent in map(str.split, listing.splitlines()) if int(parent) == process.pid)
+
+
+def finish(process, succeeds=True):
+    wait_until(lambda: not process.is_alive())
+    output = process.output.read_text()
+    assert succeeds is None or (process.exitcode == 0) == succeeds, output
+    return output
+
+
+def run(command, succeeds=True, **where):
+    with started(command, **where) as process:
+        return finish(process, succeeds)
+
+
+def torchrun(*args, succeeds=True, **options):
+    with launched(*args, **options) as process:
+        return finish(process, succeeds)
+
+
 def on_ranks(ranks, function, *args, succeeds=True, cwd=None):
     """Call `function(*args)` in `ranks` processes with torchrun's variables, and return what they printed."""
     group = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     envs = [group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)] if ranks > 1 else [{}]
-    with tempfile.NamedTemporaryFile("w+") as log:
-        where = cwd or os.getcwd()
-        processes = [FORK.Process(target=_child, args=(function, args, os.environ | e, where, log.name)) for e in envs]
-        for process in processes:
-            process.start()
-        try:
-            # Like a launcher: when one rank fails, the others are ended.
-            wait_until(lambda: any(p.exitcode for p in processes) or not any(p.is_alive() for p in processes))
-            failed = any(process.exitcode for process in processes)
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
-        output = log.read()
-    assert failed != succeeds, output
+    with ExitStack() as stack:
+        processes = [stack.enter_context(forked(function, *args, cwd=cwd, env=os.environ | env)) for env in envs]
+        # Like a launcher: when one rank fails, the others are ended.
+        wait_until(lambda: any(p.exitcode for p in processes) or not any(p.is_alive() for p in processes))
+        output = "".join(process.output.read_text() for process in processes)
+        assert any(process.exitcode for process in processes) != succeeds, output
     return output
 
 
@@ -159,7 +169,7 @@ def refused(script, flags, ranks=1, cwd=None):
 def check(script, flags, only=CHECKS):
     """Return whether `rawloop check` passes, and what it prints. Its trials are forked, which spares their imports."""
 
-    def forked(command, env=None):
+    def run_forked(command, env=None):
         if command[1].endswith("reload_export.py"):
             try:
                 return on_ranks(1, _run_script, command[1], command[2:])
@@ -172,8 +182,8 @@ def check(script, flags, only=CHECKS):
             return on_ranks(ranks, _run_script, script, command[command.index(str(script)) + 1 :])
 
     with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as output:
-        patch.setattr(trials, "run_command", forked)
-        patch.setattr("rawloop.command.check.run_command", forked)
+        patch.setattr(trials, "run_command", run_forked)
+        patch.setattr("rawloop.command.check.run_command", run_forked)
         return check_script(script, as_argv(flags), list(only)), output.getvalue()
 
 

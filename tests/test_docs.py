@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from edits import with_diffs
-from launch import ROOT, free_port, run, train, weights
+from launch import FORK_WORKERS, ROOT, finish, forked, free_port, run, train, weights
 
 
 def helper_scripts():
@@ -57,6 +57,11 @@ def sample_commands():
 def test_the_docs_give_a_command_for_each_recipes_sample():
     shown = {re.search(r"\w+\.py", command)[0] for command in sample_commands()}
     assert shown == {path.name for path in ROOT.glob("recipes/[a-z]*.py")} - {"generate.py", "xla_finetune.py"}
+    assert set(FROM_COLD) <= set(sample_commands())
+
+
+# Only a new interpreter shows what transformers and diffusers say when they are imported.
+FROM_COLD = [f"torchrun recipes/{name}.py" for name in ("minimal_lm", "video_diffusion")]
 
 
 @pytest.mark.slow
@@ -64,11 +69,15 @@ def test_the_docs_give_a_command_for_each_recipes_sample():
 def test_the_command_trains_and_is_calm(command, tmp_path):
     """Only its first steps: each recipe's own tests run the sample to its end."""
     (tmp_path / "recipes").symlink_to(ROOT / "recipes")
-    launcher, *words = shlex.split(command)
-    where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    _, *words = shlex.split(command)
+    words += ["--max_steps=2"] if "minimal_lm" in command else ["--stop_after_step=2", "--logging_steps=1"]
+    words = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", *words]
     env = {name: value for name, value in os.environ.items() if name != "TOKENIZERS_PARALLELISM"}
-    short = ["--max_steps=2"] if "minimal_lm" in command else ["--stop_after_step=2", "--logging_steps=1"]
-    output = run([Path(sys.executable).with_name(launcher), *where, *words, *short], cwd=tmp_path, env=env)
+    if command in FROM_COLD:
+        output = run([Path(sys.executable).with_name("torchrun"), *words], cwd=tmp_path, env=env)
+    else:
+        with forked(torch.distributed.run.main, [*FORK_WORKERS, *words], cwd=tmp_path, env=env) as launcher:
+            output = finish(launcher)
     lines = [line for line in output.splitlines() if line]
     assert len(set(lines)) == len(lines) and not re.search(
         r"warn|\[transformers]|^\[?[WE]\d{3}", output, re.I | re.M

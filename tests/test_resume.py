@@ -14,6 +14,7 @@ from launch import (
     children,
     finish,
     free_port,
+    launched,
     logged,
     refused,
     run,
@@ -127,7 +128,9 @@ def wait_for_signal():
         flags |= {"eval_fraction": 0.2, "eval_steps": 3, "predict_with_generate": False}
     flags |= {"dataloader_num_workers": 2}
     script = edited(TRANSLATE, tmp_path, prelude(wait), place)
-    with started(torchrun_command(script, flags, ranks=2)) as launcher:
+    # torchrun's forked workers, unlike its usual ones, are told when it dies.
+    usual = whom == "launcher killed"
+    with started(torchrun_command(script, flags, ranks=2)) if usual else launched(script, flags, ranks=2) as launcher:
         wait_until((tmp_path / "gate-reached").exists)
         if whom == "launcher":
             assert "in use by another run" in refused(TRANSLATE, flags)
@@ -189,10 +192,10 @@ def test_two_nodes_heal_after_a_kill_and_end_as_one_node_does(flags, tmp_path):
     flags |= {"save_steps": 2}
     script, port = edited(TRANSLATE, tmp_path, after("seed_step", DIE_ONCE), prelude(ARRIVE_LATE)), free_port()
     first, second = (
-        torchrun_command(script, flags, ranks, ["--nnodes=2", f"--node-rank={node}", "--max-restarts=1"], port)
+        launched(script, flags, ranks, ["--nnodes=2", f"--node-rank={node}", "--max-restarts=1"], port)
         for node, ranks in enumerate([2, 1])
     )
-    with started(first) as one, started(second) as two:
+    with first as one, second as two:
         assert "after step 4" in finish(one)
         assert "step 1/8" not in finish(two)
     assert_ends_as_unbroken(flags, 3)
@@ -202,8 +205,8 @@ def test_two_nodes_heal_after_a_kill_and_end_as_one_node_does(flags, tmp_path):
 def test_an_error_on_one_rank_ends_both_nodes_long_before_the_timeout(flags, tmp_path):
     fail = "if step == 2 and rank == 1: raise rl.UsageError('only rank 1 saw this')"
     script, port = edited(TRANSLATE, tmp_path, after("seed_step", fail)), free_port()
-    first, second = (torchrun_command(script, flags, 1, ["--nnodes=2", f"--node-rank={node}"], port) for node in (0, 1))
-    with started(first) as one, started(second) as two:
+    first, second = (launched(script, flags, 1, ["--nnodes=2", f"--node-rank={node}"], port) for node in (0, 1))
+    with first as one, second as two:
         assert "error: only rank 1 saw this" in finish(two, succeeds=False)
         finish(one, succeeds=False)
 
