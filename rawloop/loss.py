@@ -204,15 +204,20 @@ def _sum_with_gradients(
     return _KnownGradients.apply(hidden, weight, bias, (torch.stack(losses).sum(), grads, receive))
 
 
-def leaves_of(result: Tensor) -> set[Tensor]:
-    """Return the tensors that a backward pass from `result` would give a gradient."""
+def graph_of(result: Tensor) -> set[Any]:
+    """Return the nodes that a backward pass from `result` would run."""
     waiting: list[Any] = [result.grad_fn]
     seen = set(waiting)
     while waiting:
         following = {node for node, _ in getattr(waiting.pop(), "next_functions", ())} - seen
         seen |= following
         waiting += following
-    return {node.variable for node in seen if hasattr(node, "variable")}
+    return seen - {None}
+
+
+def leaves_of(result: Tensor) -> set[Tensor]:
+    """Return the tensors that a backward pass from `result` would give a gradient."""
+    return {node.variable for node in graph_of(result) if hasattr(node, "variable")}
 
 
 class _KnownGradients(torch.autograd.Function):

@@ -14,6 +14,7 @@ from rawloop.distributed import any_rank, is_sharded, local_part, rank_and_world
 from rawloop.errors import UsageError
 from rawloop.lomo.factors import Factors, factors_of
 from rawloop.lomo.rules import AdaLomo, Lomo
+from rawloop.loss import graph_of
 from rawloop.optim import sum_of_squares
 
 Gradient = Tensor | Factors
@@ -139,17 +140,11 @@ def _size_if_kept(weights: Any) -> int:
 def _ready_nodes(loss: Tensor, numbers: dict[Tensor, int]) -> dict[Tensor, Any]:
     """Return, for each weight that the loss uses, the graph node that runs once all its uses have run backward."""
     nodes: dict[Tensor, Any] = {weight: None for weight in numbers if is_sharded(weight)}
-    seen: set[Any] = {loss.grad_fn, None}
-    waiting: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    while waiting:
-        node = waiting.pop()
+    for node in graph_of(loss):
         if node.name() == "CheckpointFunctionBackward":
             raise UsageError("Re-entrant checkpointing hides weights' uses from LOMO. Pass use_reentrant=False.")
         if node.name() == "torch::autograd::AccumulateGrad" and node.variable in numbers:
             nodes[node.variable] = node
-        following = {next_node for next_node, _ in node.next_functions} - seen
-        seen |= following
-        waiting += following
     if rank_and_world()[1] > 1:
         mine = float(hash(tuple(sorted(numbers[weight] for weight in nodes))) % 2**20)
         total, total_squares = sum_over_ranks(mine, mine**2)
