@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -28,6 +29,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "from launch import" not in item.path.read_text(encoding="utf-8") and "sweep" not in item.keywords:
             item.add_marker("quick")
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

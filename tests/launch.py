@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from itertools import dropwhile
 from pathlib import Path
 
 import pytest
@@ -166,8 +167,9 @@ def refused(script, flags, ranks=1, cwd=None):
     return output[output.index("error: ") :]
 
 
-def check(script, flags, only=CHECKS):
-    """Return whether `rawloop check` passes, and what it prints. Its trials are forked, which spares their imports."""
+@contextmanager
+def forked_trials():
+    """Have `rawloop check` fork its trials, which spares their imports."""
 
     def run_forked(command, env=None):
         if command[1].endswith("reload_export.py"):
@@ -179,11 +181,18 @@ def check(script, flags, only=CHECKS):
         with pytest.MonkeyPatch.context() as patch:
             for name, value in (env or {}).items():
                 patch.setenv(name, value)
-            return on_ranks(ranks, _run_script, script, command[command.index(str(script)) + 1 :])
+            script, *argv = dropwhile(lambda word: not word.endswith(".py"), command)
+            return on_ranks(ranks, _run_script, script, argv)
 
-    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as output:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trials, "run_command", run_forked)
         patch.setattr("rawloop.command.check.run_command", run_forked)
+        yield
+
+
+def check(script, flags, only=CHECKS):
+    """Return whether `rawloop check` passes, and what it prints."""
+    with forked_trials(), redirect_stdout(io.StringIO()) as output:
         return check_script(script, as_argv(flags), list(only)), output.getvalue()
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from edits import arguments, edited
-from launch import ROOT, TRANSLATE, as_argv, check, logged, run, torchrun_command, train
+from launch import ROOT, TRANSLATE, as_argv, check, forked_trials, logged, run, torchrun_command, train
 
 from rawloop.command.main import main
 from rawloop.command.trials import without
@@ -46,11 +46,19 @@ def test_the_users_flags_lose_only_what_the_check_controls():
 @pytest.mark.slow
 def test_the_translation_recipe_passes_every_check(rawloop, translate_flags, tmp_path):
     flags = translate_flags | {"eval_fraction": 0.2, "metric_for_best_model": "loss", "output_dir": "mine"}
-    status, output = rawloop("check", "mbart_translate", *as_argv(flags))
+    with forked_trials():
+        status, output = rawloop("check", "mbart_translate", *as_argv(flags))
     assert status == 0, output
     assert [line.split(":")[0] for line in output.splitlines()] == [
         f"pass  {name}" for name in ("gradients", "micro-batches", "ranks", "resume", "export")
     ]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_check_starts_its_own_python_and_torchrun(rawloop, translate_flags, tmp_path):
+    status, output = rawloop("check", "--only", "ranks", "mbart_translate", *as_argv(translate_flags))
+    assert status == 0 and output.startswith("pass  ranks") and "21 rows on one rank, 21 on two" in output
     assert not list(tmp_path.iterdir())
 
 
@@ -98,23 +106,28 @@ def test_check_says_why_it_cannot_apply_or_run(rawloop, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_trains(origin, translate_flags, tmp_path):
+def test_a_wheel_and_a_git_url_install_the_same_files_which_train_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("rawloop", "recipes"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-index", "--no-build-isolation"]
-    if origin == "wheel":
-        run([*pip, "wheel", *offline, "--wheel-dir", tmp_path, source])
-        (requirement,) = tmp_path.glob("rawloop-*.whl")
-    else:
-        for command in ("init", "add .", "-c user.name=test -c user.email= commit --no-gpg-sign -m test"):
-            run(["git", *command.split()], cwd=source)
-        requirement = f"git+{source.as_uri()}"
-    run([*pip, "install", *offline, "--target", site, requirement])
+    for command in ("init", "add .", "-c user.name=test -c user.email= commit --no-gpg-sign -m test"):
+        run(["git", *command.split()], cwd=source)
+    run([*pip, "wheel", *offline, "--wheel-dir", tmp_path, source])
+    for requirement, target in ((*tmp_path.glob("*.whl"), site), (f"git+{source.as_uri()}", tmp_path / "from-git")):
+        run([*pip, "install", *offline, "--no-compile", "--target", target, requirement])
     shutil.rmtree(source)
+    from_wheel, from_git = (
+        {
+            path.relative_to(top): path.read_bytes()
+            for path in top.rglob("*")
+            if path.is_file() and "dist-info" not in str(path)
+        }
+        for top in (site, tmp_path / "from-git")
+    )
+    assert from_wheel == from_git
 
     where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     find = "import rawloop.recipes.samples.zh_en as sample; print(sample.__file__)"

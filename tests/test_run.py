@@ -24,11 +24,10 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("launch", [train, pytest.param(torchrun, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fsdp", [False, True])
-def test_a_nan_on_one_rank_moves_no_weight_and_is_logged_as_it_is(launch, fsdp, flags, tmp_path):
+def test_a_nan_on_one_rank_moves_no_weight_and_is_logged_as_it_is(fsdp, flags, tmp_path):
     script = edited(TRANSLATE, tmp_path, wrap("net", "{} * (torch.nan if (step, rank) == (3, 1) else 1)"))
-    output = launch(script, flags | {"save_steps": 1, "logging_steps": 100, "fsdp": fsdp}, 2)
+    output = torchrun(script, flags | {"save_steps": 1, "logging_steps": 100, "fsdp": fsdp}, 2)
     run = flags["output_dir"]
     assert output.count("step 4: non-finite gradient, update skipped") == 1
     torch.testing.assert_close(weights(run / "checkpoint-3"), weights(run / "checkpoint-4"), rtol=0, atol=0)

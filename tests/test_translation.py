@@ -97,33 +97,34 @@ def test_the_best_checkpoint_survives_rotation_and_is_exported(fsdp, flags):
     assert json.loads((folder / "results.json").read_text())["eval_loss"] == pytest.approx(losses[2])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "make_tokenizer", "reads", "starts"),
-    [
-        ("mbart", mbart50_tokenizer, "zh_CN {} </s>", "</s> en_XX"),
-        ("mbart", mbart25_tokenizer, "{} </s> zh_CN", "en_XX"),
-        ("t5", t5_tokenizer, "{} </s>", "<pad>"),
-    ],
-)
-def test_each_layout_memorises_and_its_export_translates_unaided(
-    family, make_tokenizer, reads, starts, flags, tmp_path
-):
-    tokenizer, pairs = make_tokenizer(), random_pairs(8, longest=6)
-    tokenizer.save_pretrained(tmp_path / "start")
-    tiny_seq2seq(family, len(tokenizer)).save_pretrained(tmp_path / "start")
-    data = write_jsonl(tmp_path / "eight.jsonl", pairs)
-    flags |= {"model_name_or_path": tmp_path / "start", "data_path": data, "eval_data_path": data, "max_steps": 120}
-    train(TRANSLATE, flags | {"global_batch_size": 8, "per_device_train_batch_size": 8})
-    folder = flags["output_dir"]
-    assert [row["prediction"] for row in read_jsonl(folder / "predictions.jsonl")] == [pair["en"] for pair in pairs]
+LAYOUTS = [  # the family, its tokenizer, what the encoder reads, and how the decoder starts
+    ("mbart", mbart50_tokenizer, "zh_CN {} </s>", "</s> en_XX"),
+    ("mbart", mbart25_tokenizer, "{} </s> zh_CN", "en_XX"),
+    ("t5", t5_tokenizer, "{} </s>", "<pad>"),
+]
 
-    output = run([sys.executable, "-c", WITHOUT_RAWLOOP, pairs[1]["zh"], folder / "model", folder / "checkpoint-120"])
+
+@pytest.mark.slow
+def test_each_layout_memorises_and_its_export_translates_unaided(flags, tmp_path):
+    """One test for all three, because the process without rawloop must pay for its own imports."""
+    pairs, folders, expected = random_pairs(8, longest=6), [], []
+    data = write_jsonl(tmp_path / "eight.jsonl", pairs)
+    flags |= {"data_path": data, "eval_data_path": data, "max_steps": 120}
+    flags |= {"global_batch_size": 8, "per_device_train_batch_size": 8}
     source, target = (" ".join("▁" + word for word in pairs[1][side].split()) for side in ("zh", "en"))
-    expected = [reads.format(source).split(), f"{starts} {target} </s>".split()]
-    assert json.loads(output.partition("RESULT")[2].splitlines()[0]) == [expected, expected]
-    assert {path.suffix for path in folder.glob("*/*")} == {".json", ".safetensors"}
-    assert not list(folder.glob("model/state*"))
+    for family, make_tokenizer, reads, starts in LAYOUTS:
+        tokenizer, folder = make_tokenizer(), tmp_path / make_tokenizer.__name__
+        tokenizer.save_pretrained(start := folder.with_suffix(".start"))
+        tiny_seq2seq(family, len(tokenizer)).save_pretrained(start)
+        train(TRANSLATE, flags | {"model_name_or_path": start, "output_dir": folder})
+        assert [row["prediction"] for row in read_jsonl(folder / "predictions.jsonl")] == [pair["en"] for pair in pairs]
+        assert {path.suffix for path in folder.glob("*/*")} == {".json", ".safetensors"}
+        assert not list(folder.glob("model/state*"))
+        folders += [folder / "model", folder / "checkpoint-120"]
+        expected += [[reads.format(source).split(), f"{starts} {target} </s>".split()]] * 2
+
+    output = run([sys.executable, "-c", WITHOUT_RAWLOOP, pairs[1]["zh"], *folders])
+    assert json.loads(output.partition("RESULT")[2].splitlines()[0]) == expected
 
 
 def test_the_prefix_is_read_but_not_reported_as_part_of_the_source(flags):
