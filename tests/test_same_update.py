@@ -87,7 +87,8 @@ def test_every_split_equals_a_plain_pytorch_loop(ranks, changes, flags):
 
 
 @pytest.mark.slow
-def test_compiled_blocks_give_the_same_update(flags):
+def test_compiled_blocks_give_the_same_update(flags, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # or most of the time goes in probing for vector instructions
     train(TRANSLATE, flags | {"torch_compile": True})
     assert_equals_plain_loop(flags)
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
-from launch import ROOT, TRANSLATE, logged, read_jsonl, run, torchrun, torchrun_command, train, weights
+from launch import ROOT, TRANSLATE, logged, read_jsonl, run, torchrun, train, weights
 from tiny import (
     literal_rows,
     mbart25_tokenizer,
@@ -178,7 +178,7 @@ def test_presets_parse_and_train_on_a_local_model(flags):
 
 @pytest.mark.slow
 def test_with_no_arguments_it_learns_the_sample(tmp_path):
-    output = run(torchrun_command(TRANSLATE, {}), cwd=tmp_path)
+    output = torchrun(TRANSLATE, {}, cwd=tmp_path)
     (path,) = tmp_path.glob("runs/mbart_translate-*/predictions.jsonl")
     rows = read_jsonl(path)
     assert "from scratch" in output and f"model:     {rows[0]['prediction']}" in output
