@@ -54,27 +54,28 @@ class PeakMemory(TorchDispatchMode):
 
     def __init__(self, tensors):
         super().__init__()
-        self.storages, self.peak = {}, 0
+        self.storages, self.sizes, self.at_most, self.peak = {}, {}, 0, 0
         self.note(tensors)
 
     def note(self, tensors):
-        is_new = False
         for tensor in tensors:
             if isinstance(tensor, torch.Tensor) and tensor.device.type != "meta":
                 storage = local_part(tensor).untyped_storage()
-                is_new |= storage.nbytes() > 2**16 and storage._cdata not in self.storages
-                self.storages[storage._cdata] = StorageWeakRef(storage)
-        if is_new:
+                self.at_most += max(0, storage.nbytes() - self.sizes.get(storage._cdata, 0))
+                self.storages[storage._cdata], self.sizes[storage._cdata] = StorageWeakRef(storage), storage.nbytes()
+        if self.at_most > self.peak + 2**20:  # looking for what has been freed is slow, so wait for a possible peak
             self.storages = {key: ref for key, ref in self.storages.items() if not ref.expired()}
-            alive = (torch.UntypedStorage._new_with_weak_ptr(ref.cdata) for ref in self.storages.values())
-            self.peak = max(self.peak, sum(storage.nbytes() for storage in alive if storage is not None))
+            alive = {key: torch.UntypedStorage._new_with_weak_ptr(ref.cdata) for key, ref in self.storages.items()}
+            self.sizes = {key: storage.nbytes() for key, storage in alive.items() if storage is not None}
+            self.at_most = sum(self.sizes.values())
+            self.peak = max(self.peak, self.at_most)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if any(hasattr(kind, "device_mesh") for kind in types):
             return NotImplemented  # a DTensor calls again with its local tensors
         result = operator(*args, **kwargs or {})
         if not shapes_only:
-            self.note(tree_leaves(result))
+            self.note(tree_leaves((args, kwargs, result)))
         return result
 
 
