@@ -1,7 +1,6 @@
 """Preparation time, private memory, warm starts and late resumes at 200,000 and 2,000,000 generated pairs."""
 
 import argparse
-import json
 import random
 import sys
 import tempfile
@@ -9,6 +8,8 @@ from itertools import accumulate
 from pathlib import Path
 
 from harness import RECIPES, run_process
+
+from rawloop.manifest import MANIFEST, read_manifest, seal
 
 LATE_STEP = 900_000
 
@@ -28,9 +29,10 @@ def write_corpus(path, size):
 
 def pretend_late(run):
     """Relabel the first checkpoint as a late one, instead of training for days to get there."""
-    manifest = run / "checkpoint-1" / "rawloop.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"step": LATE_STEP}))
-    manifest.parent.rename(run / f"checkpoint-{LATE_STEP}")
+    folder = (run / "checkpoint-1").rename(run / f"checkpoint-{LATE_STEP}")
+    record = read_manifest(folder)
+    (folder / MANIFEST).unlink()
+    seal(folder, record | {"step": LATE_STEP})
 
 
 def measure(folder, size):
