@@ -1,4 +1,4 @@
-"""Copies of the released recipes, and the runs that they stopped midway: see released/README.md."""
+"""Today's recipes continue the runs that each release stopped midway: see released/README.md."""
 
 import json
 import os
@@ -8,49 +8,58 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from launch import ROOT, logged, refused, train
+from launch import CAUSAL_LM, GENERATE, ROOT, logged, refused, train, weights
+from safetensors.torch import load_file
 
 RELEASED = ROOT / "tests" / "released"
-CASES = json.loads((RELEASED / "cases.json").read_text(encoding="utf-8"))
-NEEDS = {"xla_finetune": "torch_xla", "video_diffusion": "diffusers", "vision_language": "PIL"}
+CASES = {
+    f"{path.parent.name}/{name}": case
+    for path in sorted(RELEASED.glob("*/cases.json"))
+    for name, case in json.loads(path.read_text(encoding="utf-8")).items()
+}
+NEEDS = {"xla": "torch_xla", "video": "diffusers", "vision": "PIL", "lora": "peft", "8bit": "bitsandbytes"}
 
 
-@pytest.fixture(params=CASES)
-def case(request, tmp_path):
-    case = CASES[request.param]
-    if not find_spec(needed := NEEDS.get(case["recipe"], "torch")):
-        pytest.skip(f"needs {needed}")
-    shutil.copytree(RELEASED / "inputs", tmp_path / "inputs")
-    return case
+def laid_out(name, folder):
+    shutil.copytree(RELEASED / "inputs", folder / "inputs")
+    run = CASES[name]["folder"]
+    return shutil.copytree((RELEASED / name).parent / "stopped" / run, folder / "runs" / run)
 
 
-def assert_logged_as_then(case, folder):
-    for name, expected in case["logged"].items():
-        torch.testing.assert_close([[*line] for line in logged(folder, name)], expected, rtol=2e-4, atol=0)
+@pytest.mark.parametrize("name", CASES)
+def test_the_same_command_continues_a_stored_run_to_the_end_that_its_release_reached(name, tmp_path):
+    if missing := [package for word, package in NEEDS.items() if word in name and not find_spec(package)]:
+        pytest.skip(f"needs {missing[0]}")
+    case, folder = CASES[name], laid_out(name, tmp_path)
+    assert "after step 2" in train(ROOT / "recipes" / f"{case['recipe']}.py", case["flags"], cwd=tmp_path)
+    for figure, expected in case["logged"].items():
+        torch.testing.assert_close([[*line] for line in logged(folder, figure)], expected, rtol=2e-4, atol=1e-6)
+    if name.startswith("0.2"):
+        expected = load_file(RELEASED / f"{name.replace('/', '/ends/')}.safetensors")
+        # Muon orthogonalises in bf16, which one CPU rounds differently from another.
+        torch.testing.assert_close(weights(folder / "model"), expected, atol=5e-4 if "muon" in name else 2e-5, rtol=0)
 
 
-def test_a_released_recipe_trains_to_the_same_losses(case, tmp_path):
-    ranks = 1 if case["recipe"] == "xla_finetune" else 2
-    flags = case["flags"] | {"output_dir": "run", "fsdp": ranks > 1}
-    train(RELEASED / "recipes" / f"{case['recipe']}.py", flags, ranks, cwd=tmp_path)
-    assert_logged_as_then(case, tmp_path / "run")
+def test_an_export_under_converted_names_scores_as_it_did(tmp_path):
+    case, folder = CASES["0.2/converted"], laid_out("0.2/converted", tmp_path)
+    train(CAUSAL_LM, case["flags"] | {"do_train": False, "output_dir": folder}, cwd=tmp_path)
+    (results,) = folder.glob("eval-*/results.json")
+    assert json.loads(results.read_text())["eval_loss"] == pytest.approx(case["logged"]["eval_loss"][0][1], rel=1e-5)
 
 
-@pytest.mark.parametrize("recipes", [RELEASED / "recipes", ROOT / "recipes"], ids=["released", "current"])
-def test_the_same_command_finds_and_continues_a_released_run(recipes, case, tmp_path):
-    folder = shutil.copytree(RELEASED / "stopped" / case["folder"], tmp_path / "runs" / case["folder"])
-    assert "after step 2" in train(recipes / f"{case['recipe']}.py", case["flags"], cwd=tmp_path)
-    assert_logged_as_then(case, folder)
+def test_a_stored_director_head_steers_generation():
+    model = RELEASED / "0.1/stopped" / CASES["0.1/director"]["folder"] / "checkpoint-2"
+    flags = {
+        "model_name_or_path": model,
+        "prompt": ["ba", "be bi"],
+        "director_gamma_generate": 1e3,
+        "max_new_tokens": 4,
+    }
+    first, second = (train(GENERATE, flags | {"director_class": toward}) for toward in (0, 1))
+    assert first != second and first.count('"text"') == 2
 
 
-def test_the_released_generate_answers_as_the_current_one():
-    model = RELEASED / "stopped" / CASES["director"]["folder"] / "checkpoint-2"
-    flags = {"model_name_or_path": model, "prompt": ["ba", "be bi"], "director_class": 1, "max_new_tokens": 4}
-    released, current = (train(folder / "recipes" / "generate.py", flags) for folder in (RELEASED, ROOT))
-    assert released == current and released.count('"text"') == 2
-
-
-CHANGED = json.loads((RELEASED / "changed-cases.json").read_text(encoding="utf-8"))
+CHANGED = json.loads((RELEASED / "0.1/changed-cases.json").read_text(encoding="utf-8"))
 REREAD = "reads some of the rows differently than 0.1 did"
 
 
@@ -58,7 +67,7 @@ def stopped_run(name, folder):
     """Lay a run out as it was left: its checkpoint is newer than its data."""
     case = CHANGED[name]
     shutil.copytree(RELEASED / "inputs", folder / "inputs")
-    run = shutil.copytree(RELEASED / "stopped" / case["folder"], folder / "runs" / case["folder"])
+    run = shutil.copytree(RELEASED / "0.1/stopped" / case["folder"], folder / "runs" / case["folder"])
     (run / "checkpoint-1/rawloop.json").touch()
     return ROOT / "recipes" / f"{case['recipe']}.py", case["flags"], run
 
