@@ -88,12 +88,15 @@ def evaluate(
     return metrics, predictions
 
 
-def sample(objective: Loss, valid: Rows, tokenizer: Any, args: Args) -> list[dict[str, Any]]:
+def sample(objective: Loss, valid: Rows, tokenizer: Any, args: Args, autocast: Any) -> list[dict[str, Any]]:
     """Return a few generations for the log. Every rank must call it."""
     options: dict[str, Any] = {"count": args.num_samples, "max_new_tokens": args.max_new_tokens, "seed": args.seed}
     stops = objective.model.generation_config.eos_token_id
     objective.eval()
-    samples = sample_replies(objective.generate, valid, tokenizer, stops=stops, prompts=args.sample_prompts, **options)
+    with autocast:
+        samples = sample_replies(
+            objective.generate, valid, tokenizer, stops=stops, prompts=args.sample_prompts, **options
+        )
     objective.train()
     return samples
 
@@ -143,6 +146,7 @@ def main(args: Args) -> None:
         packed=packed,
         workers=args.dataloader_num_workers,
     )
+    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
     stop_requested = rl.watch_signals()
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
@@ -178,7 +182,7 @@ def main(args: Args) -> None:
         if run.due(done, plan.eval_every, plan.total):
             metrics, predictions = evaluate(objective, valid, args, device, dtype)
             log.evaluation(done, metrics)
-            log.samples(done, sample(objective, valid, tokenizer, args))
+            log.samples(done, sample(objective, valid, tokenizer, args, autocast))
         score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or run.due(done, plan.save_every, plan.total):
@@ -195,7 +199,7 @@ def main(args: Args) -> None:
     if valid and args.do_eval and (went_back or not metrics):
         metrics, predictions = evaluate(objective, valid, args, device, dtype)
         log.evaluation(plan.total, metrics)
-        log.samples(plan.total, sample(objective, valid, tokenizer, args))
+        log.samples(plan.total, sample(objective, valid, tokenizer, args, autocast))
     log.close()
     run.finish_run(plan, metrics, predictions)
 

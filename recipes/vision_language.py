@@ -105,11 +105,12 @@ def evaluate(
     return vision.score(valid, rl.gather_in_order(outputs), own_model=bool(args.own_model))
 
 
-def sample(objective: Loss, valid: vision.Mix, args: Args) -> list[dict[str, Any]]:
+def sample(objective: Loss, valid: vision.Mix, args: Args, autocast: Any) -> list[dict[str, Any]]:
     """Return answers to a few held-out questions, for the log. Every rank must call it."""
     count = 0 if args.own_model else args.num_samples
     objective.eval()
-    answers = vision.sample_answers(objective.generate, valid, count=count, max_new_tokens=args.max_new_tokens)
+    with autocast:
+        answers = vision.sample_answers(objective.generate, valid, count=count, max_new_tokens=args.max_new_tokens)
     objective.train()
     return answers
 
@@ -159,6 +160,7 @@ def main(args: Args) -> None:
             [(mine, real, collate(data, mine, processor, seed=args.seed, step=step)) for mine, real in pieces],
         )
 
+    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
     stop_requested = rl.watch_signals()
     metrics: dict[str, float] = {}
     predictions: list[dict[str, Any]] = []
@@ -198,7 +200,7 @@ def main(args: Args) -> None:
         if run.due(done, plan.eval_every, plan.total):
             metrics, predictions = evaluate(objective, valid, args, device, dtype)
             log.evaluation(done, metrics)
-            log.samples(done, sample(objective, valid, args))
+            log.samples(done, sample(objective, valid, args, autocast))
         score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
         stop = signalled or (done == args.stop_after_step and done < plan.total)
         if stop or score is not None or run.due(done, plan.save_every, plan.total):
@@ -215,7 +217,7 @@ def main(args: Args) -> None:
     if valid and args.do_eval and (went_back or not metrics):
         metrics, predictions = evaluate(objective, valid, args, device, dtype)
         log.evaluation(plan.total, metrics)
-        log.samples(plan.total, sample(objective, valid, args))
+        log.samples(plan.total, sample(objective, valid, args, autocast))
     log.close()
     run.finish_run(plan, metrics, predictions)
 
