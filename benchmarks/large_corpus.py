@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import RECIPES, run_process
 
-from rawloop.manifest import MANIFEST, read_manifest, seal
+from rawloop.checkpoint.manifest import MANIFEST, read_manifest, seal
 
 LATE_STEP = 900_000
 

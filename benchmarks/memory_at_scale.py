@@ -29,8 +29,8 @@ import rawloop as rl
 from rawloop import loss, run
 from rawloop.distributed import local_part
 from rawloop.heap import tensors_off_the_heap
+from rawloop.models.row_attention import STAND_INS, set_attention
 from rawloop.recipes import causal_lm
-from rawloop.text.row_attention import STAND_INS, set_attention
 
 SHAPES = {  # width, feed-forward width, layers, heads, heads of keys, vocabulary
     "360M": (960, 2560, 32, 15, 5, 49152),

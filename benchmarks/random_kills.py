@@ -17,8 +17,8 @@ from pathlib import Path
 
 from harness import RECIPES, read_jsonl, run_process
 
-from rawloop.folders import find_checkpoint
-from rawloop.manifest import read_manifest
+from rawloop.checkpoint.folders import find_checkpoint
+from rawloop.checkpoint.manifest import read_manifest
 
 
 def command(run, ranks, steps, save_steps):

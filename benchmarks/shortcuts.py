@@ -2,23 +2,24 @@
 
 python benchmarks/shortcuts.py
 
-Steps with and without a shortcut take turns in one process. The rows are random tokens.
+Steps with and without a shortcut take turns, in one process or, where memory is measured, each in its own. The rows are random tokens.
 """
 
-import random
+import shutil
+import tempfile
 import time
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
-import torch.nn.functional as F
 import transformers
-from classify import MODEL as ENCODER
-from harness import options, spread
+from causal_lm import MODEL
+from harness import options, read_jsonl, recipe_command, run_process, spread, write_jsonl
 
 import rawloop as rl
-from rawloop.text import hidden_states, label_logits, output_head, pack_labelled, use_row_attention
+from rawloop.text import hidden_states, output_head, sample_groups, use_row_attention
 
 
 def compare(name, step, without, rounds):
@@ -32,11 +33,11 @@ def compare(name, step, without, rounds):
                 step()
                 seconds.append(time.perf_counter() - start)
         ratios.append(seconds[1] / seconds[0])
-    print(f"| {name} | {spread(ratios[1:])} |", flush=True)
+    print(f"| {name} | {spread(ratios[1:])} | |", flush=True)
 
 
 def lomo_step():
-    model = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32).train()
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
     use_row_attention(model)
     head, optimizer, tokens = output_head(model), rl.Lomo(model.parameters(), 1e-4), torch.randint(49_000, (1, 256))
     batch = rl.pack({"input_ids": tokens, "labels": tokens}, [0])
@@ -49,32 +50,53 @@ def lomo_step():
     return step
 
 
-def classifier_step(shortest, longest, count):
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(ENCODER).train()
+def sampling_step():
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     use_row_attention(model)
-    optimizer, draw = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), random.Random(0)
-    rows = [draw.choices(range(5, 250_000), k=draw.randint(shortest, longest)) for _ in range(count)]
+    model.generation_config.eos_token_id = [-1]  # so that both ways draw equally many tokens
+    prompts = torch.randint(49_000, (2, 96)).tolist()
+    return partial(sample_groups, model, prompts, [[0], [1]], count=8, max_new_tokens=128)
 
-    def step():
-        batch = pack_labelled({"input_ids": rows, "labels": [[0]] * count}, range(count))
-        F.cross_entropy(label_logits(model, batch), batch.targets).backward()
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=False)
 
-    return step
+def compare_runs(name, recipe, flags, switch_off, args):
+    """Run the recipe as it is, and after the code `switch_off`. Rows have 256 tokens. The first step is not timed."""
+    speed, memory = [], []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        rows = [{"input_ids": row} for row in torch.randint(100, 49_000, (24, 256)).tolist()]
+        flags |= {"model_name_or_path": MODEL, "data_path": write_jsonl(folder / "rows.jsonl", rows)}
+        for _ in range(args.rounds):
+            results = []
+            for code in ("", switch_off):
+                shutil.rmtree(folder / "run", ignore_errors=True)
+                python, *words = recipe_command(recipe, folder, flags | {"max_steps": 3, "save_strategy": "no"})
+                start = f"{code}\nimport runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+                peak = run_process([python, "-c", start, *words], threads=args.threads)["private_gb"]
+                steps = read_jsonl(folder / "run" / "metrics.jsonl")[1:]
+                results.append((sum(line["seconds_per_step"] for line in steps), peak))
+            speed.append(results[1][0] / results[0][0])
+            memory.append(results[0][1] / results[1][1])
+    print(f"| {name} | {spread(speed)} | {spread(memory)} |", flush=True)
 
 
 def main():
-    args = options(__doc__, rounds=5)
+    args = options(__doc__, rounds=3)
     rl.ddp_setup()
     torch.set_num_threads(args.threads)
-    print("| Shortcut | Speed with it over speed without |\n|---|---|")
+    print("| Shortcut | Speed with it over speed without | Peak memory with it over that without |\n|---|---|---|")
     without = partial(patch, "rawloop.skip_weight_gradients", nullcontext)
     compare("`skip_weight_gradients`, in a clipped LOMO step", lomo_step(), without, args.rounds)
-    without = partial(patch, "rawloop.text.forward._gradient_by_rows", nullcontext)
-    compare("A classifier's sparse embedding gradient", classifier_step(4, 40, 32), without, args.rounds)
-    without = partial(patch, "rawloop.attention.is_quicker", lambda *_: False)
-    compare("16-bit dropout in attention, on rows of 128 tokens", classifier_step(128, 128, 8), without, args.rounds)
+    without = partial(patch, "rawloop.text.replies.is_flat", lambda model: False)
+    compare("The sampler's own cache of keys and values", sampling_step(), without, args.rounds)
+    switch_off = "import rawloop.models.lean_lora as lean; lean.make_lean = lambda model: None"
+    compare_runs(
+        "The lean LoRA layer", "causal_lm.py", {"lora_r": 16, "per_device_train_batch_size": 4}, switch_off, args
+    )
+    switch_off = "import contextlib, rawloop.heap as heap; heap.tensors_off_the_heap = contextlib.nullcontext"
+    flags = {"mixed_precision": None, "gradient_checkpointing": True, "max_grad_norm": 0, "learning_rate": 1e-4}
+    compare_runs(
+        "`tensors_off_the_heap`", "lomo_finetune.py", flags | {"per_device_train_batch_size": 8}, switch_off, args
+    )
 
 
 if __name__ == "__main__":

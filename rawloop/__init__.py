@@ -1,12 +1,14 @@
 """Explicit helpers for people who write their own PyTorch training loop."""
 
 from rawloop.batches import cut_step, eval_rows, mixed_rows, prefetch, seed_step, step_batches, step_rows
-from rawloop.checkpoint import load_checkpoint, save_checkpoint
+from rawloop.checkpoint.loading import load_checkpoint
+from rawloop.checkpoint.saving import save_checkpoint
 from rawloop.distributed import (
     any_rank,
     ddp_setup,
     gather_in_order,
     rank_and_world,
+    stack_scalars,
     sum_over_ranks,
 )
 from rawloop.errors import UsageError, say
@@ -53,6 +55,7 @@ __all__ = [
     "set_lr",
     "shard",
     "skip_weight_gradients",
+    "stack_scalars",
     "step_batches",
     "step_rows",
     "sum_by_row",

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rawloop.dropout import is_quicker, quick_dropout
 from rawloop.flash import varlen_kernel
 
 # Neighbouring rows share one call, under a small mask, while they fit in this many tokens. A call for each short row
@@ -111,7 +110,7 @@ def attend_by_row(
         tensors = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
         longest = map(max, layout.lengths)
         return kernel(*tensors, *layout.cu_seqlens, *longest, causal=causal, window=window, scale=scale)[None]
-    by_formula = softcap is not None or is_quicker(query, dropout)
+    by_formula = softcap is not None
     if key.shape[1] != query.shape[1] and (by_formula or not query.is_cpu):
         # CUDA's kernel for masks and for fp32 takes no grouped heads, and its stand-in holds all the scores.
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
@@ -127,7 +126,7 @@ def attend_by_row(
             mask = torch.full((q.shape[2], k.shape[2]), -torch.inf, dtype=dtype, device=q.device).triu(1)
         if relative_bias is not None:
             mask = relative_bias[..., : q.shape[2], : k.shape[2]] + (0 if mask is None else mask)
-        if by_formula:
+        if softcap is not None:
             output = _by_formula(q, k, v, mask, scale or q.shape[-1] ** -0.5, dropout, softcap)
         else:
             is_causal, grouped = causal and mask is None, q.shape[1] != k.shape[1]
@@ -137,11 +136,9 @@ def attend_by_row(
 
 
 def _by_formula(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float, softcap: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float, softcap: float
 ) -> Tensor:
-    """torch's fused kernels cannot cap the scores, and on a CPU they have no dropout."""
-    scores = (q * scale) @ k.transpose(2, 3)
-    if softcap is not None:
-        scores = softcap * torch.tanh(scores / softcap)
+    """torch's fused kernels cannot cap the scores."""
+    scores = softcap * torch.tanh((q * scale) @ k.transpose(2, 3) / softcap)
     weights = (scores if mask is None else scores + mask).softmax(-1, torch.promote_types(q.dtype, torch.float32))
-    return quick_dropout(weights.to(v.dtype), dropout) @ v
+    return F.dropout(weights.to(v.dtype), dropout) @ v

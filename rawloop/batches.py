@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rawloop.errors import UsageError
-from rawloop.packing import to_device as to_device
+from rawloop.packing import to_device
 
 T = TypeVar("T")
 Batch = dict[str, Any]  # a micro-batch as tensors by name
@@ -170,6 +170,3 @@ def prefetch(prepare: Callable[[int], T], steps: Iterable[int], workers: int) ->
             if len(pending) > workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
-
-
-ahead = prefetch  # the name that recipes copied from 0.1 import

@@ -89,13 +89,13 @@ def any_rank(*flags: Tensor | bool) -> list[bool]:
     return [count > 0 for count in sum_over_ranks(*flags)]
 
 
-def sum_over_ranks(*values: Tensor | float) -> list[float]:
-    """Return each scalar summed over the ranks, with one collective and one host read. Every rank must call it."""
+def stack_scalars(*values: Tensor | float) -> Tensor:
+    """Return the values as one fp64 tensor that `dist.all_reduce` takes, wherever they are. No host read."""
     # A group that the user began without naming a backend may have only NCCL, yet not report that name.
     on_gpu = dist.is_initialized() and "cuda:nccl" in dist.get_backend_config()
     device = torch.device("cuda" if on_gpu else "cpu")
     # torch.full fills on the device; torch.tensor would wait for a copy from the host.
-    totals = torch.stack(
+    return torch.stack(
         [
             value.detach().to(device).double().reshape(())
             if isinstance(value, Tensor)
@@ -103,6 +103,11 @@ def sum_over_ranks(*values: Tensor | float) -> list[float]:
             for value in values
         ]
     )
+
+
+def sum_over_ranks(*values: Tensor | float) -> list[float]:
+    """Return each scalar summed over the ranks, with one collective and one host read. Every rank must call it."""
+    totals = stack_scalars(*values)
     if rank_and_world()[1] > 1:
         dist.all_reduce(totals)
     return totals.tolist()

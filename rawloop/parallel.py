@@ -1,9 +1,7 @@
 """Spread a model over the ranks: a copy on each (DDP), or a share of every weight on each (FSDP2)."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -35,23 +33,8 @@ def replicate(net: nn.Module, device: torch.device, *, find_unused: bool = True)
         return net
     # The search also stops DDP from regrouping its buckets after the first step. On three or more ranks that would make
     # a resumed run add gradients in another order, and on a CPU it must end with identical weights.
-    if not find_unused and (world == 2 or device.type != "cpu"):
-        return DistributedDataParallel(net, gradient_as_bucket_view=True)
-    wrap = partial(DistributedDataParallel, find_unused_parameters=True, gradient_as_bucket_view=True)
-    _spend_unused_parameter_advice(wrap(nn.LayerNorm(1, device=device)), torch.zeros(1, device=device))
-    return wrap(net)
-
-
-def _spend_unused_parameter_advice(dummy: nn.Module, inputs: Tensor) -> None:
-    """DDP advises against that search once in each process. Let it do so on a dummy, and ignore that one warning."""
-
-    def forward(_: float) -> float:
-        dummy(inputs)
-        return 0.0
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
-        torch.zeros(1, device="cpu").apply_(forward)  # inside a tensor method, warnings from C++ become Python's own
+    search = find_unused or (world > 2 and device.type == "cpu")
+    return DistributedDataParallel(net, find_unused_parameters=search, gradient_as_bucket_view=True)
 
 
 def shard(

@@ -9,9 +9,11 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
+from transformers import AutoModelForCausalLM
 
 import rawloop as rl
 from rawloop import run
@@ -21,7 +23,6 @@ from rawloop.text import (
     continue_prompts,
     hidden_and_router_loss,
     lm_data,
-    load_decoder,
     may_skip_weights,
     output_head,
     sample_replies,
@@ -56,49 +57,20 @@ class Loss(nn.Module):
         return continue_prompts(self.model, prompts, **options)
 
 
-def build_optimizer(groups: list[dict[str, Any]], model: nn.Module, args: Args) -> torch.optim.Optimizer:
-    adam: Any = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    if args.optim == "sgd":
-        return torch.optim.SGD(groups, lr=args.learning_rate)
-    if args.optim == "muon":
-        return rl.MuonWithAdamW(groups, model, **adam)
-    if args.optim == "adamw_8bit":
-        return rl.adamw_8bit(groups, **adam)
-    return torch.optim.AdamW(groups, fused=True, **adam)
-
-
 @torch.no_grad()
-def evaluate(
-    objective: Loss, valid: Rows, args: Args, device: torch.device, dtype: torch.dtype
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Return the metrics, and the predictions in input order. Every rank must call it."""
-    rank, world = rl.rank_and_world()
-    batches = rl.eval_rows(
-        valid["input_ids"].lengths(), max_rows=args.per_device_eval_batch_size, rank=rank, world=world
-    )
-    objective.eval()
-    outputs: dict[int, float] = {}
-    for rows in batches:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            losses = objective(rl.pack(valid, rows).to(device))
-        outputs.update(zip(rows, losses.tolist(), strict=True))
-    objective.train()
-
-    metrics, predictions = lm_data.score(rl.gather_in_order(outputs), valid["targets"].scalars().tolist())
-    return metrics, predictions
-
-
-def sample(objective: Loss, valid: Rows, tokenizer: Any, args: Args, autocast: Any) -> list[dict[str, Any]]:
-    """Return a few generations for the log. Every rank must call it."""
-    options: dict[str, Any] = {"count": args.num_samples, "max_new_tokens": args.max_new_tokens, "seed": args.seed}
+def evaluate(objective: Loss, valid: Rows, tokenizer: Any, args: Args, device: Any, dtype: Any) -> tuple[Any, ...]:
+    """Return the metrics, the predictions in input order, and a few samples. Every rank must call it."""
+    (rank, world), lengths = rl.rank_and_world(), valid["input_ids"].lengths()
     stops = objective.model.generation_config.eos_token_id
+    losses: dict[int, float] = {}
     objective.eval()
-    with autocast:
-        samples = sample_replies(
-            objective.generate, valid, tokenizer, stops=stops, prompts=args.sample_prompts, **options
-        )
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        for rows in rl.eval_rows(lengths, max_rows=args.per_device_eval_batch_size, rank=rank, world=world):
+            losses.update(zip(rows, objective(rl.pack(valid, rows).to(device)).tolist(), strict=True))
+        samples = sample_replies(objective.generate, valid, tokenizer, stops=stops, **args.sampling())
     objective.train()
-    return samples
+    metrics, predictions = lm_data.score(rl.gather_in_order(losses), valid["targets"].scalars().tolist())
+    return metrics, predictions, samples
 
 
 def main(args: Args) -> None:
@@ -111,47 +83,26 @@ def main(args: Args) -> None:
     rl.say(f"{world} x {device.type}, {dtype}")
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=lm_data.METRICS)
 
-    torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
-    loading: Any = run.load_options(args) | {"revision": args.revision, "will_train": args.do_train}
-    model = load_decoder(args.model_name_or_path, config, tokenizer, **loading)
-    run.add_lora(model, args, device, dtype)  # only with --lora_r
+    model = run.load_model(AutoModelForCausalLM, args, plan, config, tokenizer, device, dtype)
     packed = use_row_attention(model)
     objective = Loss(model)
-    run.apply_model_flags(model, args)
     if args.fsdp:
         net = rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
     else:
         net = rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, if there are several ranks
     register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
-    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), model, args)
+    optimizer = run.choose_optimizer(args, rl.decay_param_groups(objective, args.weight_decay), model)  # or your own
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log = run.Log(args, plan, model=model)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
-    if plan.checkpoint and args.do_train:
-        rl.load_checkpoint(plan.checkpoint, model, optimizer, state=state)
-    elif plan.checkpoint:
-        rl.load_checkpoint(plan.checkpoint, model)
+    run.resume(plan, model, optimizer, state)
 
-    target_counts = data["targets"].scalars()
-    batches = rl.step_batches(
-        data["input_ids"].lengths(),
-        partial(rl.pack, data),
-        range(plan.start, plan.total),
-        batch_size=plan.batch_size,
-        max_rows=args.per_device_train_batch_size,
-        seed=args.seed,
-        rank=rank,
-        world=world,
-        device=device,
-        packed=packed,
-        workers=args.dataloader_num_workers,
-    )
-    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+    lengths, target_counts = data["input_ids"].lengths(), data["targets"].scalars()
+    batches = run.planned_batches(args, plan, lengths, partial(rl.pack, data), device, packed=packed)
+    validate = partial(evaluate, objective, valid, tokenizer, args, device, dtype)
     stop_requested = rl.watch_signals()
-    metrics: dict[str, float] = {}
-    predictions: list[dict[str, Any]] = []
     if plan.eval_first:
-        log.evaluation(0, evaluate(objective, valid, args, device, dtype)[0])
+        log.evaluation(0, *validate())
 
     for step, rows, micro_batches in batches:
         rl.seed_step(args.seed, step, rank)
@@ -166,42 +117,32 @@ def main(args: Args) -> None:
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
         lr = rl.warmup_schedule(step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, **args.schedule())
-        broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
-        done = step + 1
+        alarms = rl.stack_scalars(~norm.isfinite(), stop_requested())
+        dist.all_reduce(alarms, dist.ReduceOp.MAX)  # every rank must skip, or stop, at the same step
+        broken, signalled = alarms.bool().tolist()  # the step's only host read
         if not broken:
             rl.set_lr(optimizer, lr)
             optimizer.step()
         optimizer.zero_grad()
 
-        log.advance()
-        if broken or run.due(done, args.logging_steps, plan.total):
+        done = step + 1
+        if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        log.skips = rl.count_skip(log.skips, done, scaler.get_scale()) if broken else 0
+        log.end_step(done, skipped=broken, scaler=scaler)
         scaler.update()
-        metrics = {}
-        if run.due(done, plan.eval_every, plan.total):
-            metrics, predictions = evaluate(objective, valid, args, device, dtype)
-            log.evaluation(done, metrics)
-            log.samples(done, sample(objective, valid, tokenizer, args, autocast))
-        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
-        stop = signalled or (done == args.stop_after_step and done < plan.total)
-        if stop or score is not None or run.due(done, plan.save_every, plan.total):
-            options = {"state": state, "tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
-            options["background"] = args.save_in_background
-            rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
+        if plan.evaluates_at(done):
+            log.evaluation(done, *validate())
+        stop = signalled or plan.stops_at(done)
+        if stop or plan.saves_at(done):
+            run.save(plan, done, model, optimizer, state, tokenizer)
         if stop:
-            log.close()
-            raise run.stop_run(plan, done, signalled=signalled)
+            raise run.stop_run(plan, done, signalled=signalled, log=log)
 
     went_back = run.restore_best(plan, model)
-    if args.do_train:
-        run.export_model(plan, model, tokenizer)
-    if valid and args.do_eval and (went_back or not metrics):
-        metrics, predictions = evaluate(objective, valid, args, device, dtype)
-        log.evaluation(plan.total, metrics)
-        log.samples(plan.total, sample(objective, valid, tokenizer, args, autocast))
-    log.close()
-    run.finish_run(plan, metrics, predictions)
+    run.export_model(plan, model, tokenizer)
+    if went_back or plan.eval_last:
+        log.evaluation(plan.total, *validate())
+    run.finish(plan, log)
 
 
 if __name__ == "__main__":

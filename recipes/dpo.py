@@ -11,8 +11,10 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 
 import rawloop as rl
 from rawloop import run
@@ -60,28 +62,10 @@ class Loss(nn.Module):
         return -F.logsigmoid(beta * (chosen - rejected)), beta * (chosen - rejected)
 
 
-def build_optimizer(groups: list[dict[str, Any]], model: nn.Module, args: Args) -> torch.optim.Optimizer:
-    adam: Any = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    if args.optim == "sgd":
-        return torch.optim.SGD(groups, lr=args.learning_rate)
-    if args.optim == "muon":
-        return rl.MuonWithAdamW(groups, model, **adam)
-    if args.optim == "adamw_8bit":
-        return rl.adamw_8bit(groups, **adam)
-    return torch.optim.AdamW(groups, fused=True, **adam)
-
-
-def build_loss(args: Args, name: str | None, config: Any, tokenizer: Any, device: Any, dtype: Any) -> tuple[Loss, Any]:
-    """Return the loss of the named model, and its wrapper. Every rank must call it."""
-    torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
-    if name == args.model_name_or_path:
-        model = load_decoder(name, config, tokenizer, revision=args.revision, **run.load_options(args))
-        run.add_lora(model, args, device, dtype)  # only with --lora_r
-    else:
-        model = load_decoder(name, config, tokenizer, dtype="auto" if args.fsdp else torch.float32, will_train=False)
+def wrapped_loss(model: Any, args: Args, device: torch.device, dtype: torch.dtype) -> tuple[Loss, nn.Module]:
+    """Return the model's loss, and its wrapper. Every rank must call it."""
     use_row_attention(model)
     objective = Loss(model, args)
-    run.apply_model_flags(model, args)
     if args.fsdp:
         return objective, rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
     return objective, rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, on several ranks
@@ -131,43 +115,31 @@ def main(args: Args) -> None:
     if args.loss_type == "simpo":
         reference, missing = {split: torch.zeros_like(table) for split, table in reference.items()}, {}
     if other and missing:
-        fill_reference(build_loss(args, other, other_config, tokenizer, device, dtype)[0])
+        torch.manual_seed(args.seed)  # any rows for added tokens must be the same on every rank
+        stored = "auto" if args.fsdp else torch.float32
+        model = load_decoder(other, other_config, tokenizer, dtype=stored, will_train=False)
+        fill_reference(wrapped_loss(model, args, device, dtype)[0])
+        del model
         gc.collect()  # frees that model before the next one loads
-    objective, net = build_loss(args, args.model_name_or_path, config, tokenizer, device, dtype)
-    model = objective.model
-    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), model, args)
+    model = run.load_model(AutoModelForCausalLM, args, plan, config, tokenizer, device, dtype)
+    objective, net = wrapped_loss(model, args, device, dtype)
+    optimizer = run.choose_optimizer(args, rl.decay_param_groups(objective, args.weight_decay), model)  # or your own
     fill_reference(objective)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log = run.Log(args, plan, model=model)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
-    if plan.checkpoint and args.do_train:
-        rl.load_checkpoint(plan.checkpoint, model, optimizer, state=state)
-    elif plan.checkpoint:
-        rl.load_checkpoint(plan.checkpoint, model)
+    run.resume(plan, model, optimizer, state)
     state["reference"] = reference  # saved, but read by `kept_reference`
 
     def evaluate() -> tuple[dict[str, float], list[dict[str, Any]]]:
         results = score_pairs(objective, valid, range(len(valid)), reference["valid"], args, device, dtype)
         return preferences.score(results)
 
-    batches = rl.step_batches(
-        data["input_ids"].lengths(),
-        partial(preferences.pack_pairs, data),
-        range(plan.start, plan.total),
-        batch_size=plan.batch_size,
-        max_rows=args.per_device_train_batch_size,
-        seed=args.seed,
-        rank=rank,
-        world=world,
-        device=device,
-        packed=True,
-        workers=args.dataloader_num_workers,
-    )
+    lengths = data["input_ids"].lengths()
+    batches = run.planned_batches(args, plan, lengths, partial(preferences.pack_pairs, data), device, packed=True)
     stop_requested = rl.watch_signals()
-    metrics: dict[str, float] = {}
-    predictions: list[dict[str, Any]] = []
     if plan.eval_first:
-        log.evaluation(0, evaluate()[0])
+        log.evaluation(0, *evaluate())
 
     for step, rows, micro_batches in batches:
         rl.seed_step(args.seed, step, rank)
@@ -183,40 +155,32 @@ def main(args: Args) -> None:
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
         lr = rl.warmup_schedule(step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, **args.schedule())
-        broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
-        done = step + 1
+        alarms = rl.stack_scalars(~norm.isfinite(), stop_requested())
+        dist.all_reduce(alarms, dist.ReduceOp.MAX)  # every rank must skip, or stop, at the same step
+        broken, signalled = alarms.bool().tolist()  # the step's only host read
         if not broken:
             rl.set_lr(optimizer, lr)
             optimizer.step()
         optimizer.zero_grad()
 
-        log.advance()
-        if broken or run.due(done, args.logging_steps, plan.total):
+        done = step + 1
+        if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        log.skips = rl.count_skip(log.skips, done, scaler.get_scale()) if broken else 0
+        log.end_step(done, skipped=broken, scaler=scaler)
         scaler.update()
-        metrics = {}
-        if run.due(done, plan.eval_every, plan.total):
-            metrics, predictions = evaluate()
-            log.evaluation(done, metrics)
-        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
-        stop = signalled or (done == args.stop_after_step and done < plan.total)
-        if stop or score is not None or run.due(done, plan.save_every, plan.total):
-            options = {"state": state, "tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
-            options["background"] = args.save_in_background
-            rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
+        if plan.evaluates_at(done):
+            log.evaluation(done, *evaluate())
+        stop = signalled or plan.stops_at(done)
+        if stop or plan.saves_at(done):
+            run.save(plan, done, model, optimizer, state, tokenizer)
         if stop:
-            log.close()
-            raise run.stop_run(plan, done, signalled=signalled)
+            raise run.stop_run(plan, done, signalled=signalled, log=log)
 
     went_back = run.restore_best(plan, model)
-    if args.do_train:
-        run.export_model(plan, model, tokenizer)
-    if valid and args.do_eval and (went_back or not metrics):
-        metrics, predictions = evaluate()
-        log.evaluation(plan.total, metrics)
-    log.close()
-    run.finish_run(plan, metrics, predictions)
+    run.export_model(plan, model, tokenizer)
+    if went_back or plan.eval_last:
+        log.evaluation(plan.total, *evaluate())
+    run.finish(plan, log)
 
 
 if __name__ == "__main__":

@@ -11,22 +11,16 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
+from transformers import AutoModelForCausalLM
 
 import rawloop as rl
 from rawloop import run
 from rawloop.data.cache import Rows
 from rawloop.run import flag
-from rawloop.text import (
-    hidden_states,
-    load_decoder,
-    may_skip_weights,
-    output_head,
-    prompts,
-    sample_groups,
-    use_row_attention,
-)
+from rawloop.text import hidden_states, may_skip_weights, output_head, prompts, sample_groups, use_row_attention
 
 NUMBER = re.compile(r"(?:(?<!\d)-)?\d+(?:,\d{3})*(?:\.\d+)?(?:[eE][-+]?\d+)?")
 
@@ -82,32 +76,6 @@ class Loss(nn.Module):
         return sample_groups(self.model, starts, seeds, **options)
 
 
-def build_optimizer(groups: list[dict[str, Any]], model: nn.Module, args: Args) -> torch.optim.Optimizer:
-    adam: Any = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    if args.optim == "sgd":
-        return torch.optim.SGD(groups, lr=args.learning_rate)
-    if args.optim == "muon":
-        return rl.MuonWithAdamW(groups, model, **adam)
-    if args.optim == "adamw_8bit":
-        return rl.adamw_8bit(groups, **adam)
-    return torch.optim.AdamW(groups, fused=True, **adam)
-
-
-def build_loss(args: Args, config: Any, tokenizer: Any, device: Any, dtype: Any, *, trained: bool) -> tuple[Loss, Any]:
-    """Return the loss of the model as it starts, and its wrapper. Every rank must call it."""
-    torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
-    model = load_decoder(args.model_name_or_path, config, tokenizer, revision=args.revision, **run.load_options(args))
-    run.add_lora(model, args, device, dtype)  # only with --lora_r
-    use_row_attention(model)
-    objective = Loss(model, args)
-    run.apply_model_flags(model, args)
-    if args.fsdp:
-        return objective, rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
-    if not trained:
-        return objective, objective.to(device)
-    return objective, rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, on several ranks
-
-
 def main(args: Args) -> None:
     rank, world, device = rl.ddp_setup(timeout=args.ddp_timeout)
     dtype = rl.autocast_dtype(args.mixed_precision, device)
@@ -120,18 +88,26 @@ def main(args: Args) -> None:
     rl.say(f"{world} x {device.type}, {dtype}")
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=["eval_reward", "eval_length", "eval_cut"])
 
-    frozen = build_loss(args, config, tokenizer, device, dtype, trained=False)[0].eval() if args.beta else None
-    objective, net = build_loss(args, config, tokenizer, device, dtype, trained=True)
+    def wrapped_loss(*, trained: bool) -> tuple[Loss, Any]:
+        """Return the loss of the model as it starts, and its wrapper."""
+        model = run.load_model(AutoModelForCausalLM, args, plan, config, tokenizer, device, dtype)
+        use_row_attention(model)
+        objective = Loss(model, args)
+        if args.fsdp:
+            return objective, rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
+        if not trained:
+            return objective, objective.to(device)
+        return objective, rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, on several ranks
+
+    frozen = wrapped_loss(trained=False)[0].eval() if args.beta else None
+    objective, net = wrapped_loss(trained=True)
     register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
     model = objective.model
-    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), model, args)
+    optimizer = run.choose_optimizer(args, rl.decay_param_groups(objective, args.weight_decay), model)  # or your own
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log = run.Log(args, plan, model=model)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
-    if plan.checkpoint and args.do_train:
-        rl.load_checkpoint(plan.checkpoint, model, optimizer, state=state)
-    elif plan.checkpoint:
-        rl.load_checkpoint(plan.checkpoint, model)
+    run.resume(plan, model, optimizer, state)
     ranks: Any = {"rank": rank, "world": world, "device": device, "packed": True}
     stops = model.generation_config.eos_token_id
 
@@ -153,10 +129,8 @@ def main(args: Args) -> None:
         return prompts.score([group[0] for group in sample(valid, [*range(len(valid))], 0, count=1, temperature=0)])
 
     stop_requested = rl.watch_signals()
-    metrics: dict[str, float] = {}
-    predictions: list[dict[str, Any]] = []
     if plan.eval_first:
-        log.evaluation(0, evaluate()[0])
+        log.evaluation(0, *evaluate())
 
     for step in range(plan.start, plan.total):
         rl.seed_step(args.seed, step, rank)
@@ -186,41 +160,33 @@ def main(args: Args) -> None:
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
         lr = rl.warmup_schedule(step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, **args.schedule())
-        broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())
-        done = step + 1
+        alarms = rl.stack_scalars(~norm.isfinite(), stop_requested())
+        dist.all_reduce(alarms, dist.ReduceOp.MAX)  # every rank must skip, or stop, at the same step
+        broken, signalled = alarms.bool().tolist()
         if not broken:
             rl.set_lr(optimizer, lr)
             optimizer.step()
         optimizer.zero_grad()
 
-        log.advance()
-        if broken or run.due(done, args.logging_steps, plan.total):
+        done = step + 1
+        if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
             log.samples(done, prompts.shown(groups[0]))
-        log.skips = rl.count_skip(log.skips, done, scaler.get_scale()) if broken else 0
+        log.end_step(done, skipped=broken, scaler=scaler)
         scaler.update()
-        metrics = {}
-        if run.due(done, plan.eval_every, plan.total):
-            metrics, predictions = evaluate()
-            log.evaluation(done, metrics)
-        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
-        stop = signalled or (done == args.stop_after_step and done < plan.total)
-        if stop or score is not None or run.due(done, plan.save_every, plan.total):
-            options = {"state": state, "tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
-            options["background"] = args.save_in_background
-            rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
+        if plan.evaluates_at(done):
+            log.evaluation(done, *evaluate())
+        stop = signalled or plan.stops_at(done)
+        if stop or plan.saves_at(done):
+            run.save(plan, done, model, optimizer, state, tokenizer)
         if stop:
-            log.close()
-            raise run.stop_run(plan, done, signalled=signalled)
+            raise run.stop_run(plan, done, signalled=signalled, log=log)
 
     went_back = run.restore_best(plan, model)
-    if args.do_train:
-        run.export_model(plan, model, tokenizer)
-    if valid and args.do_eval and (went_back or not metrics):
-        metrics, predictions = evaluate()
-        log.evaluation(plan.total, metrics)
-    log.close()
-    run.finish_run(plan, metrics, predictions)
+    run.export_model(plan, model, tokenizer)
+    if went_back or plan.eval_last:
+        log.evaluation(plan.total, *evaluate())
+    run.finish(plan, log)
 
 
 if __name__ == "__main__":

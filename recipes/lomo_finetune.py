@@ -5,16 +5,16 @@ torchrun recipes/lomo_finetune.py --config copa --model_name_or_path HuggingFace
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoTokenizer
 
 import rawloop as rl
 from rawloop import run
@@ -52,7 +52,7 @@ ONE_FORWARD = (
 
 
 @dataclass
-class Args(run.LoraFlags, run.ScheduleFlags, choices.ChoiceFlags, lm_data.LanguageDataFlags):
+class Args(run.LoraFlags, run.ScheduleFlags, choices.ChoiceFlags, own_rows.OwnDatasetFlags):
     objective: Literal["lomo_finetune"] = flag("lomo_finetune", "Lets a preset say which recipe it is for.")
     optim: Literal["lomo", "adalomo"] = flag(
         "lomo", "adalomo adapts each weight's step, with a little state.", fixed=True
@@ -69,9 +69,6 @@ class Args(run.LoraFlags, run.ScheduleFlags, choices.ChoiceFlags, lm_data.Langua
     clip_loss_value: float = flag(0.0, "Cap each token's loss, so that outliers have no gradient.", fixed=True, low=0)
     lora_learning_rate: float = flag(5e-4, "With --lora_r: AdamW's peak rate for the adapters.", fixed=True, low=0)
     train_on_inputs: bool = flag(False, "Train on prompts as well as answers.", fixed=True)
-    train_dataset: dict[str, Any] | None = flag(None, "Your own: {target: module.Class, argument: value}.")
-    eval_dataset: dict[str, Any] | None = flag(None, "The same, to evaluate on.")
-    collator: dict[str, Any] | None = flag(None, "The same, for what turns their items into input_ids and labels.")
     tag: str | None = flag(None, "Added to the run's name, which is otherwise made from the settings.")
     gradient_accumulation_steps: int = flag(1, "", low=1)
 
@@ -85,46 +82,15 @@ class Args(run.LoraFlags, run.ScheduleFlags, choices.ChoiceFlags, lm_data.Langua
         run.refuse_unused(self, "with LOMO, which trains the base too", "load_in_4bit", "merge_adapter")
         if not self.lora_r:
             run.refuse_unused(self, "without --lora_r", "lora_learning_rate")
-        if not (self.train_dataset or self.eval_dataset):
-            run.refuse_unused(self, "without --train_dataset", "collator")
-        elif self.model_name_or_path is None:
-            raise rl.UsageError("--train_dataset and --eval_dataset need --model_name_or_path, for its tokenizer.")
-        elif (self.data_path and not self.train_dataset) or (self.eval_data_path and not self.eval_dataset):
-            raise rl.UsageError(
-                "With your own datasets, --data_path goes to --train_dataset and --eval_data_path to --eval_dataset."
-            )
-        if self.run_name is None:
-            defaults = {field.name: field.default for field in fields(self)} | {"learning_rate": default_rate}
-            changed = [
-                f"{short}{value}"
-                for name, short in IN_RUN_NAME.items()
-                if (value := getattr(self, name)) != defaults[name]
-            ]
-            origins = [
-                self.dataset_config_name or Path(self.data_path or "").stem,
-                Path(self.model_name_or_path or "").name,
-            ]
-            self.run_name = "-".join(filter(None, [*origins, *changed])) or None
-        if self.tag:
-            self.run_name, self.tag = "-".join(filter(None, [self.run_name, self.tag])), None
-
-    def has_data(self) -> bool:
-        return super().has_data() or bool(self.train_dataset or (self.eval_dataset and not self.do_train))
+        data = self.dataset_config_name or Path(self.data_path or "").stem
+        origins = [data, Path(self.model_name_or_path or "").name]
+        name = self.run_name or run.name_from_changes(self, origins, IN_RUN_NAME, learning_rate=default_rate)
+        self.run_name, self.tag = "-".join(filter(None, [name, self.tag])) or None, None
 
 
 def load_data(args: Args) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
-    sources = None
-    if args.train_dataset or args.eval_dataset:
-        tokenizer = run.from_pretrained(AutoTokenizer, args)
-        own = [
-            ("train_dataset", args.train_dataset, args.data_path),
-            ("eval_dataset", args.eval_dataset, args.eval_data_path),
-        ]
-        sources = [
-            spec and own_rows.collated_source(spec, args.collator, name, tokenizer, path) for name, spec, path in own
-        ]
-    train, valid, tokenizer, config = lm_data.load_data(args, choices.read_choices_or_examples, sources)
+    train, valid, tokenizer, config = lm_data.load_data(args, choices.read_choices_or_examples, args.own_sources())
     return lm_data.train_on_everything(train) if train and args.train_on_inputs else train, valid, tokenizer, config
 
 
@@ -148,9 +114,7 @@ class Loss(nn.Module):
 
 
 @torch.no_grad()
-def evaluate(
-    objective: Loss, valid: Rows, args: Args, device: torch.device
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
+def evaluate(objective: Loss, valid: Rows, args: Args, device: torch.device) -> tuple[Any, Any]:
     """Return the metrics, and the predictions in input order. Every rank must call it."""
     rank, world = rl.rank_and_world()
     pack = choices.pack_choices if choices.has_choices(valid) else rl.pack  # computes a question once for its answers
@@ -205,30 +169,15 @@ def main(args: Args) -> None:
     optimizer = (rl.AdaLomo if args.optim == "adalomo" else rl.Lomo)(groups, lr=args.learning_rate, seed=args.seed)
     optimizers = [optimizer, adamw] if adamw else [optimizer]
     log = run.Log(args, plan, model=model)
-    if plan.checkpoint and args.do_train:
-        rl.load_checkpoint(plan.checkpoint, model, optimizers, state={"log": log})
-    elif plan.checkpoint:
-        rl.load_checkpoint(plan.checkpoint, model)
+    state: dict[str, Any] = {"log": log}
+    run.resume(plan, model, optimizers, state)
 
-    target_counts = data["targets"].scalars()
-    batches = rl.step_batches(
-        data["input_ids"].lengths(),
-        partial(rl.pack, data),
-        range(plan.start, plan.total),
-        batch_size=plan.batch_size,
-        max_rows=args.per_device_train_batch_size,
-        seed=args.seed,
-        rank=rank,
-        world=world,
-        device=device,
-        packed=True,  # never cut, even for a model that needs padding
-        workers=args.dataloader_num_workers,
-    )
+    lengths, target_counts = data["input_ids"].lengths(), data["targets"].scalars()
+    batches = run.planned_batches(args, plan, lengths, partial(rl.pack, data), device, packed=True)  # never cut
+    validate = partial(evaluate, objective, valid, args, device)
     stop_requested = rl.watch_signals()
-    metrics: dict[str, float] = {}
-    predictions: list[dict[str, Any]] = []
     if plan.eval_first:
-        log.evaluation(0, evaluate(objective, valid, args, device)[0])
+        log.evaluation(0, *validate())
 
     for step, rows, (batch,) in batches:
         rl.seed_step(args.seed, step, rank)
@@ -236,7 +185,7 @@ def main(args: Args) -> None:
         rate_at = partial(rl.warmup_schedule, step, warmup=plan.warmup, total=plan.total, **args.schedule())
         rl.set_lr(optimizer, lr := rate_at(peak=args.learning_rate))
         done, loss_scale = step + 1, optimizer.loss_scale
-        logging = run.due(done, args.logging_steps, plan.total)
+        logging = plan.logs_at(done)
         with rl.skip_weight_gradients(model):
             with tensors_off_the_heap(device.type == "cpu" and args.gradient_checkpointing):
                 loss = objective(batch)
@@ -249,34 +198,27 @@ def main(args: Args) -> None:
             rl.set_lr(adamw, rate_at(peak=args.lora_learning_rate))
             adamw.step()
             adamw.zero_grad()
-        (signalled,) = rl.any_rank(stop_requested())
+        alarms = rl.stack_scalars(stop_requested())
+        dist.all_reduce(alarms, dist.ReduceOp.MAX)  # every rank must stop at the same step
+        (signalled,) = alarms.bool().tolist()
 
         log.add(loss, targets=len(batch.targets), rows=len(batch.rows), batch=batch)
-        log.advance()
         if norm is not None and (broken or logging):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        log.skips = rl.count_skip(log.skips, done, loss_scale) if broken else 0
-        metrics = {}
-        if run.due(done, plan.eval_every, plan.total):
-            metrics, predictions = evaluate(objective, valid, args, device)
-            log.evaluation(done, metrics)
-        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
-        stop = signalled or (done == args.stop_after_step and done < plan.total)
-        if stop or score is not None or run.due(done, plan.save_every, plan.total):
-            options = {"tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
-            rl.save_checkpoint(plan.output_dir, done, model, optimizers, state={"log": log}, score=score, **options)
+        log.end_step(done, skipped=broken, loss_scale=loss_scale)
+        if plan.evaluates_at(done):
+            log.evaluation(done, *validate())
+        stop = signalled or plan.stops_at(done)
+        if stop or plan.saves_at(done):
+            run.save(plan, done, model, optimizers, state, tokenizer)
         if stop:
-            log.close()
-            raise run.stop_run(plan, done, signalled=signalled)
+            raise run.stop_run(plan, done, signalled=signalled, log=log)
 
     went_back = run.restore_best(plan, model)
-    if args.do_train:
-        run.export_model(plan, model, tokenizer)
-    if valid and args.do_eval and (went_back or not metrics):
-        metrics, predictions = evaluate(objective, valid, args, device)
-        log.evaluation(plan.total, metrics)
-    log.close()
-    run.finish_run(plan, metrics, predictions)
+    run.export_model(plan, model, tokenizer)
+    if went_back or plan.eval_last:
+        log.evaluation(plan.total, *validate())
+    run.finish(plan, log)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import rawloop as rl
 from rawloop.run import claim_folder, clean_exit, export_model, flag, parse_settings
-from rawloop.text import hidden_and_router_loss, load_decoder, output_head, use_row_attention
+from rawloop.text import hidden_and_router_loss, load_decoder, may_skip_weights, output_head, use_row_attention
 from rawloop.text.lm_data import load_rows
 
 
@@ -64,7 +64,7 @@ def main(args: Args) -> None:
     torch.manual_seed(args.seed)
     model = load_decoder(args.model_name_or_path, config, tokenizer).train(not args.disable_dropout)
     packed = use_row_attention(model)
-    net = rl.replicate(Loss(model), device)  # DistributedDataParallel, if there are several ranks
+    net = rl.replicate(Loss(model), device, find_unused=may_skip_weights(model))  # DDP, if there are several ranks
     usual_rate = 5e-5 if args.model_name_or_path else 1e-3
     peak = usual_rate if args.learning_rate is None else args.learning_rate
     optimizer = torch.optim.AdamW(rl.decay_param_groups(model, weight_decay=0.01), lr=peak, fused=True)
@@ -85,6 +85,7 @@ def main(args: Args) -> None:
                     loss = net(rl.pack(data, part).to(device)) / targets
                 (loss * world).backward()  # DDP averages the ranks' gradients, but their shares must add up
             step_loss += loss.detach()
+        step_loss = rl.stack_scalars(step_loss)[0]  # on a device that the process group serves
         dist.all_reduce(step_loss)
 
         norm = rl.clip_gradients(model.parameters(), max_norm=1.0)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 
@@ -55,17 +56,6 @@ class Loss(nn.Module):
         return video.generate_clip(self.model, *inputs, **options)
 
 
-def build_optimizer(groups: list[dict[str, Any]], model: nn.Module, args: Args) -> torch.optim.Optimizer:
-    adam: Any = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    if args.optim == "sgd":
-        return torch.optim.SGD(groups, lr=args.learning_rate)
-    if args.optim == "muon":
-        return rl.MuonWithAdamW(groups, model, **adam)
-    if args.optim == "adamw_8bit":
-        return rl.adamw_8bit(groups, **adam)
-    return torch.optim.AdamW(groups, fused=True, **adam)
-
-
 @torch.no_grad()
 def evaluate(
     objective: Loss, valid: Rows, form: Any, encoders: Any, cache: Path | None, max_rows: int, dtype: torch.dtype
@@ -75,9 +65,8 @@ def evaluate(
     outputs: dict[int, list[float]] = {}
     objective.eval()
     for rows in rl.eval_rows(np.ones(len(valid)), max_rows=max_rows, rank=rank, world=world):
-        draws = [
-            video.fixed_draw(row, form.fewest_frames, form.stride) for row in rows or [0]
-        ]  # a short rank runs a filler
+        # A short rank runs a filler.
+        draws = [video.fixed_draw(row, form.fewest_frames, form.stride) for row in rows or [0]]
         read = [video.read_clip(valid, draw, form, cache) for draw in draws]
         encoded = [video.encode_clip(clip, encoders, form.text_length) for clip in read]
         losses = []
@@ -124,14 +113,11 @@ def main(args: Args) -> None:
     else:
         net = rl.replicate(objective, device, find_unused=False)  # DDP, if there are several ranks
     register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
-    optimizer = build_optimizer(rl.decay_param_groups(objective, args.weight_decay), model, args)
+    optimizer = run.choose_optimizer(args, rl.decay_param_groups(objective, args.weight_decay), model)  # or your own
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log = run.Log(args, plan, tensorboard_folder=args.logging_name)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
-    if plan.checkpoint and args.do_train:
-        rl.load_checkpoint(plan.checkpoint, model, optimizer, state=state)
-    elif plan.checkpoint:
-        rl.load_checkpoint(plan.checkpoint, model)
+    run.resume(plan, model, optimizer, state)
 
     def prepare(step: int) -> tuple[int, list[tuple[list[Any], list[dict[str, Any]], int]]]:
         draws = video.step_draws(  # for all ranks, so their number cannot matter
@@ -152,9 +138,8 @@ def main(args: Args) -> None:
             micro_batches.append((mine, [video.read_clip(data, draw, form, cache) for draw in mine], len(places)))
         return step, micro_batches
 
-    def validate(done: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        metrics, predictions = evaluate(objective, valid, form, encoders, cache, args.per_device_eval_batch_size, dtype)
-        log.evaluation(done, metrics)
+    def validate(done: int) -> None:
+        log.evaluation(done, *evaluate(objective, valid, form, encoders, cache, args.per_device_eval_batch_size, dtype))
         if args.num_samples:
             folder = plan.output_dir / "validation" / f"step-{done}"
             pipeline = encoders or video.load_encoders(args, device, dtype, text=False)
@@ -163,12 +148,9 @@ def main(args: Args) -> None:
             objective.eval()
             video.write_samples(folder, objective.generate, valid, form, pipeline, cache, **options)
             objective.train()
-        return metrics, predictions
 
     stop_requested = rl.watch_signals()
     peak = args.learning_rate * (plan.batch_size if args.scale_lr else 1)
-    metrics: dict[str, float] = {}
-    predictions: list[dict[str, Any]] = []
     if plan.eval_first or (plan.eval_every and plan.start == 0 and args.first_iter_validation):
         validate(0)
         log.restart_clock()
@@ -186,39 +168,33 @@ def main(args: Args) -> None:
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
         lr = rl.warmup_schedule(step, peak=peak, warmup=plan.warmup, total=plan.total, **args.schedule())
-        broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
-        done = step + 1
+        alarms = rl.stack_scalars(~norm.isfinite(), stop_requested())
+        dist.all_reduce(alarms, dist.ReduceOp.MAX)  # every rank must skip, or stop, at the same step
+        broken, signalled = alarms.bool().tolist()  # the step's only host read
         if not broken:
             rl.set_lr(optimizer, lr)
             optimizer.step()
         optimizer.zero_grad()
 
-        log.advance()
-        if broken or run.due(done, args.logging_steps, plan.total):
+        done = step + 1
+        if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        log.skips = rl.count_skip(log.skips, done, scaler.get_scale()) if broken else 0
+        log.end_step(done, skipped=broken, scaler=scaler)
         scaler.update()
-        metrics = {}
-        if run.due(done, plan.eval_every, plan.total):
-            metrics, predictions = validate(done)
-        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
-        stop = signalled or (done == args.stop_after_step and done < plan.total)
-        if stop or score is not None or run.due(done, plan.save_every, plan.total):
-            options: dict[str, Any] = {"state": state, "settings": plan.settings, "keep": args.save_total_limit}
-            options["background"] = args.save_in_background
-            rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
+        if plan.evaluates_at(done):
+            validate(done)
+        stop = signalled or plan.stops_at(done)
+        if stop or plan.saves_at(done):
+            run.save(plan, done, model, optimizer, state)
         if stop:
-            log.close()
-            raise run.stop_run(plan, done, signalled=signalled)
+            raise run.stop_run(plan, done, signalled=signalled, log=log)
 
     went_back = run.restore_best(plan, model)
-    if args.do_train:
-        run.export_model(plan, model)
-    if valid and args.do_eval and (went_back or not metrics):
-        metrics, predictions = validate(plan.total)
-    log.close()
-    run.finish_run(plan, metrics, predictions)
-    if metrics and args.num_samples:
+    run.export_model(plan, model)
+    if went_back or plan.eval_last:
+        validate(plan.total)
+    run.finish(plan, log)
+    if valid and args.do_eval and args.num_samples:
         rl.say(f"Sampled clips are in {plan.output_dir / 'validation'}")
 
 

@@ -6,10 +6,12 @@ torchrun recipes/vision_language.py --config stage.yaml --options datasets.vqa.w
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
@@ -74,45 +76,24 @@ class Loss(nn.Module):
         return vision.answer_row(self.model, self.processor, mix, row, max_new_tokens)
 
 
-def build_optimizer(groups: list[dict[str, Any]], model: nn.Module, args: Args) -> torch.optim.Optimizer:
-    adam: Any = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    if args.optim == "sgd":
-        return torch.optim.SGD(groups, lr=args.learning_rate)
-    if args.optim == "muon":
-        return rl.MuonWithAdamW(groups, model, **adam)
-    if args.optim == "adamw_8bit":
-        return rl.adamw_8bit(groups, **adam)
-    return torch.optim.AdamW(groups, fused=True, **adam)
-
-
 @torch.no_grad()
-def evaluate(
-    objective: Loss, valid: vision.Mix, args: Args, device: torch.device, dtype: torch.dtype
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Return the metrics, and the predictions in input order. Every rank must call it."""
+def evaluate(objective: Loss, valid: vision.Mix, args: Args, device: Any, dtype: Any) -> tuple[Any, ...]:
+    """Return the metrics, the predictions in input order, and a few answers. Every rank must call it."""
     rank, world = rl.rank_and_world()
     max_rows = 1 if args.own_model else args.per_device_eval_batch_size  # its loss is one sum for the batch
     collate = vision.collate if args.own_model else vision.pack_mixed
     outputs: dict[int, list[float]] = {}
     objective.eval()
-    for rows, real in valid.eval_pieces(rank=rank, world=world, max_rows=max_rows):
-        batch: Any = rl.to_device(collate(valid, rows, objective.processor), device)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        for rows, real in valid.eval_pieces(rank=rank, world=world, max_rows=max_rows):
+            batch: Any = rl.to_device(collate(valid, rows, objective.processor), device)
             results = objective(batch).tolist()
-        for row, result in zip(rows, results, strict=True) if real else ():
-            outputs[row] = [*result, int(valid.targets[row]) or batch["targets"]]
-    objective.train()
-    return vision.score(valid, rl.gather_in_order(outputs), own_model=bool(args.own_model))
-
-
-def sample(objective: Loss, valid: vision.Mix, args: Args, autocast: Any) -> list[dict[str, Any]]:
-    """Return answers to a few held-out questions, for the log. Every rank must call it."""
-    count = 0 if args.own_model else args.num_samples
-    objective.eval()
-    with autocast:
+            for row, result in zip(rows, results, strict=True) if real else ():
+                outputs[row] = [*result, int(valid.targets[row]) or batch["targets"]]
+        count = 0 if args.own_model else args.num_samples
         answers = vision.sample_answers(objective.generate, valid, count=count, max_new_tokens=args.max_new_tokens)
     objective.train()
-    return answers
+    return *vision.score(valid, rl.gather_in_order(outputs), own_model=bool(args.own_model)), answers
 
 
 def main(args: Args) -> None:
@@ -140,32 +121,26 @@ def main(args: Args) -> None:
     else:
         net = rl.replicate(objective, device)  # DDP, if there are several ranks
     register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
-    optimizer = build_optimizer(vision.param_groups(model, args.weight_decay, lr_scales=args.lr_scales), model, args)
+    optimizer = run.choose_optimizer(
+        args, vision.param_groups(model, args.weight_decay, lr_scales=args.lr_scales), model
+    )
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log, tally = run.Log(args, plan), vision.Tally(data)
     state: dict[str, Any] = {"scaler": scaler, "log": log, "tally": tally}
-    if plan.checkpoint and args.do_train:
-        rl.load_checkpoint(plan.checkpoint, model, optimizer, state=state)
-    elif plan.checkpoint:
-        rl.load_checkpoint(plan.checkpoint, model)
+    run.resume(plan, model, optimizer, state)
 
     def prepare(step: int) -> tuple[int, list[int], list[tuple[list[int], bool, Any]]]:
         rows = rl.mixed_rows(step, sizes=data.sizes, weights=data.weights, batch_size=plan.batch_size, seed=args.seed)
         max_rows = args.per_device_train_batch_size
         pieces = data.cut(rows, rank=rank, world=world, max_rows=max_rows, device=device, packs_text=packed)
         collate = vision.collate if args.own_model else vision.pack_mixed
-        return (
-            step,
-            rows,
-            [(mine, real, collate(data, mine, processor, seed=args.seed, step=step)) for mine, real in pieces],
-        )
+        batches = [(mine, real, collate(data, mine, processor, seed=args.seed, step=step)) for mine, real in pieces]
+        return step, rows, batches
 
-    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+    validate = partial(evaluate, objective, valid, args, device, dtype)
     stop_requested = rl.watch_signals()
-    metrics: dict[str, float] = {}
-    predictions: list[dict[str, Any]] = []
     if plan.eval_first:
-        log.evaluation(0, evaluate(objective, valid, args, device, dtype)[0])
+        log.evaluation(0, *validate())
 
     for step, rows, micro_batches in rl.prefetch(prepare, range(plan.start, plan.total), args.dataloader_num_workers):
         rl.seed_step(args.seed, step, rank)
@@ -184,42 +159,32 @@ def main(args: Args) -> None:
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(model.parameters(), args.max_grad_norm)
         lr = rl.warmup_schedule(step, peak=args.learning_rate, warmup=plan.warmup, total=plan.total, **args.schedule())
-        broken, signalled = rl.any_rank(~norm.isfinite(), stop_requested())  # the step's only host read
-        done = step + 1
+        alarms = rl.stack_scalars(~norm.isfinite(), stop_requested())
+        dist.all_reduce(alarms, dist.ReduceOp.MAX)  # every rank must skip, or stop, at the same step
+        broken, signalled = alarms.bool().tolist()  # the step's only host read
         if not broken:
             rl.set_lr(optimizer, lr)
             optimizer.step()
         optimizer.zero_grad()
 
-        log.advance()
-        if broken or run.due(done, args.logging_steps, plan.total):
+        done = step + 1
+        if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken, **tally.report())
-        log.skips = rl.count_skip(log.skips, done, scaler.get_scale()) if broken else 0
+        log.end_step(done, skipped=broken, scaler=scaler)
         scaler.update()
-        metrics = {}
-        if run.due(done, plan.eval_every, plan.total):
-            metrics, predictions = evaluate(objective, valid, args, device, dtype)
-            log.evaluation(done, metrics)
-            log.samples(done, sample(objective, valid, args, autocast))
-        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
-        stop = signalled or (done == args.stop_after_step and done < plan.total)
-        if stop or score is not None or run.due(done, plan.save_every, plan.total):
-            options = {"state": state, "tokenizer": processor, "settings": plan.settings, "keep": args.save_total_limit}
-            options["background"] = args.save_in_background
-            rl.save_checkpoint(plan.output_dir, done, model, optimizer, score=score, **options)
+        if plan.evaluates_at(done):
+            log.evaluation(done, *validate())
+        stop = signalled or plan.stops_at(done)
+        if stop or plan.saves_at(done):
+            run.save(plan, done, model, optimizer, state, processor)
         if stop:
-            log.close()
-            raise run.stop_run(plan, done, signalled=signalled)
+            raise run.stop_run(plan, done, signalled=signalled, log=log)
 
     went_back = run.restore_best(plan, model)
-    if args.do_train:
-        run.export_model(plan, model, processor)
-    if valid and args.do_eval and (went_back or not metrics):
-        metrics, predictions = evaluate(objective, valid, args, device, dtype)
-        log.evaluation(plan.total, metrics)
-        log.samples(plan.total, sample(objective, valid, args, autocast))
-    log.close()
-    run.finish_run(plan, metrics, predictions)
+    run.export_model(plan, model, processor)
+    if went_back or plan.eval_last:
+        log.evaluation(plan.total, *validate())
+    run.finish(plan, log)
 
 
 if __name__ == "__main__":

@@ -164,9 +164,7 @@ def send_rows(net: Any, data: Rows, rows: list[int], shape: tuple[int, int]) -> 
 
 
 @torch.no_grad()
-def evaluate(
-    net: Any, valid: Rows, args: Any, config: Any, buckets: list[int], dtype: torch.dtype
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
+def evaluate(net: Any, valid: Rows, args: Any, config: Any, buckets: list[int], dtype: torch.dtype) -> tuple[Any, Any]:
     """Return the metrics, and the predictions in input order. Every host must call it."""
     cut = {"buckets": buckets, "max_rows": args.per_device_eval_batch_size, "devices": xs.get_global_mesh().size()}
     total = 0.0
@@ -223,15 +221,10 @@ def main(args: Any) -> None:
     move_keeping_ties(net, device)
     if torch_xla.runtime.device_type() == "CPU":
         stop_fusion_between_blocks(net, device)
-    groups, betas = rl.decay_param_groups(net, args.weight_decay), (args.adam_beta1, args.adam_beta2)
-    adamw = partial(torch.optim.AdamW, betas=betas, eps=args.adam_epsilon)
-    optimizer = (torch.optim.SGD if args.optim == "sgd" else adamw)(groups, lr=args.learning_rate)
+    optimizer = run.choose_optimizer(args, rl.decay_param_groups(net, args.weight_decay), model)
     log = run.Log(args, plan)
     state: dict[str, Any] = {"scaler": torch.amp.GradScaler(enabled=False), "log": log}  # as under torchrun
-    if plan.checkpoint and args.do_train:
-        rl.load_checkpoint(plan.checkpoint, model, optimizer, beside=beside, state=state)
-    elif plan.checkpoint:
-        rl.load_checkpoint(plan.checkpoint, model, beside=beside)
+    run.resume(plan, model, optimizer, state, beside=beside)
     if args.fsdp:
         shard_blocks(net)
     # Traced but never run. It shows which weights get a gradient, so that every step can start from the same tensors.
@@ -254,12 +247,11 @@ def main(args: Any) -> None:
         batches = [(piece, send_rows(net, data, piece, shape)) for piece, shape in pieces]
         return step, lr, lr_and_targets, batches
 
+    validate = partial(evaluate, net, valid, args, config, buckets, dtype)
     stop_requested = rl.watch_signals()
     unread: list[tuple[int, float, Tensor, list[tuple[list[int], dict[str, Tensor]]]]] = []
-    metrics: dict[str, float] = {}
-    predictions: list[dict[str, Any]] = []
     if plan.eval_first:
-        log.evaluation(0, evaluate(net, valid, args, config, buckets, dtype)[0])
+        log.evaluation(0, *validate())
 
     steps = rl.prefetch(prepare, range(plan.start, plan.total), args.dataloader_num_workers)
     for step, lr, lr_and_targets, micro_batches in steps:
@@ -282,41 +274,33 @@ def main(args: Any) -> None:
         done = step + 1
         unread.append((done, lr, norm, losses))
 
-        log.advance()
         (signalled,) = rl.any_rank(stop_requested())  # between hosts; the devices are not asked
-        stop = signalled or (done == args.stop_after_step and done < plan.total)
-        cadences = (args.logging_steps, plan.eval_every, plan.save_every)
-        while unread and (stop or any(run.due(done, every, plan.total) for every in cadences)):  # the only host reads
+        stop = signalled or plan.stops_at(done)
+        saving = stop or plan.saves_at(done)
+        while unread and (saving or plan.logs_at(done) or plan.evaluates_at(done)):  # the only host reads
             at, lr, norm, losses = unread.pop(0)
             for rows, sums in losses:
                 on_host: Any = {name: value.cpu() for name, value in sums.items()}
                 if host == 0:  # these are already sums over all hosts
                     log.add(**on_host, targets=net.divisor(data, rows), rows=len(rows), micro_batches=devices)
             broken = not math.isfinite(grad_norm := norm.item())
-            if broken or run.due(at, args.logging_steps, plan.total):
+            if broken or plan.logs_at(at):
                 # There is no such metric if every program came from a cache.
                 compiles, nanoseconds, _ = xla_metrics.metric_data("CompileTime") or (0, 0, ())
                 compiling = {"compiles": compiles, "compile_seconds": nanoseconds / 1e9}
                 log.training(at, learning_rate=lr, grad_norm=grad_norm, skipped=broken, **compiling)
-            log.skips = rl.count_skip(log.skips, at, 1) if broken else 0
-        metrics = {}
-        if run.due(done, plan.eval_every, plan.total):
-            metrics, predictions = evaluate(net, valid, args, config, buckets, dtype)
-            log.evaluation(done, metrics)
-        score = run.best_score(args, metrics)  # any checkpoint that has one may turn out to be the best
-        if stop or score is not None or run.due(done, plan.save_every, plan.total):
-            options = {"state": state, "tokenizer": tokenizer, "settings": plan.settings, "keep": args.save_total_limit}
-            rl.save_checkpoint(plan.output_dir, done, model, optimizer, beside=beside, score=score, **options)
+            log.end_step(at, skipped=broken)
+        if plan.evaluates_at(done):
+            log.evaluation(done, *validate())
+        if saving:
+            run.save(plan, done, model, optimizer, state, tokenizer, beside=beside)
         if stop:
-            log.close()
-            raise run.stop_run(plan, done, signalled=signalled)
+            raise run.stop_run(plan, done, signalled=signalled, log=log)
 
     went_back = run.restore_best(plan, model, beside=beside)
-    if args.do_train:
-        run.export_model(plan, model, tokenizer, beside=beside)
-    if valid and args.do_eval and (went_back or not metrics):
-        metrics, predictions = evaluate(net, valid, args, config, buckets, dtype)
-        log.evaluation(plan.total, metrics)
+    run.export_model(plan, model, tokenizer, beside=beside)
+    if went_back or plan.eval_last:
+        log.evaluation(plan.total, *validate())
     if valid and args.do_eval and not labelling and args.num_samples:
         # Every generated token is a new shape, so samples are drawn once, on the host.
         net.zero_grad()
@@ -324,16 +308,13 @@ def main(args: Any) -> None:
         for block in repeated_blocks(net):
             block._forward_hooks.clear()
         net.eval()
-        options = {"prompts": args.sample_prompts, "count": args.num_samples, "seed": args.seed}
-        options["max_new_tokens"] = args.max_new_tokens
         if task is director:
             generate = partial(continue_steered, model, net.class_head, gamma=args.director_gamma_generate)
-            log.samples(plan.total, sample_steered(generate, judge or None, tokenizer, **options))
+            log.samples(plan.total, sample_steered(generate, judge or None, tokenizer, **args.sampling()))
         else:
             generate, stops = partial(continue_prompts, model), model.generation_config.eos_token_id
-            log.samples(plan.total, sample_replies(generate, valid, tokenizer, stops=stops, **options))
-    log.close()
-    run.finish_run(plan, metrics, predictions)
+            log.samples(plan.total, sample_replies(generate, valid, tokenizer, stops=stops, **args.sampling()))
+    run.finish(plan, log)
 
 
 if __name__ == "__main__":

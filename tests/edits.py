@@ -1,6 +1,6 @@
 """Edit a copy of a recipe by its syntax tree, so that a test does not depend on its layout or on its calls' arguments.
 
-An edit names a call, such as "seed_step" or "log.advance", which must occur exactly once in the function `within`.
+An edit names a call, such as "seed_step" or "log.end_step", which must occur exactly once in the function `within`.
 """
 
 import ast
@@ -92,7 +92,7 @@ def _definition(tree, name):
 
 
 def _call(tree, name, within):
-    """`name` may end with the first arguments, as "load_checkpoint(plan.checkpoint, model, optimizer" does."""
+    """`name` may end with the first arguments, as "log.evaluation(done" does."""
     ending, _, start = name.partition("(")
     calls = [node for node in ast.walk(_definition(tree, within)) if isinstance(node, ast.Call)]
     named = [node for node in calls if f".{ast.unparse(node.func)}".endswith(f".{ending}")]

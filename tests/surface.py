@@ -14,17 +14,17 @@ from itertools import groupby
 from pathlib import Path
 
 import rawloop
-from rawloop import text
+from rawloop import run, text
 from rawloop.command.main import recipe_files
-from rawloop.run.settings import ALIASES, CONFIG_FLAGS, presets
+from rawloop.run.settings import CONFIG_FLAGS, presets
+from rawloop.run.spellings import ALIASES
 
 PINNED = Path(__file__).with_name("surface.json")
 PAGE = PINNED.parents[1] / "docs" / "names.md"
 # Recipes are handed these without importing them.
 RETURNED = (
-    "rawloop.run.plan.Plan",
     "rawloop.data.cache.Ragged",
-    "rawloop.tasks.video_batches.Draw",
+    "rawloop.video.batches.Draw",
     "rawloop.loss.Head",
 )
 
@@ -112,7 +112,9 @@ def recipe_flags():
 
 
 def offered():
-    paths = {f"{module.__name__}.{name}" for module in (rawloop, text) for name in module.__all__}
+    paths = {f"{module.__name__}.{name}" for module in (rawloop, run, text) for name in module.__all__}
+    pinned = {path for path in json.loads(PINNED.read_text(encoding="utf-8")) if path.startswith("rawloop.")}
+    paths |= {path for path in pinned - set(RETURNED) if inspect.ismodule(resolve(path.rpartition(".")[0]))}
     return paths | {path for script in recipe_files().values() for path in names_used_by(script)}
 
 

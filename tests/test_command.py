@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from edits import arguments, edited
+from edits import arguments, before, edited
 from launch import ROOT, TRANSLATE, as_argv, check, forked_trials, logged, run, torchrun_command, train
 
 from rawloop.command.main import main
@@ -67,12 +67,15 @@ MISTAKES = {
         "micro-batches",
         arguments("scaler.scale", {0: "loss / max(len(batch.targets), 1) / len(micro_batches)"}),
     ),
-    "a batch size that is ignored": ("micro-batches", arguments("step_batches", {"max_rows": "99"})),
-    "unsharded data": ("ranks", arguments("step_batches", {"rank": "0", "world": "1"})),
+    "a batch size that is ignored": (
+        "micro-batches",
+        before("planned_batches", "args.per_device_train_batch_size = 99"),
+    ),
+    "unsharded data": ("ranks", before("planned_batches", "run.bookkeeping.rank_and_world = lambda: (0, 1)")),
     "no optimizer in the checkpoint": (
         "resume",
-        arguments("save_checkpoint", {3: "None"}),
-        arguments("load_checkpoint(plan.checkpoint, model, optimizer", {2: "None"}),
+        arguments("run.save", {3: "None"}),
+        arguments("run.resume", {2: "None"}),
     ),
     "the wrapper exported": ("export", arguments("export_model", {1: "net"})),
 }
@@ -130,7 +133,7 @@ def test_a_wheel_and_a_git_url_install_the_same_files_which_train_outside_the_ch
     assert from_wheel == from_git
 
     where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    find = "import rawloop.recipes.samples.zh_en as sample; print(sample.__file__)"
+    find = "import rawloop.recipes.minimal_lm as sample; print(sample.__file__)"
     assert run([sys.executable, "-c", find], **where).startswith(str(site))
     assert "mbart50" in run([site / "bin" / "rawloop", "list"], **where)
     flags = {"config": "mbart_scratch", "scratch_width": 32, "max_steps": 2, "do_eval": False, "output_dir": "run"}

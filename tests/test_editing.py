@@ -140,7 +140,7 @@ def test_check_accepts_an_average_that_is_exported_on_purpose(flags, tmp_path):
 
 
 FORGET_AVERAGE = (
-    arguments("load_checkpoint(plan.checkpoint, model, optimizer", {"state": "dict(scaler=scaler, log=log)"}),
+    arguments("run.resume", {3: "dict(scaler=scaler, log=log)"}),
     before("watch_signals", 'del state["ema"]'),
 )
 

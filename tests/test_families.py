@@ -11,6 +11,8 @@ from tiny import tiny_config, tiny_seq2seq
 from torch.nn.utils.rnn import pad_sequence
 
 import rawloop as rl
+from rawloop.models.forward import LAYER_STACKS
+from rawloop.models.probes import FLAT_ENCODER_DECODERS, refuse_non_causal
 from rawloop.text import (
     hidden_and_router_loss,
     hidden_states,
@@ -19,8 +21,6 @@ from rawloop.text import (
     pack_labelled,
     use_row_attention,
 )
-from rawloop.text.forward import LAYER_STACKS
-from rawloop.text.probes import FLAT_ENCODER_DECODERS, refuse_non_causal
 from rawloop.text.translation import decoder_start, pack_pairs
 
 LENGTHS = (2, 30, 9, 41, 140, 17, 60)

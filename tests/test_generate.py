@@ -6,7 +6,7 @@ import transformers
 from launch import CAUSAL_LM, CLASSIFY, DIRECTOR, GENERATE, TAG_TOKENS, TRANSLATE, read_jsonl, refused, train
 from tiny import tiny_config, write_jsonl
 
-from rawloop.run.models import load_named
+from rawloop.models.loading import load_named
 from rawloop.samples import reviews
 from rawloop.text import continue_prompts
 from rawloop.text.steering import dexperts_decoding, director_decoding

@@ -112,7 +112,12 @@ def test_sixteen_bits_stay_near_fp32(name, precision, translate_flags, tmp_path)
 def test_a_step_waits_for_the_gpu_only_where_it_says_so(name, translate_flags, tmp_path):
     script, flags = recipe(name, translate_flags, tmp_path)
     strict, lax = (f"torch.cuda.set_sync_debug_mode({mode} * (step > 0))" for mode in (2, 0))
-    modes = before("seed_step", strict), before("any_rank", lax), after("any_rank", strict), before("log.advance", lax)
+    modes = (
+        before("seed_step", strict),
+        before("alarms.bool", lax),
+        after("alarms.bool", strict),
+        before("plan.logs_at", lax),
+    )
     on_gpu(edited(script, tmp_path, *modes), flags | {"dataloader_num_workers": 1})
     assert len(logged(tmp_path / "run", "loss")) == 4
 

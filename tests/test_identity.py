@@ -113,7 +113,7 @@ def test_a_plain_field_identifies_the_run(begin):
 
 def test_an_upgrade_is_no_edit_but_changing_a_shipped_recipe_in_place_is(begin, monkeypatch, capsys):
     first = begin(script="shipped/recipe.py")
-    assert json.loads((first.output_dir / "checkpoint-1/rawloop.json").read_text())["version"] == "0.2.0"
+    assert json.loads((first.output_dir / "checkpoint-1/rawloop.json").read_text())["version"] == rawloop.__version__
     with pytest.raises(UsageError, match="--resume_edited"):
         begin("x = 2", script="shipped/recipe.py", output_dir=str(first.output_dir))
     monkeypatch.setattr(identity, "__version__", "9.0.0")
@@ -125,12 +125,12 @@ def test_an_upgrade_is_no_edit_but_changing_a_shipped_recipe_in_place_is(begin, 
 
 def test_a_released_run_is_matched_by_the_plain_fields_in_its_run_file(tmp_path):
     released = ROOT / "tests" / "released"
-    case = json.loads((released / "cases.json").read_text())["causal_lm"]
+    case = json.loads((released / "0.1/cases.json").read_text())["causal_lm"]
     shutil.copytree(released / "inputs", tmp_path / "inputs")
-    folder = shutil.copytree(released / "stopped" / case["folder"], tmp_path / "runs" / case["folder"])
+    folder = shutil.copytree(released / "0.1/stopped" / case["folder"], tmp_path / "runs" / case["folder"])
     with (folder / "run.yaml").open("a") as file:
         file.write("mine: 0.5\n")
-    script = edited(released / "recipes/causal_lm.py", tmp_path, append_to("Args", "mine: float = 0.0"))
+    script = edited(ROOT / "recipes/causal_lm.py", tmp_path, append_to("Args", "mine: float = 0.0"))
     assert "Resuming" not in train(script, case["flags"] | {"mine": 0.25}, cwd=tmp_path)
     output = train(script, case["flags"] | {"mine": 0.5}, cwd=tmp_path)
     assert "after step 2" in output and "no record of its script" in output

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-TASK_PARTS = {"data", "run", "samples", "text", "video", "vision"}
-MAY_IMPORT = {"": {"lomo"}, "lomo": set(), "data": set(), "run": {"data"}, "command": {"run", "data"}, "recipes": set()}
+# Each level may import those after it, and its own.
+LEVELS = [{"command", "text", "vision", "video", "samples"}, {"run"}, {"models", "data"}, {"checkpoint", "lomo"}]
 
 
 def packages_imported_by(path):
@@ -18,15 +18,18 @@ def packages_imported_by(path):
     return {part for part in parts if (ROOT / "rawloop" / part).is_dir()}
 
 
-def test_the_library_imports_neither_recipes_nor_its_adapters_and_the_core_stands_alone():
+def test_imports_point_one_way_and_the_core_stands_alone():
     for path in ROOT.glob("rawloop/**/*.py"):
-        package = "" if path.parent.name == "rawloop" else path.parent.name
-        assert packages_imported_by(path) - {package} <= MAY_IMPORT.get(package, TASK_PARTS), path
+        package = path.relative_to(ROOT / "rawloop").parts[0]
+        level = next((at for at, packages in enumerate(LEVELS) if package in packages), len(LEVELS))
+        allowed = LEVELS[-1] if package == "__init__.py" else set().union(*LEVELS[level:])
+        assert packages_imported_by(path) <= allowed - ({"models"} if package == "data" else set()), path
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/[a-z]*.py")), ids=lambda path: path.name)
-def test_a_recipe_uses_no_adapter_and_writes_its_own_loss_and_optimizer(path):
+def test_a_recipe_writes_out_its_own_loss_update_and_collective(path):
     text = path.read_text(encoding="utf-8")
-    assert packages_imported_by(path) <= TASK_PARTS
+    assert "recipes" not in packages_imported_by(path)
     if path.name != "generate.py":
-        assert "Loss(nn.Module)" in text and ("torch.optim.AdamW" in text or "rl.Lomo" in text)
+        assert "Loss(nn.Module)" in text and any(step in text for step in (".step()", "step_if("))
+        assert "dist.all_reduce(" in text or path.name == "xla_finetune.py"

@@ -267,7 +267,7 @@ def test_the_chat_presets_learn_at_ten_times_the_usual_rate(preset, tmp_path):
 
 
 def test_the_lean_layer_is_pefts_own_given_the_same_dropout_mask(monkeypatch):
-    from rawloop.run import lean_lora
+    from rawloop.models import lean_lora
 
     model = peft.get_peft_model(
         torch.nn.Sequential(torch.nn.Linear(6, 5)),
@@ -290,3 +290,13 @@ def test_the_lean_layer_is_pefts_own_given_the_same_dropout_mask(monkeypatch):
         lean_lora.make_lean(model)
     assert type(layer) is lean_lora.LeanLinear
     torch.testing.assert_close(*results)
+
+
+def test_the_lean_dropout_drops_its_share_independently_and_keeps_the_mean():
+    from rawloop.models.lean_lora import kept_entries
+
+    torch.manual_seed(0)
+    result = torch.mul(*kept_entries(torch.Size([250_001, 4]), 0.3))
+    assert result.unique().tolist() == [0, pytest.approx(1 / 0.7, rel=1e-4)]
+    torch.testing.assert_close((result == 0).float().mean(0), torch.full((4,), 0.3), atol=0.004, rtol=0)
+    torch.testing.assert_close(torch.corrcoef(result.T), torch.eye(4), atol=0.01, rtol=0)

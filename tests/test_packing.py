@@ -7,7 +7,6 @@ import torch
 
 from rawloop import UsageError, pack, sum_by_row
 from rawloop.attention import RowLayout, attend_by_row
-from rawloop.dropout import quick_dropout
 from rawloop.packing import pack_aligned
 
 LENGTHS = [3, 1, 70, 150, 9, 60, 60, 2]  # some share a group, and one is longer than any group
@@ -77,14 +76,6 @@ def test_outputs_and_gradients_equal_those_of_each_row_alone(extra_keys, options
 
 def test_long_rows_need_no_mask():
     assert flat([2048] * 7 + [2047]).layout.group_masks(True, None, torch.float32) == [None] * 8
-
-
-def test_quick_dropout_drops_its_share_independently_and_keeps_the_mean():
-    torch.manual_seed(0)
-    result = quick_dropout(torch.ones(250_001, 4), 0.3)
-    assert result.unique().tolist() == [0, pytest.approx(1 / 0.7, rel=1e-4)]
-    torch.testing.assert_close((result == 0).float().mean(0), torch.full((4,), 0.3), atol=0.004, rtol=0)
-    torch.testing.assert_close(torch.corrcoef(result.T), torch.eye(4), atol=0.01, rtol=0)
 
 
 def test_a_row_with_branches_is_also_its_paths_from_the_start_to_each_end():

@@ -14,12 +14,12 @@ import yaml
 from tiny import write_jsonl
 
 from rawloop import UsageError, load_checkpoint, save_checkpoint
+from rawloop.checkpoint.manifest import read_manifest
 from rawloop.data import json_files, prepare
 from rawloop.data.cache import cached_rows
 from rawloop.data.columns import Column
 from rawloop.data.files import MAX_RECORD_CHARS, read_lines
 from rawloop.data.records import Source, read_records
-from rawloop.manifest import read_manifest
 from rawloop.recipes.causal_lm import Args
 from rawloop.run import flag, parse_settings
 from rawloop.text import long_texts

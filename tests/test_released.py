@@ -1,8 +1,10 @@
-"""Today's recipes continue the runs that each release stopped midway: see released/README.md."""
+"""Runs that each release stopped midway go on, and the last release's recipes still work: see released/README.md."""
 
 import json
 import os
+import re
 import shutil
+import subprocess
 import time
 from importlib.util import find_spec
 
@@ -12,6 +14,7 @@ from launch import CAUSAL_LM, GENERATE, ROOT, logged, refused, train, weights
 from safetensors.torch import load_file
 
 RELEASED = ROOT / "tests" / "released"
+LAST_RELEASE = "41dc9a2f4e113e29ce02de1a9dfe38d8a4ba7de9"
 CASES = {
     f"{path.parent.name}/{name}": case
     for path in sorted(RELEASED.glob("*/cases.json"))
@@ -20,7 +23,22 @@ CASES = {
 NEEDS = {"xla": "torch_xla", "video": "diffusers", "vision": "PIL", "lora": "peft", "8bit": "bitsandbytes"}
 
 
+def assert_logged_as_then(name, folder):
+    for figure, expected in CASES[name]["logged"].items():
+        torch.testing.assert_close([[*line] for line in logged(folder, figure)], expected, rtol=2e-4, atol=1e-6)
+
+
+def copied_from_the_last_release(recipe, folder):
+    shown = subprocess.run(["git", "show", f"{LAST_RELEASE}:recipes/{recipe}.py"], cwd=ROOT, capture_output=True)
+    if shown.returncode:
+        pytest.skip("needs the project's git history")
+    (script := folder / f"{recipe}.py").write_bytes(shown.stdout)
+    return script
+
+
 def laid_out(name, folder):
+    if missing := [package for word, package in NEEDS.items() if word in name and not find_spec(package)]:
+        pytest.skip(f"needs {missing[0]}")
     shutil.copytree(RELEASED / "inputs", folder / "inputs")
     run = CASES[name]["folder"]
     return shutil.copytree((RELEASED / name).parent / "stopped" / run, folder / "runs" / run)
@@ -28,16 +46,38 @@ def laid_out(name, folder):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_same_command_continues_a_stored_run_to_the_end_that_its_release_reached(name, tmp_path):
-    if missing := [package for word, package in NEEDS.items() if word in name and not find_spec(package)]:
-        pytest.skip(f"needs {missing[0]}")
     case, folder = CASES[name], laid_out(name, tmp_path)
     assert "after step 2" in train(ROOT / "recipes" / f"{case['recipe']}.py", case["flags"], cwd=tmp_path)
-    for figure, expected in case["logged"].items():
-        torch.testing.assert_close([[*line] for line in logged(folder, figure)], expected, rtol=2e-4, atol=1e-6)
+    assert_logged_as_then(name, folder)
     if name.startswith("0.2"):
         expected = load_file(RELEASED / f"{name.replace('/', '/ends/')}.safetensors")
         # Muon orthogonalises in bf16, which one CPU rounds differently from another.
         torch.testing.assert_close(weights(folder / "model"), expected, atol=5e-4 if "muon" in name else 2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"0.2/converted", "0.2/plain", "0.2/parts"}))
+def test_a_recipe_copied_from_the_last_release_trains_to_the_same_losses(name, tmp_path):
+    laid_out(name, tmp_path)
+    script = copied_from_the_last_release(CASES[name]["recipe"], tmp_path)
+    train(script, CASES[name]["flags"] | {"output_dir": "new"}, cwd=tmp_path)
+    assert_logged_as_then(name, tmp_path / "new")
+
+
+SHORT = {"max_steps": 2, "global_batch_size": 5, "mixed_precision": "no", "disable_dropout": True}
+WITHOUT_A_STORED_RUN = {
+    "minimal_lm": SHORT | {"data_path": "inputs/rows.jsonl"},
+    "reward_model": SHORT | {"data_path": "inputs/pairs.jsonl", "logging_steps": 1},
+    "generate": {"prompt": "ba be", "max_new_tokens": 4},
+}
+
+
+@pytest.mark.parametrize("recipe", WITHOUT_A_STORED_RUN)
+def test_the_other_copied_recipes_print_what_todays_do(recipe, tmp_path):
+    shutil.copytree(RELEASED / "inputs", tmp_path / "inputs")
+    flags = WITHOUT_A_STORED_RUN[recipe] | {"model_name_or_path": "inputs/llama"}
+    scripts = copied_from_the_last_release(recipe, tmp_path), ROOT / "recipes" / f"{recipe}.py"
+    then, now = (re.findall(r'loss \S+|"text".*', train(script, flags, cwd=tmp_path)) for script in scripts)
+    assert then == now != []
 
 
 def test_an_export_under_converted_names_scores_as_it_did(tmp_path):

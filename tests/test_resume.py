@@ -26,7 +26,7 @@ from launch import (
     weights,
 )
 
-from rawloop.manifest import damage
+from rawloop.checkpoint.manifest import damage
 
 
 @pytest.fixture
@@ -90,15 +90,15 @@ def test_resuming_on_another_number_of_ranks_keeps_the_batch_and_the_rows(fsdp, 
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_sigkill_in_the_middle_of_a_save_leaves_the_previous_checkpoint(fsdp, flags, tmp_path):
     die_while_writing = """
-import os, signal, rawloop.writer
-def dying(path, layout, values, write=rawloop.writer.write_tensors):
+import os, signal, rawloop.checkpoint.writer
+def dying(path, layout, values, write=rawloop.checkpoint.writer.write_tensors):
     def half():
         for index, value in enumerate(values):
             if "checkpoint-6" in str(path) and path.name == "state.safetensors" and index == 100:
                 os.kill(os.getpid(), signal.SIGKILL)
             yield value
     return write(path, layout, half())
-rawloop.writer.write_tensors = dying
+rawloop.checkpoint.writer.write_tensors = dying
 """
     flags |= {"fsdp": fsdp, "save_steps": 3, "save_total_limit": 1}
     torchrun(edited(TRANSLATE, tmp_path, prelude(die_while_writing)), flags, ranks=2, succeeds=False)

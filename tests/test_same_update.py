@@ -113,7 +113,7 @@ def counting(group, bucket):
     return allreduce_hook(group, bucket)
 net.register_comm_hook(None, counting)
 """
-    script = edited(TRANSLATE, tmp_path, before("build_optimizer", hook))
+    script = edited(TRANSLATE, tmp_path, before("choose_optimizer", hook))
     assert train(script, flags | {"per_device_train_batch_size": 1}, ranks=2).count("<all-reduce>") == STEPS
     assert logged(flags["output_dir"], "micro_batches")[0] == (1, 8)
 

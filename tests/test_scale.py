@@ -14,14 +14,15 @@ from tiny import tiny_config
 from torch.utils.flop_counter import FlopCounterMode
 
 import rawloop as rl
-from rawloop import attention, flash, writer
-from rawloop.manifest import damage, read_manifest
+from rawloop import attention, flash
+from rawloop.checkpoint import writer
+from rawloop.checkpoint.manifest import damage, read_manifest
 from rawloop.recipes.causal_lm import Args, Loss
 from rawloop.run import apply_model_flags
 from rawloop.run.speed import decoder_flops
 from rawloop.text import may_skip_weights, use_row_attention
 
-AS_IF_LARGE = prelude("import rawloop.writer; rawloop.writer.PART_BYTES = rawloop.writer.BACKGROUND_BYTES = 1000")
+AS_IF_LARGE = prelude("from rawloop.checkpoint import writer; writer.PART_BYTES = writer.BACKGROUND_BYTES = 1000")
 
 
 @pytest.fixture
@@ -52,11 +53,11 @@ def test_a_checkpoint_in_parts_is_ordinary_and_resumes_on_any_ranks(fsdp, flags,
 
 def test_a_rank_that_cannot_write_its_part_stops_the_run_and_leaves_no_checkpoint(flags, tmp_path):
     fail = """
-def failing(path, *args, write=rawloop.writer.write_tensors):
+def failing(path, *args, write=rawloop.checkpoint.writer.write_tensors):
     if rl.rank_and_world()[0] == 1 and "checkpoint-4" in str(path):
         raise OSError(28, "No space left on device")
     return write(path, *args)
-rawloop.writer.write_tensors = failing
+rawloop.checkpoint.writer.write_tensors = failing
 """
     script = edited(CAUSAL_LM, tmp_path, AS_IF_LARGE, prelude(fail))
     assert "checkpoint-4: No space left" in refused(script, flags | {"save_steps": 2, "save_total_limit": 1}, ranks=2)

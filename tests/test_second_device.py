@@ -3,7 +3,7 @@
 import pytest
 import second_device
 import torch
-from edits import edited, wrap
+from edits import after, edited, wrap
 from launch import CAUSAL_LM, GENERATE, as_argv, logged, on_ranks, train, weights
 from test_gpu import RECIPES, exact_flags, recipe
 
@@ -48,5 +48,5 @@ def test_the_stand_in_notices_a_misplaced_tensor_and_a_hidden_read(translate_fla
     _, flags = recipe("causal_lm", translate_flags, tmp_path)
     misplaced = edited(CAUSAL_LM, tmp_path, wrap("net", "{} * torch.ones(1)"))
     assert "two devices" in on_device(misplaced, flags, succeeds=False)
-    reading = edited(CAUSAL_LM, tmp_path, wrap("log.advance", "loss.item()"))
+    reading = edited(CAUSAL_LM, tmp_path, after("log.end_step", "loss.item()"))
     assert on_device(reading, flags | {"logging_steps": 4}).split("a step begins")[2].count("host waits") == 2

@@ -12,8 +12,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import rawloop as rl
+from rawloop.models.probes import refuse_non_causal
 from rawloop.text import hidden_and_router_loss, output_head, use_row_attention
-from rawloop.text.probes import refuse_non_causal
 
 pytestmark = pytest.mark.sweep
 VOCABULARY, LENGTHS = 128, (2, 30, 9, 80)

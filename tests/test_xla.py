@@ -91,7 +91,7 @@ reads = (xla_metrics.metric_data("TransferFromDeviceTime") or [0])[0]
 widths = [batch["input_ids"].shape[1] for _, batch in micro_batches]
 print("seen", json.dumps([widths, reads, names, xla_metrics.metric_data("CompileTime")[0]]))
 """
-    script = edited(XLA, tmp_path, before("log.advance", spy), prelude("import json"))
+    script = edited(XLA, tmp_path, before("any_rank", spy), prelude("import json"))
     flags |= {"max_steps": 14, "logging_steps": 14, "warmup_steps": 3, "per_device_train_batch_size": 1, "fsdp": True}
     output = on_xla(flags, 2, script)
     steps = [json.loads(line[5:]) for line in output.splitlines() if line.startswith("seen")]

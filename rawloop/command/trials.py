@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from rawloop.checkpoint import STATE_TENSORS, STATE_TREE
+from rawloop.checkpoint.saving import STATE_TENSORS, STATE_TREE
+from rawloop.checkpoint.tensorfile import read_shapes, read_tensor, tensor_files
+from rawloop.checkpoint.weights import DIFFUSERS_WEIGHTS, WEIGHTS
 from rawloop.errors import UsageError
-from rawloop.run.settings import ALIASES
-from rawloop.tensorfile import read_shapes, read_tensor, tensor_files
-from rawloop.weights import DIFFUSERS_WEIGHTS, WEIGHTS
+from rawloop.run.spellings import ALIASES
 
 
 class TrialFailed(Exception):

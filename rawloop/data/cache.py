@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from rawloop.checkpoint.manifest import MANIFEST, changes, read_manifest, seal, stamp
 from rawloop.errors import UsageError, say
-from rawloop.manifest import MANIFEST, changes, read_manifest, seal, stamp
 
 Columns = Mapping[str, Sequence[Any]]  # each entry is a text, a number or a list of numbers
 Batch = Columns | Iterator[Columns]  # a large batch may come in pieces, which leaves the digest as it is

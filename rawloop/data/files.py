@@ -13,9 +13,9 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, cast
 
+from rawloop.checkpoint.folders import is_run_output
 from rawloop.data.cache import remembered
 from rawloop.errors import UsageError, suggest
-from rawloop.folders import is_run_output
 
 MAX_RECORD_CHARS = 2**23  # all of Shakespeare is 5.4 million
 TOO_LONG = f"longer than the limit of {MAX_RECORD_CHARS:,} characters. Split it into several."

@@ -1,6 +1,17 @@
 """What stands around a recipe's loop and is written once: flags, the plan of a run, model loading and the log."""
 
-from rawloop.run.flags import LoopFlags, SampleFlags, ScheduleFlags, TrainingFlags, data_sources, refuse_unused
+from rawloop.models.loading import load_named, positions_of
+from rawloop.run.bookkeeping import choose_optimizer, planned_batches, resume, save
+from rawloop.run.exits import clean_exit
+from rawloop.run.flags import (
+    LoopFlags,
+    SampleFlags,
+    ScheduleFlags,
+    TrainingFlags,
+    data_sources,
+    name_from_changes,
+    refuse_unused,
+)
 from rawloop.run.identity import claim_folder
 from rawloop.run.log import Log, json_line
 from rawloop.run.lora import LoraFlags, add_lora, add_lora_to_trained_base
@@ -8,14 +19,13 @@ from rawloop.run.models import (
     apply_model_flags,
     from_pretrained,
     length_limit,
-    load_named,
+    load_model,
     load_options,
     new_or_pretrained,
-    positions_of,
 )
 from rawloop.run.objectives import parse_task
-from rawloop.run.outputs import clean_exit, export_model, finish_run, restore_best, stop_run
-from rawloop.run.plan import best_score, due, plan_run
+from rawloop.run.outputs import export_model, finish, finish_run, restore_best, stop_run
+from rawloop.run.plan import Plan, best_score, due, plan_run
 from rawloop.run.sections import parse_sections
 from rawloop.run.settings import flag, parse_settings
 
@@ -23,6 +33,7 @@ __all__ = [
     "Log",
     "LoopFlags",
     "LoraFlags",
+    "Plan",
     "SampleFlags",
     "ScheduleFlags",
     "TrainingFlags",
@@ -30,25 +41,32 @@ __all__ = [
     "add_lora_to_trained_base",
     "apply_model_flags",
     "best_score",
+    "choose_optimizer",
     "claim_folder",
     "clean_exit",
     "data_sources",
     "due",
     "export_model",
+    "finish",
     "finish_run",
     "flag",
     "from_pretrained",
     "json_line",
     "length_limit",
+    "load_model",
     "load_named",
     "load_options",
+    "name_from_changes",
     "new_or_pretrained",
     "parse_sections",
     "parse_settings",
     "parse_task",
     "plan_run",
+    "planned_batches",
     "positions_of",
     "refuse_unused",
     "restore_best",
+    "resume",
+    "save",
     "stop_run",
 ]

@@ -1,7 +1,7 @@
 """The flags that training recipes share, in groups, and the combinations that make no sense."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -27,6 +27,14 @@ def refuse_unused(args: Any, reason: str, *names: str) -> None:
     for field in dataclasses.fields(args):
         if field.name in names and getattr(args, field.name) != field.default:
             raise UsageError(f"--{field.name} has no effect {reason}. Leave it out.")
+
+
+def name_from_changes(args: Any, start: list[str], short_names: Mapping[str, str], **defaults: Any) -> str:
+    """Return a run's name: the words in `start`, and then each of these settings that differs from its default."""
+    defaults = {field.name: field.default for field in dataclasses.fields(args)} | defaults
+    values = {name: getattr(args, name) for name in short_names}
+    changed = [f"{short_names[name]}{value}" for name, value in values.items() if value != defaults[name]]
+    return "-".join(filter(None, [*start, *changed]))
 
 
 @dataclass
@@ -124,8 +132,6 @@ class OptimizerFlags(Flags):
         if self.optim == "sgd":
             refuse_unused(self, "with --optim sgd", "adam_beta1", "adam_beta2", "adam_epsilon")
         if self.optim == "adamw_8bit":
-            if getattr(self, "fsdp", False) and not isinstance(self, LoopFlags):  # a recipe copied from 0.1
-                raise UsageError("--optim adamw_8bit cannot update sharded weights. Use it without --fsdp, or adamw.")
             import_extra("bitsandbytes", "--optim adamw_8bit")
 
 
@@ -203,6 +209,11 @@ class SampleFlags(Flags):
     num_samples: int = flag(3, "Continuations to log for each prompt; 0 for none.", low=0)
     max_new_tokens: int = flag(64, "The most tokens in each.", low=1)
 
+    def sampling(self) -> dict[str, Any]:
+        """Return the arguments of `sample_replies` and `sample_steered` that the flags settle."""
+        sizes = {"count": self.num_samples, "max_new_tokens": self.max_new_tokens}
+        return {"prompts": self.sample_prompts, "seed": vars(self)["seed"], **sizes}
+
 
 @dataclass
 class RecipeFlags(RunFlags, DataFlags, ModelFlags):
@@ -261,8 +272,7 @@ class TrainingFlags(PrecisionFlags, OptimizerFlags, RecipeFlags):
     """The flags that every recipe with an ordinary optimizer shares: the model, the data, the batch and the run."""
 
 
-# Recipes copied from 0.1 inherit the groups above, and would ignore a flag that their loop does not read. So each flag
-# that needs a line in the loop is in a group below, which a recipe lists first.
+# A flag that needs a line in the loop is in a group below, so that a recipe without that line does not offer it.
 
 
 @dataclass

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rawloop.checkpoint import refuse_changes
+from rawloop.checkpoint.folders import find_checkpoint
+from rawloop.checkpoint.loading import refuse_changes
+from rawloop.checkpoint.manifest import read_manifest
 from rawloop.data.cache import short_hash
 from rawloop.distributed import on_rank_zero
 from rawloop.errors import UsageError, say
-from rawloop.folders import find_checkpoint
-from rawloop.manifest import read_manifest
 from rawloop.run.lock import lock_folder
 from rawloop.run.model_identity import CONTENTS, describe_models, refuse_other_model, with_plain_paths
 from rawloop.run.released import has_same_files, is_released, newest_saved, released_runs_named_like, run_file_of

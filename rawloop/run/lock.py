@@ -5,8 +5,9 @@ import os
 import time
 from pathlib import Path
 
+from rawloop.checkpoint.folders import LOCK, MARK, MARK_TEXT, OUTPUTS, is_run_folder, list_checkpoints
 from rawloop.errors import UsageError, say
-from rawloop.folders import LOCK, MARK, MARK_TEXT, OUTPUTS, is_run_folder, list_checkpoints, write_atomically
+from rawloop.folders import write_atomically
 
 _held: dict[Path, int] = {}  # this process's open lock files
 

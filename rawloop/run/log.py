@@ -18,11 +18,13 @@ from rawloop.distributed import rank_and_world, sum_over_ranks
 from rawloop.errors import UsageError, is_rank_zero, say
 from rawloop.folders import write_atomically
 from rawloop.packing import Packed
+from rawloop.precision import count_skip
 from rawloop.run.flags import RunFlags
-from rawloop.run.plan import Plan
+from rawloop.run.plan import Plan, best_score
 from rawloop.run.speed import decoder_flops, peak_memory_gib, peak_tflops
 
 SKIPS = "skips in a row"
+Lines = Sequence[Mapping[str, Any]]
 
 
 class Log:
@@ -40,6 +42,9 @@ class Log:
         self.sums: dict[str, Any] = {"loss": 0.0, "targets": 0, "rows": 0, "micro_batches": 0}
         self.skips = 0  # the last steps in a row that were skipped; kept here, it outlasts a restart
         self.clock, self.clock_step = time.perf_counter(), plan.start
+        self.args = args
+        self.scores: dict[int, float | None] = {}  # by step, for ranking checkpoints
+        self.latest: tuple[Mapping[str, float], Lines] = {}, []  # the last evaluation's metrics and predictions
         self.evaluated: set[int] = set()
         self.sampled: set[int] = set()
         self.tensorboard = self.wandb = self.bar = None
@@ -54,7 +59,7 @@ class Log:
 
             self.tensorboard = SummaryWriter(plan.output_dir / tensorboard_folder, purge_step=plan.start + 1)
         if "wandb" in args.report_to:
-            self.wandb = _start_wandb(args, plan)
+            self.wandb = _start_wandb(plan, args.project, args.run_name, dataclasses.asdict(args))
         if plan.start < plan.total and sys.stderr.isatty():
             self.bar = tqdm(total=plan.total, initial=plan.start, unit="step", dynamic_ncols=True)
 
@@ -80,6 +85,14 @@ class Log:
     def advance(self) -> None:
         if self.bar is not None:
             self.bar.update()
+
+    def end_step(self, step: int, *, skipped: bool, scaler: Any = None, loss_scale: float = 1.0) -> None:
+        """Move the progress bar on, and stop a run that skips too many steps in a row.
+
+        Under fp16, give the `scaler` before its update, or else the `loss_scale` that the step had.
+        """
+        self.advance()
+        self.skips = count_skip(self.skips, step, scaler.get_scale() if scaler else loss_scale) if skipped else 0
 
     def training(self, step: int, **values: Tensor | float) -> None:
         """Write the mean loss since the last such line, the throughput and `values`. Every rank must call it."""
@@ -114,16 +127,18 @@ class Log:
         else:
             say(f"step {step}/{self.total}  {format_metrics(shown)}  {speed}")
 
-    def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Write a step's evaluation, unless the file already has one."""
+    def evaluation(self, step: int, metrics: Mapping[str, float], predictions: Lines = (), samples: Lines = ()) -> None:
+        """Write a step's evaluation and samples, unless the files have them. `finish` writes the predictions."""
+        self.latest, self.scores[step] = (metrics, predictions), best_score(self.args, metrics)
         if step not in self.evaluated:
             self.evaluated.add(step)
             self._write(step, metrics)
             say(f"step {step}/{self.total}  {format_metrics(metrics)}")
+        self.samples(step, samples)
         if step == 0:
             self.restart_clock()
 
-    def samples(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
+    def samples(self, step: int, rows: Lines) -> None:
         """Write generations, each with a `prompt` and a `text`, to samples.jsonl, and show a few."""
         if not rows or not is_rank_zero() or step in self.sampled:
             return
@@ -179,7 +194,7 @@ def json_line(row: Mapping[str, Any]) -> str:
     return re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
 
 
-def _append(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def _append(path: Path, rows: Lines) -> None:
     try:
         with path.open("a", encoding="utf-8") as file:
             file.writelines(map(json_line, rows))
@@ -200,7 +215,7 @@ def _rewind(path: Path, start: int) -> list[dict[str, Any]]:
     return kept
 
 
-def _start_wandb(args: RunFlags, plan: Plan) -> Any:
+def _start_wandb(plan: Plan, project: str, name: str | None, settings: dict[str, Any]) -> Any:
     import wandb
 
     # The id lives in the folder, so a resumed run continues its curves and a deleted folder starts new ones.
@@ -209,13 +224,13 @@ def _start_wandb(args: RunFlags, plan: Plan) -> Any:
         write_atomically(id_file, short_hash([str(plan.output_dir), time.time_ns()])[:12])
     try:
         run = wandb.init(
-            project=args.project,
-            name=args.run_name or plan.output_dir.name,
+            project=project,
+            name=name or plan.output_dir.name,
             id=id_file.read_text(encoding="utf-8"),
             resume="allow",
-            mode="offline" if (args.run_name or "").split("-")[-1] == "debug" else None,  # as `--tag debug` names it
+            mode="offline" if (name or "").split("-")[-1] == "debug" else None,  # as `--tag debug` names it
             dir=plan.output_dir,
-            config=dataclasses.asdict(args),
+            config=settings,
             settings=wandb.Settings(silent=True, console="off"),
         )
     except wandb.Error as error:

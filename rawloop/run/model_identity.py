@@ -1,20 +1,14 @@
-"""Tell which model a name stands for: a hub model by its commit, and a folder by its weights and configs."""
+"""Which models a run's flags name, and whether they are still the ones that it began with."""
 
-import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rawloop.data.cache import remembered
-from rawloop.errors import UsageError, say
-from rawloop.manifest import holds_weights, measure, read_manifest
-from rawloop.run.adapter_folders import adapter_at, base_of
+from rawloop.errors import UsageError
+from rawloop.models.identity import describe_model
 
 MODEL_FLAGS = ("model_name_or_path", "config_name", "pretrained_transformer_path", "ref_model_name_or_path")
-CONFIGS = ("config.json", "model_index.json", "adapter_config.json")
-WEIGHTS = ("*.safetensors", "*pytorch_model*.bin")
 CONTENTS = "model_contents"  # the setting that holds `describe_models`
 
 
@@ -34,25 +28,6 @@ def describe_models(args: Any) -> dict[str, dict[str, str]]:
     return {flag: content for flag, content in described.items() if content}
 
 
-def describe_model(name: str, revision: str | None = None, *, weights: bool = True) -> dict[str, str]:
-    """Return a hub model's `commit`, or each file's checksum. A file is read only the first time that it is met."""
-    path = Path(name).expanduser()
-    if not path.exists():
-        return _commit(name, revision)
-    # A diffusers pipeline has a folder for each part. Other folders below a model are not the model.
-    parts: list[Path] = []
-    with suppress(OSError, ValueError, TypeError):
-        parts = [path / part for part in json.loads((path / "model_index.json").read_bytes())]
-    patterns = (*CONFIGS, *(WEIGHTS if weights else ()))
-    files = {file for folder in (path, *parts) for pattern in patterns for file in folder.glob(pattern)}
-    files = {path} if path.is_file() else {file for file in files if not file.match("state*.safetensors")}
-    described = {os.path.relpath(file, path): _checksum(file) for file in sorted(files)}
-    if adapter := adapter_at(name):
-        base = describe_model(*base_of(adapter)) if adapter.get("base_model_name_or_path") else {}
-        described |= {f"its base model's {part}": content for part, content in base.items()}
-    return described
-
-
 def refuse_other_model(saved: Path, flag: str, before: Mapping[str, str], now: Mapping[str, str]) -> None:
     if changed := sorted(name for name in {*before, *now} if before.get(name) != now.get(name)):
         how, advice = f"{', '.join(changed[:5])} changed", "Name the model as it was"
@@ -63,33 +38,3 @@ def refuse_other_model(saved: Path, flag: str, before: Mapping[str, str], now: M
             f"{saved} was trained from another model than --{flag} names now: {how}. {advice} to continue that run, or "
             "use another --output_dir for a new one."
         )
-
-
-def warn_if_damaged(folder: Path) -> None:
-    """Only a warning, because people also save other weights over an export's."""
-    for name, recorded in (read_manifest(folder) or {"files": {}})["files"].items():
-        is_weights = holds_weights(name) and (folder / name).is_file()
-        if is_weights and _checksum(folder / name) != _as_text(recorded):
-            say(f"warning: {folder / name} is not as rawloop wrote it. Unless you replaced it, it is damaged.")
-
-
-def _checksum(file: Path) -> str:
-    try:
-        return remembered(file, "checksum", lambda: _as_text(measure(file)))
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
-
-
-def _as_text(measured: Mapping[str, int]) -> str:
-    return f"{measured['bytes']} bytes, CRC-32 {measured['crc32']}"
-
-
-def _commit(name: str, revision: str | None) -> dict[str, str]:
-    """Loading the model's config has just brought the hub's cache up to date, so the network is not asked again."""
-    from huggingface_hub import try_to_load_from_cache
-
-    for file in (*CONFIGS, "transformer/config.json", "vae/config.json"):
-        with suppress(ValueError, OSError):  # not a hub name: loading it will say so
-            if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
-                return {"commit": Path(found).parents[file.count("/")].name}
-    return {}

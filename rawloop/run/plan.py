@@ -11,21 +11,12 @@ from typing import Any
 
 import yaml
 
+from rawloop.checkpoint.folders import ADAPTER, EXPORT, LOCK, MARK, RESULTS, RUN_FILE, find_checkpoint, list_checkpoints
+from rawloop.checkpoint.manifest import changes, damage, read_manifest
 from rawloop.data.cache import short_hash
 from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, say, suggest
-from rawloop.folders import (
-    ADAPTER,
-    EXPORT,
-    LOCK,
-    MARK,
-    RESULTS,
-    RUN_FILE,
-    find_checkpoint,
-    list_checkpoints,
-    write_atomically,
-)
-from rawloop.manifest import changes, damage, read_manifest
+from rawloop.folders import write_atomically
 from rawloop.run.flags import RunFlags
 from rawloop.run.identity import choose_folder, identify, refuse_other_run, summarise_data
 from rawloop.run.lock import lock_folder, unlock_folder
@@ -41,7 +32,7 @@ class Plan:
     output_dir: Path
     checkpoint: Path | None  # to load before the first step
     start: int  # steps already done
-    total: int
+    total: int  # 0 if the run only evaluates
     warmup: int
     batch_size: int
     eval_every: Fraction | None  # in steps; an epoch need not be a whole number of them
@@ -49,6 +40,24 @@ class Plan:
     settings: dict[str, Any]  # goes into each checkpoint, to be compared on resuming
     merge_adapter: bool = True
     eval_first: bool = False  # whether to evaluate before this start's first step
+    eval_last: bool = False  # whether to evaluate after the loop, because no step of it will
+    log_every: int = 1
+    stop_after: int | None = None
+    keep: int | None = None  # how many checkpoints, besides the best
+    is_ranked: bool = False  # whether the best checkpoint is exported, so that every evaluated step must be saved
+    saves_in_background: bool = False
+
+    def logs_at(self, done: int) -> bool:
+        return due(done, self.log_every, self.total)
+
+    def evaluates_at(self, done: int) -> bool:
+        return due(done, self.eval_every, self.total)
+
+    def saves_at(self, done: int) -> bool:
+        return due(done, self.save_every, self.total) or (self.is_ranked and self.evaluates_at(done))
+
+    def stops_at(self, done: int) -> bool:
+        return done == self.stop_after and done < self.total
 
 
 def due(done: int, every: Fraction | int | None, total: int | None = None) -> bool:
@@ -98,7 +107,7 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         return _plan_evaluation(args, folder, settings, valid)
 
     lock_folder(folder)
-    checkpoint = _choose_checkpoint(args, folder)
+    checkpoint = _choose_checkpoint(args.resume_from_checkpoint, folder)
     exports = [folder / name for name in (EXPORT, ADAPTER) if (folder / name).exists()]
     previous = checkpoint or next(filter(read_manifest, exports), None)
     manifest = (read_manifest(previous) if previous else None) or {"step": 0, "settings": {}}
@@ -146,16 +155,32 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
     evaluating = valid is not None and args.do_eval
     eval_every = {"steps": Fraction(args.eval_steps), "epoch": epoch}.get(args.eval_strategy) if evaluating else None
     save_every = {"steps": Fraction(args.save_steps), "epoch": epoch}.get(args.save_strategy)
-    merge, first = getattr(args, "merge_adapter", True), getattr(args, "eval_on_start", False) and start == 0
-    settings |= {"total_steps": total, "warmup": warmup}
-    return Plan(folder, checkpoint, start, total, warmup, batch_size, eval_every, save_every, settings, merge, first)
+    return Plan(
+        output_dir=folder,
+        checkpoint=checkpoint,
+        start=start,
+        total=total,
+        warmup=warmup,
+        batch_size=batch_size,
+        eval_every=eval_every,
+        save_every=save_every,
+        settings=settings | {"total_steps": total, "warmup": warmup},
+        merge_adapter=getattr(args, "merge_adapter", True),
+        eval_first=getattr(args, "eval_on_start", False) and start == 0,
+        eval_last=evaluating and (eval_every is None or start == total),
+        log_every=args.logging_steps,
+        stop_after=args.stop_after_step,
+        keep=args.save_total_limit,
+        is_ranked=args.metric_for_best_model is not None,
+        saves_in_background=getattr(args, "save_in_background", False),
+    )
 
 
 def _plan_evaluation(args: RunFlags, folder: Path, settings: dict[str, Any], valid: Any) -> Plan:
     """Evaluate a training run's weights if `folder` holds one, writing beside its results and never over them."""
     weights, is_trained = None, newest_saved(folder) or list_checkpoints(folder)
     if args.resume_from_checkpoint.lower() not in ("latest", "true", "false"):
-        weights = _named_checkpoint(args, folder)
+        weights = _named_checkpoint(args.resume_from_checkpoint, folder)
     elif is_trained:
         final = folder / (ADAPTER if getattr(args, "lora_r", 0) else EXPORT)
         weights = find_checkpoint(final) or find_checkpoint(folder)
@@ -167,7 +192,7 @@ def _plan_evaluation(args: RunFlags, folder: Path, settings: dict[str, Any], val
     _write_run_file(args, folder)
     _summarise("evaluation", valid)
     say(f"Evaluating {weights or getattr(args, 'model_name_or_path', 'the model')}, results in {folder}")
-    return Plan(folder, weights, 0, 0, 0, 1, None, None, settings)
+    return Plan(folder, weights, 0, 0, 0, 1, None, None, settings, eval_last=True)
 
 
 def _summarise(name: str, rows: Any) -> None:
@@ -175,17 +200,17 @@ def _summarise(name: str, rows: Any) -> None:
         say(f"{name}: {summarise_data(rows)}")
 
 
-def _named_checkpoint(args: RunFlags, folder: Path) -> Path:
-    path = Path(args.resume_from_checkpoint).expanduser()
+def _named_checkpoint(name: str, folder: Path) -> Path:
+    path = Path(name).expanduser()
     path = path if path.exists() else folder / path
     found = find_checkpoint(path) if path.exists() else None
     if found is None:
-        raise UsageError(f"--resume_from_checkpoint: no checkpoint at {args.resume_from_checkpoint}.")
+        raise UsageError(f"--resume_from_checkpoint: no checkpoint at {name}.")
     return found
 
 
-def _choose_checkpoint(args: RunFlags, folder: Path) -> Path | None:
-    choice = args.resume_from_checkpoint.lower()
+def _choose_checkpoint(name: str, folder: Path) -> Path | None:
+    choice = name.lower()
     if choice == "false":
         if any(path.name not in (LOCK, MARK) for path in folder.iterdir()):
             raise UsageError(f"--resume_from_checkpoint false needs an empty --output_dir, and {folder} is not.")
@@ -195,7 +220,7 @@ def _choose_checkpoint(args: RunFlags, folder: Path) -> Path | None:
         raise UsageError(f"--output_dir {folder} is itself a checkpoint or a model. Give the run's folder.")
     if choice in ("latest", "true"):
         return own
-    named = _named_checkpoint(args, folder)
+    named = _named_checkpoint(name, folder)
     if own is None or own.samefile(named):
         return named
     if named.parent.samefile(folder):

@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
+from rawloop.checkpoint.folders import ADAPTER, EXPORT, RUN_FILE, list_checkpoints
+from rawloop.checkpoint.manifest import MANIFEST, read_manifest
 from rawloop.distributed import rank_and_world
 from rawloop.errors import UsageError
-from rawloop.folders import ADAPTER, EXPORT, RUN_FILE, list_checkpoints
-from rawloop.manifest import MANIFEST, read_manifest
 from rawloop.run.flags import ModelFlags, PrecisionFlags, RunFlags
 from rawloop.run.model_identity import with_plain_paths
 

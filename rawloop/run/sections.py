@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import yaml
 
 from rawloop.errors import UsageError
-from rawloop.run.settings import ALIASES, YAML_NULL, Entry, fill_settings, read_command_line, read_yaml, yaml_entries
+from rawloop.run.settings import YAML_NULL, Entry, fill_settings, read_command_line, read_yaml, yaml_entries
+from rawloop.run.spellings import ALIASES
 
 T = TypeVar("T")
 MAPPING, TEXT = "tag:yaml.org,2002:map", "tag:yaml.org,2002:str"

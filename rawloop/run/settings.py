@@ -8,6 +8,7 @@ import textwrap
 import types
 import typing
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -16,6 +17,7 @@ import yaml
 from rawloop.data.files import read_text
 from rawloop.errors import UsageError, say, suggest
 from rawloop.run.flag_groups import in_groups
+from rawloop.run.spellings import ALIASES, SWITCHES, outdated_by, respelt
 
 T = TypeVar("T")
 Raw = str | list[str] | dict[str, Any] | None
@@ -24,42 +26,6 @@ Entry = tuple[str, Raw, str]  # a name as written, its text, and where it stands
 # A wheel has the recipes inside the package, and a checkout has them beside it.
 _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = (_PACKAGE if (_PACKAGE / "recipes" / "configs").is_dir() else _PACKAGE.parent) / "recipes"
-ALIASES = {
-    "dataset_name": "data_path",
-    "train_file": "data_path",
-    "validation_file": "eval_data_path",
-    "max_sequence_length": "max_length",
-    "data_max_length": "max_length",
-    "evaluation_strategy": "eval_strategy",
-    "clip_grad_norm": "max_grad_norm",
-    "base_model_path": "model_name_or_path",
-    "pretrained": "model_name_or_path",
-    "train_batch_size": "per_device_train_batch_size",
-    "max_train_steps": "max_steps",
-    "optimizer": "optim",
-    "use_8BitAdam": "use_8bit_adam",
-    "use_8bitadam": "use_8bit_adam",
-    "adam_weight_decay": "weight_decay",
-    "lr_scheduler": "lr_scheduler_type",
-    "lr_warmup_steps": "warmup_steps",
-    "checkpointing_steps": "save_steps",
-    "checkpoints_total_limit": "save_total_limit",
-    "validation_step": "eval_steps",
-    "experiment_name": "run_name",
-    "nccl_timeout": "ddp_timeout",
-    "bf16": "mixed_precision",
-    "fp16": "mixed_precision",
-    "warmup": "warmup_steps",
-    "tag": "run_name",
-    "local_rank": "ddp_timeout",  # accepted wherever there are ranks, and ignored: LOCAL_RANK says the same
-}
-# Ways to say one thing. A flag for any of them replaces the file's value for the others.
-RIVALS = [
-    ("max_steps", "num_train_epochs"),
-    ("warmup_steps", "warmup_ratio"),
-    ("global_batch_size", "gradient_accumulation_steps"),
-    ("eval_data_path", "eval_fraction", "eval_split"),
-]
 CONFIG_FLAGS = ("config", "config_path", "cfg_path")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 YAML_NULL = "tag:yaml.org,2002:null"
@@ -118,30 +84,11 @@ def fill_settings(settings_class: type[T], layers: list[list[Entry]]) -> T:
     values: dict[str, Any] = {}
     for entries in layers:
         layer = _convert_layer(entries, settings_class, kinds)
-        outdated = _outdated_by(layer, values)
+        outdated = outdated_by(layer, values)
         values = {name: value for name, value in values.items() if name not in outdated} | layer
     if "tag" not in kinds and (tag := values.pop("tag", None)):
         values["run_name"] = "-".join(filter(None, [values.get("run_name"), tag]))
     return settings_class(**values)
-
-
-def _outdated_by(layer: dict[str, Any], earlier: dict[str, Any]) -> set[str]:
-    """Return the earlier settings that would contradict this layer, so that a flag can overrule a preset."""
-    given = {name for name, value in layer.items() if value is not None}
-    outdated = {name for rivals in RIVALS if given & set(rivals) for name in rivals}
-    if "data_path" in given and earlier.get("data_path") not in (None, layer["data_path"]):
-        outdated |= {"dataset_config_name", "dataset_revision", "train_split", "eval_split"}
-    for action in ("eval", "save"):
-        if layer.get(f"{action}_strategy", "steps") != "steps":
-            outdated.add(f"{action}_steps")
-        elif f"{action}_steps" in given:
-            outdated.add(f"{action}_strategy")
-    for columns in ({"text_column", "text_pair_column"}, {"prompt_format", "completion_format"}):
-        if given & columns:
-            outdated.add("text_format")
-        elif "text_format" in given:
-            outdated |= columns
-    return outdated
 
 
 def _read_flags(argv: list[str], kinds: dict[str, Any]) -> list[Entry]:
@@ -154,13 +101,14 @@ def _read_flags(argv: list[str], kinds: dict[str, Any]) -> list[Entry]:
             word = f"--config={word}"
         written, equals, text = word[2:].partition("=")
         name = written.replace("-", "_")
-        kind = bool if name in ("bf16", "fp16") else _without_none(kinds.get(ALIASES.get(name, name), str))
+        field = name if name in kinds else ALIASES.get(name, name)
+        kind = bool if name in SWITCHES and name != field else _without_none(kinds.get(field, str))
         texts = [text] if equals else []
         while argv and not argv[0].startswith("--") and (not texts or typing.get_origin(kind) is tuple):
             if (kind is bool or texts) and argv[0].lower().endswith((".yaml", ".yml")):
                 break
             texts.append(argv.pop(0))
-        if not texts and kind is not bool and (name in CONFIG_FLAGS or ALIASES.get(name, name) in kinds):
+        if not texts and kind is not bool and (name in CONFIG_FLAGS or field in kinds):
             raise UsageError(f"--{written} needs a value.")
         entries.append((name, texts if len(texts) > 1 else (texts or ["true"])[0], f"--{written}"))
     return entries
@@ -228,25 +176,19 @@ def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, A
     layer: dict[str, Any] = {}
     spelt: dict[str, tuple[str, str]] = {}
     for written, text, where in entries:
-        name = written if written in fields else ALIASES.get(written, written)
-        if name == "mixed_precision" and name not in fields:  # LOMO's weights are in the type that it computes in
-            name = "dtype"
-            text = "fp32" if written == "mixed_precision" and text in ("no", "auto") else text
+        name, text = respelt(written, text, fields, partial(_convert, text, where=where))
         if name not in fields:
             hint = suggest(written, fields, "--" if where.startswith("--") and ": " not in where else "")
             raise UsageError(f"{where} is not a setting of this recipe.{hint or ' See --help.'}")
-        if written == "local_rank" or (text is None and name in getattr(settings_class, "DEFAULT_IF_EMPTY", ())):
+        alias = None if written == name else written
+        if alias == "local_rank" or (text is None and name in getattr(settings_class, "DEFAULT_IF_EMPTY", ())):
             continue
-        if written == "tag" and name != "tag":
+        if alias == "tag":
             layer["tag"] = _convert(text, str | None, where)
             continue
-        if written in ("bf16", "fp16"):
-            if not _convert(text, bool, where):
-                layer.setdefault(name, "fp32" if name == "dtype" else "no")
-                continue
-            text = written
-        if written == "warmup" and 0 < _convert(text, float, where) < 1:
-            name = "warmup_ratio"
+        if alias in SWITCHES and text != alias:  # switched off, it gives way to any other choice
+            layer.setdefault(name, text)
+            continue
         if isinstance(text, str) and not fields[name].metadata.get("commas", True):
             text = [text]
         value = _convert(text, kinds[name], where)

@@ -1,9 +1,9 @@
 """Stock transformers models up to their head, and the rows, decoding and metrics of the text recipes."""
 
-from rawloop.text.decoder import continue_prompts, load_decoder, prompt_tokens
-from rawloop.text.forward import hidden_and_router_loss, hidden_states, label_logits
+from rawloop.models.decoder import continue_prompts, load_decoder, prompt_tokens
+from rawloop.models.forward import hidden_and_router_loss, hidden_states, label_logits
+from rawloop.models.probes import may_skip_weights, output_head, use_row_attention
 from rawloop.text.labelling import labels_of, pack_labelled
-from rawloop.text.probes import may_skip_weights, output_head, use_row_attention
 from rawloop.text.replies import sample_groups
 from rawloop.text.sampling import sample_replies, sample_steered
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from rawloop.batches import Batch
 from rawloop.data.cache import BRANCHES, Ragged, Rows
 from rawloop.errors import UsageError
+from rawloop.models.forward import LAYER_STACKS
 from rawloop.packing import IGNORE, pack
-from rawloop.text.forward import LAYER_STACKS
 
 SHORTEST_BUCKET = 16
 

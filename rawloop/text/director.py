@@ -12,8 +12,8 @@ from rawloop.data.cache import Rows
 from rawloop.data.columns import Column
 from rawloop.data.prepare import as_text, converted_rows, hold_out, spread
 from rawloop.data.records import Source
+from rawloop.models.loading import load_named, positions_of
 from rawloop.run.flags import SampleFlags, TrainingFlags, data_sources
-from rawloop.run.models import load_named, positions_of
 from rawloop.run.settings import flag
 from rawloop.samples import reviews
 from rawloop.text.labels import as_label, class_number

@@ -10,11 +10,11 @@ import torch
 
 from rawloop.data.columns import Column
 from rawloop.data.records import Source, class_names
+from rawloop.models.resizing import ask_for_vocabulary
 from rawloop.packing import IGNORE, Packed, pack_aligned
 from rawloop.run.flags import TrainingFlags
 from rawloop.run.released import released_runs
 from rawloop.run.settings import flag
-from rawloop.run.weights import ask_for_vocabulary
 from rawloop.text.labels import as_label, report_classes
 
 

@@ -16,10 +16,10 @@ from rawloop.data.files import read_text
 from rawloop.data.prepare import drop_rows, hold_out, spread, spread_numbers, token_rows
 from rawloop.errors import UsageError, say
 from rawloop.loss import IGNORE
+from rawloop.models.resizing import ask_for_vocabulary
 from rawloop.run.flags import Flags, RecipeFlags, data_sources, refuse_unused
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
-from rawloop.run.weights import ask_for_vocabulary
 from rawloop.samples import reviews
 from rawloop.text.chat import stop_tokens
 from rawloop.text.lm_encoding import encode_chats, encode_rows, encode_stream

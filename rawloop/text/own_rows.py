@@ -1,14 +1,54 @@
 """Rows for a language model from the user's own dataset and collator."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoTokenizer
 
 from rawloop.data.records import Source
 from rawloop.errors import UsageError
+from rawloop.run.flags import refuse_unused
 from rawloop.run.imports import build
+from rawloop.run.models import from_pretrained
+from rawloop.run.settings import flag
+from rawloop.text.lm_data import LanguageDataFlags
+
+
+@dataclass
+class OwnDatasetFlags(LanguageDataFlags):
+    """The flags for a language model's rows, which may also come from the user's own dataset and collator."""
+
+    train_dataset: dict[str, Any] | None = flag(None, "Your own: {target: module.Class, argument: value}.")
+    eval_dataset: dict[str, Any] | None = flag(None, "The same, to evaluate on.")
+    collator: dict[str, Any] | None = flag(None, "The same, for what turns their items into input_ids and labels.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.train_dataset or self.eval_dataset):
+            refuse_unused(self, "without --train_dataset", "collator")
+        elif self.model_name_or_path is None:
+            raise UsageError("--train_dataset and --eval_dataset need --model_name_or_path, for its tokenizer.")
+        elif (self.data_path and not self.train_dataset) or (self.eval_data_path and not self.eval_dataset):
+            raise UsageError(
+                "With your own datasets, --data_path goes to --train_dataset and --eval_data_path to --eval_dataset."
+            )
+
+    def has_data(self) -> bool:
+        return super().has_data() or bool(self.train_dataset or (self.eval_dataset and not self.do_train))
+
+    def own_sources(self) -> list[Any] | None:
+        """Return the `sources` for `load_data`, or None if the flags name no dataset of the user's."""
+        if not (self.train_dataset or self.eval_dataset):
+            return None
+        tokenizer = from_pretrained(AutoTokenizer, self)
+        own = [
+            ("train_dataset", self.train_dataset, self.data_path),
+            ("eval_dataset", self.eval_dataset, self.eval_data_path),
+        ]
+        return [spec and collated_source(spec, self.collator, name, tokenizer, path) for name, spec, path in own]
 
 
 def collated_source(

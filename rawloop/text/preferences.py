@@ -12,14 +12,15 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from rawloop.batches import step_rows
-from rawloop.checkpoint import read_state
+from rawloop.checkpoint.loading import read_state
 from rawloop.data.cache import Columns, Rows
 from rawloop.data.columns import Column
 from rawloop.data.prepare import as_text, converted_rows, spread
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
+from rawloop.models.loading import load_named
+from rawloop.models.resizing import vocabulary_of
 from rawloop.packing import Packed, pack_continuations
-from rawloop.run.models import load_named
 from rawloop.run.plan import Plan
 from rawloop.run.settings import flag
 from rawloop.samples import reviews
@@ -139,8 +140,8 @@ def reference_config(name: str, tokenizer: Any, config: Any) -> Any:
             "--ref_model_name_or_path: its vocabulary is not the model's, so it cannot score the same tokens."
         )
     other = load_named(AutoConfig, name, "ref_model_name_or_path")
-    if hasattr(config, "wanted_vocab_size"):
-        other.wanted_vocab_size = config.wanted_vocab_size
+    if vocabulary_of(other) < len(tokenizer) <= vocabulary_of(config):
+        other.get_text_config().vocab_size = len(tokenizer)
     return other
 
 

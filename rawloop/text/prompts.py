@@ -16,13 +16,13 @@ from rawloop.data.fields import fields_of
 from rawloop.data.prepare import as_text, converted_rows, drop_rows, hold_out, spread, spread_numbers, token_rows
 from rawloop.data.records import Source, is_filled
 from rawloop.errors import UsageError, say
+from rawloop.models.forward import LAYER_STACKS
+from rawloop.models.resizing import ask_for_vocabulary
 from rawloop.run.flags import TrainingFlags, data_sources, refuse_unused
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
-from rawloop.run.weights import ask_for_vocabulary
 from rawloop.samples import digits
 from rawloop.text.control import AS_TEXT, AS_TOKENS, control_strings
-from rawloop.text.forward import LAYER_STACKS
 from rawloop.text.lm_data import DEFAULT_MAX_LENGTH, TemplateFlags, set_chat_template
 from rawloop.text.lm_layouts import with_system_and_tools
 from rawloop.text.long_texts import plain_tokens

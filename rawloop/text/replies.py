@@ -11,9 +11,9 @@ from torch import Tensor
 from rawloop.attention import attend_by_row
 from rawloop.distributed import any_rank
 from rawloop.errors import UsageError
+from rawloop.models.decoder import padded_prompts
+from rawloop.models.row_attention import flat_inputs, is_flat
 from rawloop.packing import pack_aligned, to_device
-from rawloop.text.decoder import padded_prompts
-from rawloop.text.row_attention import flat_inputs, is_flat
 
 UNUSUAL_ATTENTION = ("attn_logit_softcapping", "v_head_dim")  # capped scores, and values of another size than keys
 

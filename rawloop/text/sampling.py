@@ -7,8 +7,8 @@ import torch
 
 from rawloop.data.cache import Rows
 from rawloop.data.prepare import spread
+from rawloop.models.decoder import prompt_tokens
 from rawloop.packing import IGNORE
-from rawloop.text.decoder import prompt_tokens
 
 Generate = Callable[..., list[list[int]]]  # as `continue_prompts`, with its model already given
 

@@ -11,7 +11,7 @@ from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGener
 
 from rawloop.data.cache import Columns, Rows, cached_rows
 from rawloop.data.prepare import in_pieces, spread
-from rawloop.run.models import scratch_heads
+from rawloop.models.loading import scratch_heads
 from rawloop.text.long_texts import within_reach
 
 TOKENIZER_SAMPLE_ROWS = 100_000

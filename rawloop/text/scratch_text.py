@@ -7,8 +7,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoTokenizer, BertConfig, LlamaConfig, PreTrainedTokenizerFast
 
 from rawloop.errors import UsageError, say
+from rawloop.models.loading import scratch_heads
 from rawloop.run.flags import RecipeFlags
-from rawloop.run.models import from_pretrained, scratch_heads
+from rawloop.run.models import from_pretrained
 from rawloop.text.long_texts import split_long
 
 PAD, BOS, EOS = "<pad>", "<s>", "</s>"

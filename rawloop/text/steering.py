@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import LogitsProcessor, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
-from rawloop.text.decoder import continue_prompts
+from rawloop.models.decoder import continue_prompts
 
 HEAD_NAME = "director_head"  # the name under which a DIRECTOR head is saved
 

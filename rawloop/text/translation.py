@@ -1,9 +1,9 @@
-"""What is particular to translation: language codes, batches of pairs, decoding, and BLEU, chrF and ROUGE."""
+"""What is particular to translation: its flags and rows, language codes, batches of pairs, decoding and metrics."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from operator import itemgetter
 from types import SimpleNamespace
@@ -11,16 +11,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
 
 from rawloop.data.cache import Columns, Rows
 from rawloop.data.columns import Column
-from rawloop.data.prepare import spread
-from rawloop.errors import UsageError, say, suggest
+from rawloop.data.prepare import aligned_rows, hold_out, spread, text_rows, token_rows
+from rawloop.data.records import Source
+from rawloop.errors import UsageError, import_extra, say, suggest
+from rawloop.models.decoder import padded_prompts
+from rawloop.models.resizing import grow_embeddings
 from rawloop.packing import Packed, pack_aligned, to_device
-from rawloop.run.weights import grow_embeddings
+from rawloop.run.flags import TrainingFlags, data_sources, refuse_unused
+from rawloop.run.models import from_pretrained, length_limit
+from rawloop.run.settings import flag
+from rawloop.samples import zh_en
 from rawloop.text.control import control_strings
-from rawloop.text.decoder import padded_prompts
 from rawloop.text.long_texts import within_reach
+from rawloop.text.scratch_mbart import train_tokenizer
 
 LANGUAGE_NAMES = {
     "zh": ("chinese", "中文", "汉语", "cn", "cmn", "zho"),
@@ -38,6 +45,78 @@ ROUGE_METRICS = ("eval_rouge1", "eval_rouge2", "eval_rougeL")  # the metrics tha
 UNSPACED = "\u3040-\u30ff\u4e00-\u9fff"
 
 
+@dataclass
+class TranslationFlags(TrainingFlags):
+    """The flags for pairs of a source and a target text, and for scoring what is generated."""
+
+    src_lang: str = flag("zh_CN", "The source language, as the tokenizer spells it.", fixed=True)
+    tgt_lang: str = flag("en_XX", "The target language.", fixed=True)
+    source_prefix: str = flag("", "Put before each source, as T5 needs: 'translate English to German: '.", fixed=True)
+    source_column: str | None = flag(None, "A name, a dotted name or a number counted from 0.")
+    target_column: str | None = flag(None, "The same. By default both are found by language or a usual name.")
+    target_path: str | None = flag(None, "Translations of data_path, line for line.")
+    eval_target_path: str | None = flag(None, "Translations of eval_data_path, line for line.")
+    predict_with_generate: bool = flag(True, "false: evaluation reports only the loss, which is much quicker.")
+    rouge: bool = flag(False, "Also score the predictions with ROUGE, as summaries and replies are.")
+    num_beams: int = flag(1, "Beams in evaluation, and in the saved model's generation settings.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.predict_with_generate:
+            refuse_unused(self, "with --predict_with_generate false", "rouge")
+        if self.rouge:
+            import_extra("rouge_score", "--rouge", install="rouge-score")
+        if self.model_name_or_path is None:
+            refuse_unused(self, "without --model_name_or_path", "tokenizer_name", "config_name")
+        if self.data_path is None:
+            refuse_unused(self, "without --data_path", "target_path")
+            if self.do_train or self.eval_data_path is None:
+                refuse_unused(self, "on the zh-en sample, without --data_path", "src_lang", "tgt_lang")
+        if self.eval_data_path is None:
+            refuse_unused(self, "without --eval_data_path", "eval_target_path")
+        if (self.target_path or not self.data_path) and (self.eval_target_path or not self.eval_data_path):
+            refuse_unused(self, "when no file has columns", "source_column", "target_column", "header")
+
+
+def load_data(args: TranslationFlags) -> tuple[Any, Any, Any, int]:
+    """Return the training and evaluation rows (either may be None), the tokenizer, and the length limit."""
+
+    def read_pairs(source: Source, target_flag: str) -> Rows:
+        if target_path := getattr(args, target_flag):
+            return aligned_rows(source, Source(target_path, target_flag, args.encoding), ("source", "target"))
+        source_column = pair_column("source", args.source_column, args.src_lang)
+        target_column = pair_column("target", args.target_column, args.tgt_lang)
+        return text_rows(source, {"source": source_column, "target": target_column})
+
+    train_source, valid_source = data_sources(args, sample=zh_en.pairs)
+    train = read_pairs(train_source, "target_path") if train_source else None
+    valid = read_pairs(valid_source, "eval_target_path") if valid_source else None
+    if train is not None and valid is None:
+        train, valid = hold_out(train, args.eval_fraction)
+
+    max_length = args.max_length or 256
+    if args.model_name_or_path is None:
+        assert train is not None
+        say("No --model_name_or_path: training a tokenizer and a compact mBART from scratch.")
+        tokenizer = train_tokenizer(train, args.scratch_vocab_size)
+    else:
+        config = from_pretrained(AutoConfig, args)
+        if not config.is_encoder_decoder:
+            raise UsageError(f"--model_name_or_path: a {config.model_type} model is not an encoder-decoder.")
+        max_length = length_limit(args, config, max_length)
+        if hasattr(config, "source_prefix") and not args.source_prefix:
+            args.source_prefix = config.source_prefix
+            say(f"Using the --source_prefix that the model was trained with: {args.source_prefix!r}")
+        tokenizer = from_pretrained(AutoTokenizer, args)
+    set_languages(tokenizer, args.src_lang, args.tgt_lang)
+    options: Any = {"prefix": args.source_prefix, "max_length": max_length, "as_text": args.control_strings != "tokens"}
+
+    def tokenize(pairs: Rows) -> Rows:
+        return token_rows(pairs, encode_pairs, tokenizer, **options)
+
+    return train and tokenize(train), valid and tokenize(valid), tokenizer, max_length
+
+
 def short_code(language: str) -> str:
     return language.replace("-", "_").partition("_")[0].lower()
 
@@ -46,8 +125,10 @@ def pair_column(side: str, given: str | None, language: str) -> Column:
     """Return the "source" or "target" column. Unless given, it is found by its language or by a usual name."""
     codes = (language, short_code(language))
     names = (*codes, *(f"translation.{code}" for code in codes), *LANGUAGE_NAMES.get(codes[1], ()), *SIDE_NAMES[side])
-    flag = "src_lang" if side == "source" else "tgt_lang"
-    return Column(f"{side}_column", given, names, hint=f" The {side} language is taken to be {language}: see --{flag}.")
+    setting = "src_lang" if side == "source" else "tgt_lang"
+    return Column(
+        f"{side}_column", given, names, hint=f" The {side} language is taken to be {language}: see --{setting}."
+    )
 
 
 def set_languages(tokenizer: Any, src_lang: str, tgt_lang: str) -> None:
@@ -55,11 +136,11 @@ def set_languages(tokenizer: Any, src_lang: str, tgt_lang: str) -> None:
     if not hasattr(tokenizer, "src_lang"):
         return
     codes = list(getattr(tokenizer, "lang_code_to_id", None) or tokenizer.get_added_vocab())
-    for flag, language in (("src_lang", src_lang), ("tgt_lang", tgt_lang)):
+    for name, language in (("src_lang", src_lang), ("tgt_lang", tgt_lang)):
         if language not in codes:
             related = [code for code in codes if short_code(code) == short_code(language)]
             hint = f" Did you mean {related[0]}?" if related else suggest(language, codes)
-            raise UsageError(f"--{flag}: the tokenizer has no language {language!r}.{hint or f' It has: {codes}'}")
+            raise UsageError(f"--{name}: the tokenizer has no language {language!r}.{hint or f' It has: {codes}'}")
     tokenizer.src_lang, tokenizer.tgt_lang = src_lang, tgt_lang
     tokenizer.init_kwargs.update(src_lang=src_lang, tgt_lang=tgt_lang)  # so that the export remembers them
 
@@ -105,6 +186,12 @@ def preview(data: Rows, tokenizer: Any) -> None:
         say(f"\nreads  {len(input_ids):4} tokens: {' '.join(tokenizer.convert_ids_to_tokens(input_ids.tolist()))}")
         say(f"trains {len(labels):4} tokens: [{'] ['.join(tokenizer.convert_ids_to_tokens(labels.tolist()))}]")
     say(f"\n{data.summary()}; {data['labels'].lengths().sum():,} trained tokens")
+
+
+def show(predictions: Sequence[Mapping[str, Any]]) -> None:
+    """Print a few predictions beside their references."""
+    for row in predictions[:: len(predictions) // 8 + 1]:
+        say(f"{row['source'][:100]}\n  model:     {row['prediction'][:100]}\n  reference: {row['reference'][:100]}")
 
 
 def decoder_start(model: Any, labels: Sequence[int]) -> int:

@@ -18,11 +18,12 @@ from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from rawloop.batches import Batch, step_rows, to_device
+from rawloop.batches import Batch, step_rows
 from rawloop.data.cache import Rows, cache_dir, short_hash
 from rawloop.distributed import rank_and_world
 from rawloop.errors import UsageError, is_rank_zero, say
-from rawloop.manifest import flush
+from rawloop.folders import flush
+from rawloop.packing import to_device
 from rawloop.video.clips import frames_available
 from rawloop.video.files import read_frames
 from rawloop.video.flags import VideoFlags

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rawloop.batches import Batch, to_device
+from rawloop.batches import Batch
 from rawloop.errors import UsageError
-from rawloop.run.adapter_folders import adapter_at, base_of, load_own_tensors, merge_into
-from rawloop.run.models import WITHOUT_HUB_KERNELS, load_or_blame
+from rawloop.models.adapter_folders import adapter_at, base_of, load_own_tensors, merge_into
+from rawloop.models.loading import WITHOUT_HUB_KERNELS, load_or_blame
+from rawloop.packing import to_device
+from rawloop.run.lora import LoraFlags
 from rawloop.video.flags import VideoFlags
 
 
@@ -98,12 +100,12 @@ def load_transformer(args: VideoFlags, rules: Rules) -> Any:
         layer.weight = nn.Parameter(torch.cat([layer.weight.data, torch.zeros_like(layer.weight)], dim=1))
         layer.in_channels *= 2
         model.register_to_config(in_channels=layer.in_channels)
-        model.new_tensors = ["patch_embedding.weight"]
+        if isinstance(args, LoraFlags):  # the new channels have no trained values to adapt
+            args.lora_modules_to_save += ("patch_embedding",)
     if adapter := adapter_at(args.pretrained_transformer_path):
         load_own_tensors(model, adapter["folder"])
         if not getattr(args, "lora_r", 0):
             return merge_into(model, adapter["folder"])
-        model.adapter_folder = adapter["folder"]
     return model
 
 

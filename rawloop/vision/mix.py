@@ -15,10 +15,10 @@ from rawloop.data.cache import Rows, short_hash
 from rawloop.data.media import media_folder
 from rawloop.data.prepare import hold_out, spread
 from rawloop.errors import UsageError, say
+from rawloop.models.resizing import ask_for_vocabulary
 from rawloop.run.flags import data_sources
 from rawloop.run.imports import build
 from rawloop.run.models import from_pretrained, length_limit
-from rawloop.run.weights import ask_for_vocabulary
 from rawloop.samples import pictures
 from rawloop.text import lm_data
 from rawloop.text.chat import stop_tokens

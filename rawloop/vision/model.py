@@ -7,9 +7,9 @@ from torch import nn
 from transformers import AutoModelForImageTextToText
 
 from rawloop.errors import UsageError, say
+from rawloop.models.decoder import load_decoder
 from rawloop.optim import decay_param_groups, freeze
 from rawloop.run.imports import build
-from rawloop.text.decoder import load_decoder
 from rawloop.vision.flags import VisionFlags
 
 

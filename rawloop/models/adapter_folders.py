@@ -1,0 +1,77 @@
+"""A folder that holds a PEFT adapter, where a model is expected: find its base, and put the two together."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rawloop.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX
+from rawloop.errors import UsageError, import_extra
+
+
+def adapter_at(name: str | None) -> dict[str, Any] | None:
+    """Return the adapter's config, with its `folder`, if `name` is a folder with an adapter and no whole model."""
+    folder = Path(name or "").expanduser()
+    if not name or not (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").exists():
+        return None
+    try:
+        return {**json.loads((folder / ADAPTER_CONFIG).read_bytes()), "folder": folder}
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"Cannot read {folder / ADAPTER_CONFIG}: {error}.") from None
+
+
+def base_of(adapter: dict[str, Any]) -> tuple[str, str | None]:
+    """Return the name and the revision of the model that the adapter was trained on."""
+    name = adapter.get("base_model_name_or_path")
+    if not isinstance(name, str) or adapter_at(name):
+        raise UsageError(f"{adapter['folder'] / ADAPTER_CONFIG}: base_model_name_or_path must name a whole model.")
+    return name, adapter.get("revision")
+
+
+def adapter_tensors(folder: Path) -> dict[str, Any]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(folder / ADAPTER_WEIGHTS)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"Cannot read {folder / ADAPTER_WEIGHTS}: {error}.") from None
+
+
+def load_own_tensors(model: Any, folder: Path) -> set[str]:
+    """Copy in the tensors that the adapter holds whole, such as a classifier's head, and return their names."""
+    weights, tied = model.state_dict(), getattr(model, "all_tied_weights_keys", {})
+    stored = {name.removeprefix(PREFIX): tensor for name, tensor in adapter_tensors(folder).items()}
+    fitting = {name for name in stored.keys() & weights.keys() if stored[name].shape == weights[name].shape}
+    fitting -= {*tied, *tied.values()}  # only PEFT can set one of a tied pair
+    model.load_state_dict({name: stored[name].float() for name in fitting}, strict=False, assign=True)
+    return fitting
+
+
+def attach(model: Any, config: Any, folder: Path) -> Any:
+    """Return a `PeftModel` with this config, and with the folder's values wherever the model has not got them yet."""
+    peft = import_extra("peft", f"The adapter in {folder}")
+    own = {PREFIX + name for name in model.state_dict()}
+    tied = {PREFIX + name for pair in getattr(model, "all_tied_weights_keys", {}).items() for name in pair}
+    wrapped = peft.get_peft_model(model, config, revision=config.revision)
+    state = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+    stored = {name: tensor for name, tensor in adapter_tensors(folder).items() if name not in own - tied}
+    if wrong := [
+        name for name in stored if ".lora_" in name and getattr(state.get(name), "shape", 0) != stored[name].shape
+    ]:
+        raise UsageError(f"The adapter in {folder} does not fit this model: see {wrong[0]}.")
+    peft.set_peft_model_state_dict(wrapped, state | stored)
+    return wrapped
+
+
+def stored_config(folder: Path) -> Any:
+    config = import_extra("peft", f"The adapter in {folder}").PeftConfig.from_pretrained(str(folder))
+    config.inference_mode, config.task_type = False, None  # it may now serve another task
+    return config
+
+
+def merge_into(model: Any, folder: Path) -> Any:
+    model = attach(model, stored_config(folder), folder).merge_and_unload().requires_grad_(True)
+    vars(model).pop("peft_config", None)
+    if hasattr(model, "name_or_path"):  # it is no longer its base
+        model.name_or_path = model.config.name_or_path = str(folder)
+    return model

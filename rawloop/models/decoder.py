@@ -1,0 +1,83 @@
+"""Load a causal language model, and continue prompts with it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+from rawloop.errors import UsageError
+from rawloop.models.loading import load_model, positions_of
+from rawloop.models.probes import refuse_non_causal
+from rawloop.packing import to_device
+
+
+def load_decoder(
+    name: str | None,
+    config: Any,
+    tokenizer: Any,
+    *,
+    revision: str | None = None,
+    dtype: Any = torch.float32,
+    will_train: bool = True,
+    kind: Any = AutoModelForCausalLM,
+    keep_adapter: bool = False,
+) -> Any:
+    """Return the named model, or a random one if `name` is None. Seed torch first.
+
+    It is set to stop generating at every token that training teaches it to end with.
+    """
+    model = load_model(
+        kind, name, config, revision=revision, dtype=dtype, keep_adapter=keep_adapter, may_be_new=will_train
+    )
+    as_decoder(model, config, tokenizer)
+    return model
+
+
+def as_decoder(model: Any, config: Any, tokenizer: Any) -> None:
+    """Refuse a model that is not causal, and give its generation config the run's stop and padding tokens."""
+    refuse_non_causal(model)
+    stops = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), model.generation_config.eos_token_id]
+    stops = [token for item in stops for token in (item if isinstance(item, list) else [item]) if token is not None]
+    model.generation_config.eos_token_id = list(dict.fromkeys(stops)) or None
+    if model.generation_config.pad_token_id is None:
+        model.generation_config.pad_token_id = pad_id(tokenizer)
+    model.generation_config._from_model_config = False
+
+
+def pad_id(tokenizer: Any) -> int:
+    """Any token will do: padding is masked by position, never by its number, so it may equal EOS."""
+    return next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
+
+
+def padded_prompts(prompts: Sequence[Sequence[int]], fill: int, side: str) -> dict[str, Tensor]:
+    """Return `input_ids` and `attention_mask` for `generate`, padded on the "left" or the "right"."""
+    rows = [torch.tensor(np.asarray(prompt), dtype=torch.long) for prompt in prompts]
+    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side)
+    return {"input_ids": pad_sequence(rows, True, fill, padding_side=side), "attention_mask": mask}
+
+
+def continue_prompts(model: Any, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[int]]:
+    """Generate from prompts of any lengths. Return the new tokens of each, up to and with the one that stopped it."""
+    config = model.generation_config
+    inputs = to_device(padded_prompts(prompts, config.pad_token_id or 0, "left"), model.device)
+    tokens = inputs["input_ids"]
+    stops = np.atleast_1d(config.eos_token_id).tolist()
+    room = positions_of(model.config) - tokens.shape[1]
+    if room < 1:
+        raise UsageError(f"A prompt of {tokens.shape[1]} tokens fills all of this model's positions.")
+    options |= {"max_new_tokens": min(options["max_new_tokens"], room), "max_length": None}
+    rows = model.generate(**inputs, **options)[:, tokens.shape[1] :].tolist()
+    return [row[: next((at + 1 for at, token in enumerate(row) if token in stops), len(row))] for row in rows]
+
+
+def prompt_tokens(text: str, tokenizer: Any) -> list[int]:
+    r"""Tokenise a prompt from the command line, where `\n` is a line break. An empty one is just BOS."""
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    tokens = tokenizer(text.replace("\\n", "\n"), verbose=False)["input_ids"]
+    if tokens[-1:] == [tokenizer.eos_token_id] and not text.endswith(tokenizer.eos_token):
+        tokens.pop()  # added by the tokenizer, and it would end the text before it began
+    return tokens or [start]

@@ -1,0 +1,62 @@
+"""The arithmetic of PEFT's plain LoRA layer, with fewer passes over the activations and no copy of them kept.
+
+PEFT still owns the adapters, their files and merging. Its own forward scales and adds whole outputs, and with dropout
+keeps two more copies of each layer's input.
+"""
+
+from typing import Any, cast
+
+import torch
+from peft.tuners.lora import Linear
+from torch import Tensor, nn
+
+
+class LeanLinear(Linear):
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        name, *others = self.active_adapters or [""]
+        is_plain = name in self.lora_A and not (others or self.disable_adapters or self.merged or self.lora_variant)
+        if not is_plain or args or kwargs or self.lora_bias[name] or torch.compiler.is_compiling():
+            return super().forward(x, *args, **kwargs)
+        result = self.base_layer(x.reshape(-1, x.shape[-1]))
+        rate = getattr(self.lora_dropout[name], "p", 0.0) * self.lora_dropout[name].training
+        down, up = (cast(Tensor, layers[name].weight).to(result.dtype) for layers in (self.lora_A, self.lora_B))
+        rows = x.reshape(-1, x.shape[-1]).to(result.dtype)
+        narrow = _DroppedProduct.apply(rows, down, rate) if rate else nn.functional.linear(rows, down)
+        return result.addmm_(narrow * self.scaling[name], up.T).view(*x.shape[:-1], result.shape[-1])
+
+
+class _DroppedProduct(torch.autograd.Function):
+    """`dropout(rows) @ down.T`. It keeps the rows, which other layers keep too, and one byte for each entry."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, down: Tensor, rate: float) -> Tensor:
+        if rows.is_cpu:
+            kept, ctx.scale = kept_entries(rows.shape, rate)
+        else:
+            kept, ctx.scale = torch.empty_like(rows, dtype=torch.uint8).bernoulli_(1 - rate), 1 / (1 - rate)
+        ctx.save_for_backward(rows, down, kept)
+        return (kept.to(rows.dtype).mul_(rows) @ down.T).mul_(ctx.scale)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        rows, down, kept = ctx.saved_tensors
+        grad, mask = grad * ctx.scale, kept.to(rows.dtype)
+        rows_grad = (grad @ down).mul_(mask) if ctx.needs_input_grad[0] else None
+        return rows_grad, grad.T @ mask.mul_(rows) if ctx.needs_input_grad[1] else None, None
+
+
+def kept_entries(shape: torch.Size, rate: float) -> tuple[Tensor, float]:
+    """Return, on the CPU, a byte of 1 or 0 for each entry, and the factor that makes up for those that are dropped.
+
+    It draws 16 random bits an entry, where torch draws 64. So the rate is rounded to a multiple of 1/65,536.
+    """
+    dropped, count = min(round(rate * 2**16), 2**16 - 1), shape.numel()
+    bits = torch.empty(-(-count // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+    return (bits[:count].view(shape) >= dropped - 2**15).view(torch.uint8), 2**16 / (2**16 - dropped)
+
+
+def make_lean(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is Linear:
+            layer.__class__ = LeanLinear

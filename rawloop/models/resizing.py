@@ -1,0 +1,114 @@
+"""Make stored weights fit a run: room for added tokens, and a classifier's head in the wanted order."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from rawloop.errors import UsageError, say
+
+TOKEN_SETTINGS = ("pad_token_id", "bos_token_id", "eos_token_id")
+
+
+@contextmanager
+def without_load_report() -> Iterator[None]:
+    """transformers prints a long table about new weights, which are the normal case here."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@torch.no_grad()
+def redraw_new_weights(model: Any, new: list[str], known_tokens: int, stored: torch.dtype) -> None:
+    """Give a model that is stored in 16 bits the same new head and new rows, whichever type it was loaded in."""
+    weights = dict(model.named_parameters())
+    for weight in (weights[name] for name in new if name in weights and weights[name].ndim == 2):
+        weight.copy_((torch.randn(weight.shape) * getattr(model.config, "initializer_range", 0.02)).to(stored))
+    if known_tokens < vocabulary_of(model.config):
+        for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+            layer.weight[known_tokens:] = layer.weight[:known_tokens].mean(0, dtype=torch.float32).to(stored)
+
+
+def vocabulary_of(config: Any) -> int:
+    return getattr(config.get_text_config(), "vocab_size", 0)
+
+
+def ask_for_vocabulary(config: Any, tokenizer: Any, largest: int) -> None:
+    """Enlarge the config's vocabulary, and so the model's, if `largest` or a framing token is one that was added.
+
+    Tokens that nothing uses are no reason: some tokenizers come with more than their model has.
+    """
+    largest = max([largest, *(token for name in TOKEN_SETTINGS if (token := getattr(tokenizer, name)) is not None)])
+    if largest >= len(tokenizer) and largest >= config.get_text_config().vocab_size:
+        raise UsageError(f"The data holds token {largest}, beyond the model's vocabulary. Is the tokenizer its own?")
+    if largest >= config.get_text_config().vocab_size:
+        config.get_text_config().vocab_size = len(tokenizer)
+
+
+def grow_embeddings(model: Any, size: int) -> None:
+    """Give the model rows for added tokens. They start near the mean of the others, so no prediction changes much."""
+    before = len(model.get_input_embeddings().weight)
+    if size > before:
+        with without_load_report():
+            model.resize_token_embeddings(size)
+        say(
+            f"The tokenizer has {size - before:,} added token(s): the embeddings grow from {before:,} to {size:,} rows."
+        )
+
+
+def config_to_load(wanted: Any, stored: Any, stored_classes: dict[int, str] | None) -> Any:
+    """Return the `wanted` config, cut down to the `stored` weights. `adapt_to_config` then makes up the difference."""
+    config = copy.deepcopy(wanted)
+    if vocabulary_of(config) > vocabulary_of(stored):
+        text = config.get_text_config()
+        text.vocab_size = vocabulary_of(stored)
+        if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
+            config.pad_token_id = text.pad_token_id = None
+    if stored_classes:
+        config.id2label, config.label2id = stored_classes, {name: at for at, name in stored_classes.items()}
+    return config
+
+
+def adapt_to_config(model: Any, config: Any) -> None:
+    if vocabulary_of(config) > vocabulary_of(model.config):
+        grow_embeddings(model, vocabulary_of(config))
+        pad = getattr(config.get_text_config(), "pad_token_id", None)
+        model.config.pad_token_id = model.config.get_text_config().pad_token_id = pad
+    if model.config.id2label != config.id2label:
+        _reorder_head(model, [name for _, name in sorted(config.id2label.items())])
+
+
+def shares_a_class(stored: dict[int, str], wanted: dict[int, str]) -> bool:
+    return bool({name.casefold() for name in stored.values()} & {name.casefold() for name in wanted.values()})
+
+
+@torch.no_grad()
+def _reorder_head(model: Any, names: list[str]) -> None:
+    """Each class keeps the row that was trained for its name. A class that the model did not know gets a new one."""
+    known = [name for _, name in sorted(model.config.id2label.items())]
+    rows = {name.casefold(): at for at, name in enumerate(known)} | {name: at for at, name in enumerate(known)}
+    layer = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+    if layer.out_features != len(known):
+        raise UsageError(f"Cannot find the head of {type(model).__name__}. Give --label_names {','.join(known)}.")
+    found = [rows.get(name, rows.get(name.casefold())) for name in names]
+    for kind, old in list(layer.named_parameters()):
+        fresh = torch.randn(len(names), *old.shape[1:]).to(old) * (0.02 if old.ndim > 1 else 0)
+        setattr(
+            layer,
+            kind,
+            nn.Parameter(torch.stack([fresh[at] if row is None else old[row] for at, row in enumerate(found)])),
+        )
+    layer.out_features = model.num_labels = len(names)
+    model.config.id2label, model.config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
+    new = [name for name, row in zip(names, found, strict=True) if row is None]
+    say(
+        "The model's head is kept, matched by name"
+        + (f"; {', '.join(new)} start(s) from random values." if new else ".")
+    )

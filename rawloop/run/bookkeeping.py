@@ -1,0 +1,90 @@
+"""What a loop needs from its flags and its plan: an optimizer, its batches, resuming and saving. None of it steps."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from rawloop.batches import step_batches
+from rawloop.checkpoint.loading import load_checkpoint
+from rawloop.checkpoint.optimizer_state import Optimizers
+from rawloop.checkpoint.saving import save_checkpoint
+from rawloop.distributed import rank_and_world
+from rawloop.optimizers import MuonWithAdamW, adamw_8bit
+from rawloop.run.plan import Plan
+
+T = TypeVar("T")
+Modules = Mapping[str, nn.Module] | None
+
+
+def choose_optimizer(args: Any, groups: list[dict[str, Any]], model: nn.Module) -> torch.optim.Optimizer:
+    """Return the optimizer that `--optim` names, for these groups. Any other of `torch.optim` may take its place."""
+    adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if args.optim == "sgd":
+        return torch.optim.SGD(groups, lr=args.learning_rate)
+    if args.optim == "muon":
+        return MuonWithAdamW(groups, model, **adam)
+    if args.optim == "adamw_8bit":
+        return adamw_8bit(groups, **adam)
+    return torch.optim.AdamW(groups, fused=groups[0]["params"][0].device.type != "xla" or None, **adam)
+
+
+def planned_batches(
+    args: Any, plan: Plan, lengths: np.ndarray, collate: Callable[[list[int]], T], device: torch.device, *, packed: bool
+) -> Iterator[tuple[int, list[int], list[T]]]:
+    """Return `step_batches` for the steps that are left, cut as the flags ask."""
+    rank, world = rank_and_world()
+    return step_batches(
+        lengths,
+        collate,
+        range(plan.start, plan.total),
+        batch_size=plan.batch_size,
+        max_rows=args.per_device_train_batch_size,
+        seed=args.seed,
+        rank=rank,
+        world=world,
+        device=device,
+        packed=packed,
+        workers=args.dataloader_num_workers,
+    )
+
+
+def resume(
+    plan: Plan, model: nn.Module, optimizer: Optimizers, state: dict[str, Any], *, beside: Modules = None
+) -> None:
+    """Load the plan's checkpoint, if any; when only evaluating, just its weights. Every rank must call it."""
+    if plan.checkpoint and plan.total:
+        load_checkpoint(plan.checkpoint, model, optimizer, beside=beside, state=state)
+    elif plan.checkpoint:
+        load_checkpoint(plan.checkpoint, model, beside=beside)
+
+
+def save(
+    plan: Plan,
+    done: int,
+    model: nn.Module,
+    optimizer: Optimizers,
+    state: dict[str, Any],
+    tokenizer: Any = None,
+    *,
+    beside: Modules = None,
+) -> None:
+    """Write the checkpoint after `done` steps, and delete those that the run no longer keeps. Every rank must call it.
+
+    If `state["log"]` has an evaluation of this step, that ranks the checkpoint for `--metric_for_best_model`.
+    """
+    save_checkpoint(
+        plan.output_dir,
+        done,
+        model,
+        optimizer,
+        beside=beside,
+        state=state,
+        tokenizer=tokenizer,
+        settings=plan.settings,
+        keep=plan.keep,
+        score=state["log"].scores.get(done) if "log" in state else None,
+        background=plan.saves_in_background,
+    )

@@ -1,0 +1,88 @@
+"""How a recipe's process ends: one message for a mistake, and an exit status that says what happened."""
+
+import errno
+import gc
+import io
+import json
+import os
+import re
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch.distributed as dist
+
+from rawloop.checkpoint.writer import abandon_writer, wait_for_writer
+from rawloop.errors import UsageError, printable, say
+from rawloop.folders import write_atomically
+
+SECONDS_TO_LET_RANK_ZERO_SPEAK = 10
+
+
+@contextmanager
+def clean_exit() -> Iterator[None]:
+    """Around a recipe's `main`: print a user's mistake once, without a traceback, and leave the process group."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not end the run
+    try:
+        try:
+            yield
+            wait_for_writer()
+        finally:
+            abandon_writer()
+    except UsageError as error:
+        raise _report(str(error)) from None
+    except BrokenPipeError:  # as after `--help | head`
+        _drop_output()
+        raise SystemExit(128 + signal.SIGPIPE) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        _drop_output()
+        raise _report(f"Could not write {error.filename or 'the output'}: {error.strerror}.") from None
+    except RuntimeError as error:
+        if not re.search("Connection (closed|reset) by peer", str(error)):
+            raise
+        print(f"Rank {os.environ.get('RANK')} stops, because another rank has ended.", file=sys.stderr)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        say("Interrupted. The last checkpoint stands.")
+        raise SystemExit(130) from None
+    except SystemExit as stop:
+        traceback.clear_frames(stop.__traceback__)
+        _leave_group()
+        raise
+    _leave_group()
+
+
+def _report(mistake: str) -> SystemExit:
+    """Print the message, and leave it for torchrun, which then ends its own long report with it."""
+    message, when = printable(f"error: {mistake}"), int(time.time())
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # Usually every rank meets the same mistake, and the launcher ends this one once the first has spoken.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(SECONDS_TO_LET_RANK_ZERO_SPEAK)
+    print(message, file=sys.stderr)
+    if file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        # This is what torch.distributed.elastic.multiprocessing.errors writes, less the traceback. The earliest failure
+        # is shown last, and the ranks that this one brings down may fail within the same second.
+        record = {"message": {"message": f"(none)\n\n{message}\n", "extraInfo": {"timestamp": str(when - 1)}}}
+        with suppress(UsageError):
+            write_atomically(Path(file), json.dumps(record))
+    return SystemExit(2)
+
+
+def _drop_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+
+
+def _leave_group() -> None:
+    if dist.is_initialized():
+        # DDP must go first. If it holds the last reference to a gloo group, it joins the group's threads without
+        # releasing the GIL, and now and then one of them is waiting for just that.
+        gc.collect()
+        dist.destroy_process_group()

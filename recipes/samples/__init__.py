@@ -1,1 +1,0 @@
-"""For recipes copied from 0.1. The samples now live in `rawloop.samples`."""
