@@ -2,7 +2,8 @@
 
 python benchmarks/shortcuts.py
 
-Steps with and without a shortcut take turns, in one process or, where memory is measured, each in its own. The rows are random tokens.
+Steps with and without a shortcut take turns, in one process or, where memory is measured, each in its own.
+The rows are random tokens.
 """
 
 import shutil

@@ -27,7 +27,8 @@ def ddp_setup(*, timeout: float = 1800) -> tuple[int, int, torch.device]:
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if dist.is_initialized():
         rank, world = rank_and_world()
-    device = _pick_device(int(os.environ.get("LOCAL_RANK", 0)), world)
+    # Without LOCAL_RANK, as under mp.spawn, each machine's ranks are taken to follow one another.
+    device = _pick_device(int(os.environ.get("LOCAL_RANK", rank % max(torch.cuda.device_count(), 1))), world)
     if not dist.is_initialized():
         wait = timedelta(seconds=timeout)
         store: dist.Store = dist.HashStore()

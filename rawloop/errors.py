@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable
 from types import ModuleType
 
+import torch.distributed as dist
+
 
 class UsageError(ValueError):
     """Something the user can mend. The message names the flag, or the file, line and field."""
@@ -19,7 +21,8 @@ def printable(text: str) -> str:
 
 
 def is_rank_zero() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    """The process group knows best, because not every launcher sets RANK."""
+    return dist.get_rank() == 0 if dist.is_initialized() else os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:

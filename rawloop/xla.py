@@ -39,7 +39,6 @@ def xla_setup() -> tuple[Any, torch.device]:
         import torch_xla.distributed.xla_backend  # registers xla://
 
         dist.init_process_group("gloo", init_method="xla://")
-        os.environ["RANK"] = str(dist.get_rank())
     return mesh, torch_xla.device()
 
 

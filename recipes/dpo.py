@@ -166,7 +166,7 @@ def main(args: Args) -> None:
         done = step + 1
         if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        log.end_step(done, skipped=broken, scaler=scaler)
+        log.end_step(done, norm, skipped=broken, scaler=scaler)
         scaler.update()
         if plan.evaluates_at(done):
             log.evaluation(done, *evaluate())

@@ -185,14 +185,14 @@ def main(args: Args) -> None:
         rate_at = partial(rl.warmup_schedule, step, warmup=plan.warmup, total=plan.total, **args.schedule())
         rl.set_lr(optimizer, lr := rate_at(peak=args.learning_rate))
         done, loss_scale = step + 1, optimizer.loss_scale
-        logging = plan.logs_at(done)
+        measure = plan.logs_at(done) or not log.has_learnt  # without clipping, the norm costs extra
         with rl.skip_weight_gradients(model):
             with tensors_off_the_heap(device.type == "cpu" and args.gradient_checkpointing):
                 loss = objective(batch)
             clipping = {"max_norm": args.max_grad_norm, "clip_value": args.clip_grad_value}
             # Backward and update in one. Ranks average their gradients, so the shares must add up.
             with tensors_off_the_heap(device.type == "cpu" and args.fsdp):
-                norm = rl.lomo_backward(loss * world / targets, optimizer, measure=logging, beside=adamw, **clipping)
+                norm = rl.lomo_backward(loss * world / targets, optimizer, measure=measure, beside=adamw, **clipping)
         broken = norm is not None and not math.isfinite(norm)
         if adamw and not broken:
             rl.set_lr(adamw, rate_at(peak=args.lora_learning_rate))
@@ -203,9 +203,9 @@ def main(args: Args) -> None:
         (signalled,) = alarms.bool().tolist()
 
         log.add(loss, targets=len(batch.targets), rows=len(batch.rows), batch=batch)
-        if norm is not None and (broken or logging):
+        if norm is not None and (broken or plan.logs_at(done)):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        log.end_step(done, skipped=broken, loss_scale=loss_scale)
+        log.end_step(done, norm, skipped=broken, loss_scale=loss_scale)
         if plan.evaluates_at(done):
             log.evaluation(done, *validate())
         stop = signalled or plan.stops_at(done)

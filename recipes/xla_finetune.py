@@ -289,7 +289,7 @@ def main(args: Any) -> None:
                 compiles, nanoseconds, _ = xla_metrics.metric_data("CompileTime") or (0, 0, ())
                 compiling = {"compiles": compiles, "compile_seconds": nanoseconds / 1e9}
                 log.training(at, learning_rate=lr, grad_norm=grad_norm, skipped=broken, **compiling)
-            log.end_step(at, skipped=broken)
+            log.end_step(at, grad_norm, skipped=broken)
         if plan.evaluates_at(done):
             log.evaluation(done, *validate())
         if saving:

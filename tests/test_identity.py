@@ -80,7 +80,7 @@ def begin(tmp_path, monkeypatch):
     """Plan a run of the script with this text, save a checkpoint, and return the plan."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "shipped").mkdir()
-    monkeypatch.setattr(identity, "RECIPES", tmp_path / "shipped")
+    monkeypatch.setattr("rawloop.run.script.RECIPES", tmp_path / "shipped")
 
     def call(text="x = 1", *, script="mine.py", rows=(1, 2, 3), **settings):
         (tmp_path / script).write_text(text)
@@ -117,6 +117,7 @@ def test_an_upgrade_is_no_edit_but_changing_a_shipped_recipe_in_place_is(begin, 
     with pytest.raises(UsageError, match="--resume_edited"):
         begin("x = 2", script="shipped/recipe.py", output_dir=str(first.output_dir))
     monkeypatch.setattr(identity, "__version__", "9.0.0")
+    monkeypatch.setattr("rawloop.run.script.__version__", "9.0.0")
     assert begin("x = 3", script="recipe.py").start == 0  # a copy that differs from the shipped one
     upgraded = begin("x = 2", script="shipped/recipe.py")
     assert (upgraded.output_dir, upgraded.start) == (first.output_dir, 1)

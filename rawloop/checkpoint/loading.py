@@ -153,11 +153,11 @@ def _load_state(file: Path, saved: dict[str, Any], state: Mapping[str, Any]) -> 
 
 
 def refuse_changes(folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    """Raise an error that names each setting whose value is not the saved one. A newly added one is let through."""
+    """Raise an error that names each setting whose value is not the saved one. One that was not saved was None."""
     changes = [
-        f"  {name}: was {saved[name]!r}, now {value!r}"
+        f"  {name}: was {repr(saved[name]) if name in saved else 'not set'}, now {value!r}"
         for name, value in as_json(settings).items()
-        if name in saved and saved[name] != value
+        if saved.get(name) != value
     ]
     if changes:
         advice = "Change them back to continue that run, or use another output_dir for a new one."

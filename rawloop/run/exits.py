@@ -17,7 +17,8 @@ from pathlib import Path
 import torch.distributed as dist
 
 from rawloop.checkpoint.writer import abandon_writer, wait_for_writer
-from rawloop.errors import UsageError, printable, say
+from rawloop.distributed import rank_and_world
+from rawloop.errors import UsageError, is_rank_zero, printable, say
 from rawloop.folders import write_atomically
 
 SECONDS_TO_LET_RANK_ZERO_SPEAK = 10
@@ -47,7 +48,7 @@ def clean_exit() -> Iterator[None]:
     except RuntimeError as error:
         if not re.search("Connection (closed|reset) by peer", str(error)):
             raise
-        print(f"Rank {os.environ.get('RANK')} stops, because another rank has ended.", file=sys.stderr)
+        print(f"Rank {rank_and_world()[0]} stops, because another rank has ended.", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         say("Interrupted. The last checkpoint stands.")
@@ -62,7 +63,7 @@ def clean_exit() -> Iterator[None]:
 def _report(mistake: str) -> SystemExit:
     """Print the message, and leave it for torchrun, which then ends its own long report with it."""
     message, when = printable(f"error: {mistake}"), int(time.time())
-    if os.environ.get("LOCAL_RANK", "0") != "0":
+    if os.environ.get("LOCAL_RANK", "0" if is_rank_zero() else "other") != "0":
         # Usually every rank meets the same mistake, and the launcher ends this one once the first has spoken.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(SECONDS_TO_LET_RANK_ZERO_SPEAK)

@@ -1,6 +1,5 @@
 """What makes a run the same run: its settings, its data and its script's code. They also name its default folder."""
 
-import ast
 import dataclasses
 import glob
 import json
@@ -22,7 +21,7 @@ from rawloop.errors import UsageError, say
 from rawloop.run.lock import lock_folder
 from rawloop.run.model_identity import CONTENTS, describe_models, refuse_other_model, with_plain_paths
 from rawloop.run.released import has_same_files, is_released, newest_saved, released_runs_named_like, run_file_of
-from rawloop.run.settings import RECIPES
+from rawloop.run.script import describe_script, is_edited
 from rawloop.version import __version__
 
 DATA = ("data_path", "eval_data_path")
@@ -52,7 +51,7 @@ def identify(args: Any, script: str, **data: Any) -> dict[str, Any]:
     """Return all that may not change when the run resumes. Data and models go by content, so they may move."""
     fixed = {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.metadata.get("fixed")}
     contents: dict[str, Any] = {name: _describe_data(rows) for name, rows in data.items()}
-    contents |= {CONTENTS: describe_models(args), "script": _describe_script(Path(script))}
+    contents |= {CONTENTS: describe_models(args), "script": describe_script(Path(script), vars(args))}
     return with_plain_paths(fixed | _plain_fields(args)) | contents
 
 
@@ -76,13 +75,13 @@ def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edit
     alike = [
         path for path in saved if all(_saved_settings(path).get(k, v) == v for k, v in _plain_fields(args).items())
     ]
-    same = [path for path in alike if not _is_edited(path, settings["script"])]
+    same = [path for path in alike if not is_edited(path, settings["script"])]
     if same or (alike and take_edited):
         return (same or alike)[0].parent
     if alike:
         say(
-            f"{Path(script).name} has been edited, so this is a new run. To continue the old one with the edited "
-            f"script instead, add: --output_dir {shlex.quote(str(alike[0].parent))} --resume_edited"
+            f"{Path(script).name} or a module of yours has been edited, so this is a new run. To continue the old "
+            f"one with the edited code instead, add: --output_dir {shlex.quote(str(alike[0].parent))} --resume_edited"
         )
     is_first = not saved and not _plain_fields(args) and (settings["script"] or {}).get("shipped_as")
     return base if is_first else base.with_name(f"{base.name}-{short_hash(own)[:6]}")
@@ -96,7 +95,10 @@ def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> Non
     for flag in models:
         refuse_other_model(saved, flag, before[CONTENTS][flag], settings[CONTENTS][flag])
     compared = ("script", CONTENTS, *reread, *models, *(["revision"] if "model_name_or_path" in models else []))
-    refuse_changes(saved, before, {name: value for name, value in settings.items() if name not in compared})
+    # A run that has no record of a setting had its default, unless an edit that is asked for brings the setting in.
+    implied = {field.name: field.default for field in dataclasses.fields(args) if field.name not in DATA}
+    implied |= _plain_fields(args) if args.resume_edited else {}
+    refuse_changes(saved, _comparable(implied) | before, {k: v for k, v in settings.items() if k not in compared})
     if reread and not (args.resume_edited or has_same_files(saved, args)):
         raise UsageError(
             f"{saved} was trained on other data:\n"
@@ -107,7 +109,7 @@ def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> Non
     if reread:
         say("This rawloop reads some of the rows differently than 0.1 did. The run goes on with the new reading.")
     version = (read_manifest(saved) or {}).get("version", "0.1.0")
-    if not _is_edited(saved, settings["script"]):
+    if not is_edited(saved, settings["script"]):
         if version != __version__:
             unknown = "" if before.get("script") else " It has no record of its script, so an edit would go unnoticed."
             say(f"{saved} was saved by rawloop {version}, and this is {__version__}.{unknown}")
@@ -115,8 +117,8 @@ def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> Non
         say(f"The script has been edited since {saved} was saved. Going on with the edited one, as asked.")
     else:
         raise UsageError(
-            f"The script's code has been edited since {saved} was saved. Add --resume_edited to continue that run "
-            "with the edited script, or use another --output_dir for a new run."
+            f"The script, or a module of yours that it imports, has been edited since {saved} was saved. Add "
+            "--resume_edited to continue that run with the edited code, or use another --output_dir for a new run."
         )
 
 
@@ -180,35 +182,3 @@ def _is_same_data(saved: Path, args: Any, settings: Mapping[str, Any]) -> bool:
     return all(before.get(name) == settings.get(name) for name in DATA) or (
         is_released(saved) and has_same_files(saved, args)
     )
-
-
-def _is_edited(saved: Path, script: Mapping[str, Any] | None) -> bool:
-    before = ((read_manifest(saved) or {}).get("settings") or {}).get("script")
-    if not before or not script or before["code"] == script["code"]:
-        return False
-    # Going from one of rawloop's own recipes to another, as an upgrade does, is no edit. Changing one in place is.
-    return not (before["shipped_as"] and script["shipped_as"] and before["shipped_as"] != script["shipped_as"])
-
-
-def _describe_script(path: Path) -> dict[str, Any] | None:
-    if (code := _code_hash(path)) is None:
-        return None
-    is_shipped = code == _code_hash(RECIPES / path.name)
-    return {"code": code, "shipped_as": f"{path.name} of rawloop {__version__}" if is_shipped else None}
-
-
-def _code_hash(path: Path) -> str | None:
-    """Return a hash that ignores comments, docstrings and layout; None if there is no such script, as in a notebook."""
-
-    def shape(node: Any) -> Any:
-        if isinstance(node, list):
-            return [shape(item) for item in node if not (type(item) is ast.Expr and type(item.value) is ast.Constant)]
-        if not isinstance(node, ast.AST):
-            return ascii(node)
-        # Empty fields are left out because each version of Python adds some.
-        return [type(node).__name__, {name: shape(v) for name, v in ast.iter_fields(node) if v not in (None, [])}]
-
-    try:
-        return short_hash(shape(ast.parse(path.read_bytes()))) if path.is_file() else None
-    except SyntaxError:
-        raise UsageError(f"{path} has changed since it was started, and is not valid Python now.") from None

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from rawloop.data.cache import short_hash
-from rawloop.distributed import rank_and_world, sum_over_ranks
+from rawloop.distributed import gather_in_order, rank_and_world, sum_over_ranks
 from rawloop.errors import UsageError, is_rank_zero, say
 from rawloop.folders import write_atomically
 from rawloop.packing import Packed
@@ -23,7 +24,9 @@ from rawloop.run.flags import RunFlags
 from rawloop.run.plan import Plan, best_score
 from rawloop.run.speed import decoder_flops, peak_memory_gib, peak_tflops
 
-SKIPS = "skips in a row"
+SKIPS, LEARNT = "skips in a row", "has learnt"
+STEPS_TO_SHOW_A_GRADIENT = 20
+USUAL_CAUSE = "Either the loss does not depend on the trained weights, or the rows give it nothing to improve."
 Lines = Sequence[Mapping[str, Any]]
 
 
@@ -31,7 +34,13 @@ class Log:
     """Writes a run's metrics and samples. Put it in a checkpoint's `state`, so that a resumed run logs the same."""
 
     def __init__(
-        self, args: RunFlags, plan: Plan, *, tensorboard_folder: str = "tensorboard", model: Any = None
+        self,
+        args: RunFlags,
+        plan: Plan,
+        *,
+        tensorboard_folder: str = "tensorboard",
+        model: Any = None,
+        why_no_gradient: str = USUAL_CAUSE,
     ) -> None:
         """Given a causal language `model`, it also reports the share of the devices' peak rate that is used (MFU)."""
         self.flops, peak = decoder_flops(model), getattr(args, "peak_tflops", None) or peak_tflops()
@@ -41,6 +50,8 @@ class Log:
         self.total, self.batch_size = plan.total, plan.batch_size
         self.sums: dict[str, Any] = {"loss": 0.0, "targets": 0, "rows": 0, "micro_batches": 0}
         self.skips = 0  # the last steps in a row that were skipped; kept here, it outlasts a restart
+        self.has_learnt: Any = False  # whether any step has had a gradient that is not zero
+        self.why_no_gradient = why_no_gradient
         self.clock, self.clock_step = time.perf_counter(), plan.start
         self.args = args
         self.scores: dict[int, float | None] = {}  # by step, for ranking checkpoints
@@ -86,13 +97,24 @@ class Log:
         if self.bar is not None:
             self.bar.update()
 
-    def end_step(self, step: int, *, skipped: bool, scaler: Any = None, loss_scale: float = 1.0) -> None:
-        """Move the progress bar on, and stop a run that skips too many steps in a row.
+    def end_step(
+        self, step: int, grad_norm: Tensor | float | None, *, skipped: bool, scaler: Any = None, loss_scale: float = 1.0
+    ) -> None:
+        """Move the progress bar on, and stop a run that learns nothing: its steps are skipped, or have no gradient.
 
         Under fp16, give the `scaler` before its update, or else the `loss_scale` that the step had.
         """
         self.advance()
         self.skips = count_skip(self.skips, step, scaler.get_scale() if scaler else loss_scale) if skipped else 0
+        if self.has_learnt is True:
+            return
+        if grad_norm is not None and not skipped:
+            self.has_learnt = (grad_norm > 0) | self.has_learnt  # it stays on the device until it must be known
+        if step == self.total or (step >= STEPS_TO_SHOW_A_GRADIENT and not skipped):
+            self.has_learnt = bool(self.has_learnt)
+            if not self.has_learnt:
+                cause = "No step's gradient was finite. Try fp32." if skipped else self.why_no_gradient
+                raise UsageError(f"Nothing has been learnt: no step up to step {step} had a gradient. {cause}")
 
     def training(self, step: int, **values: Tensor | float) -> None:
         """Write the mean loss since the last such line, the throughput and `values`. Every rank must call it."""
@@ -155,11 +177,12 @@ class Log:
 
     def state_dict(self) -> dict[str, float]:
         """Return the sums over all ranks, and `skips`. Every rank must call it."""
-        return self._totals() | {SKIPS: self.skips}
+        return self._totals() | {SKIPS: self.skips, LEARNT: bool(self.has_learnt)}
 
     def load_state_dict(self, sums: dict[str, float]) -> None:
         self.restart_clock()
         self.skips = int(sums.pop(SKIPS, 0))
+        self.has_learnt = sums.pop(LEARNT, True)
         self.sums = sums if is_rank_zero() else dict.fromkeys(sums, 0)
 
     def close(self) -> None:
@@ -170,7 +193,9 @@ class Log:
             self.wandb.finish()
 
     def _totals(self) -> dict[str, float]:
-        return dict(zip(self.sums, sum_over_ranks(*self.sums.values()), strict=True))
+        # A rank may not have met every term, as when it ran only fillers.
+        names = dict.fromkeys(chain.from_iterable(gather_in_order({rank_and_world()[0]: [*self.sums]})))
+        return dict(zip(names, sum_over_ranks(*(self.sums.get(name, 0) for name in names)), strict=True))
 
     def _write(self, step: int, values: Mapping[str, float]) -> None:
         if not is_rank_zero():

@@ -111,6 +111,8 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
     exports = [folder / name for name in (EXPORT, ADAPTER) if (folder / name).exists()]
     previous = checkpoint or next(filter(read_manifest, exports), None)
     manifest = (read_manifest(previous) if previous else None) or {"step": 0, "settings": {}}
+    if previous and not manifest.get("settings"):
+        raise UsageError(f"{previous} has no record of its settings, so it is another run's. Use another --output_dir.")
     saved = manifest["settings"]
     batch_size = _batch_size(args, saved.get("global_batch_size"), world)
     settings["global_batch_size"] = batch_size
