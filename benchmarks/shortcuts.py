@@ -51,12 +51,12 @@ def lomo_step():
     return step
 
 
-def sampling_step():
+def sampling_step(prompts, length, new_tokens):
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     use_row_attention(model)
     model.generation_config.eos_token_id = [-1]  # so that both ways draw equally many tokens
-    prompts = torch.randint(49_000, (2, 96)).tolist()
-    return partial(sample_groups, model, prompts, [[0], [1]], count=8, max_new_tokens=128)
+    starts, seeds = torch.randint(49_000, (prompts, length)).tolist(), [[number] for number in range(prompts)]
+    return partial(sample_groups, model, starts, seeds, count=8, max_new_tokens=new_tokens)
 
 
 def compare_runs(name, recipe, flags, switch_off, args):
@@ -88,7 +88,9 @@ def main():
     without = partial(patch, "rawloop.skip_weight_gradients", nullcontext)
     compare("`skip_weight_gradients`, in a clipped LOMO step", lomo_step(), without, args.rounds)
     without = partial(patch, "rawloop.text.replies.is_flat", lambda model: False)
-    compare("The sampler's own cache of keys and values", sampling_step(), without, args.rounds)
+    compare("The sampler's own cache, 16 replies", sampling_step(2, 96, 128), without, args.rounds)
+    # As in the middle of a step with grpo.py's default sizes.
+    compare("The sampler's own cache, 64 replies", sampling_step(8, 200, 24), without, args.rounds)
     switch_off = "import rawloop.models.lean_lora as lean; lean.make_lean = lambda model: None"
     compare_runs(
         "The lean LoRA layer", "causal_lm.py", {"lora_r": 16, "per_device_train_batch_size": 4}, switch_off, args

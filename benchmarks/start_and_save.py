@@ -31,7 +31,7 @@ for step in (1, 2, 3):
     rawloop.save_checkpoint(sys.argv[1], step, model, optimizer, keep=1, **options)
     seconds.append(time.perf_counter() - start)
     if options:
-        rawloop.checkpoint.writer.wait_for_writer()
+        rawloop.checkpoint.writer.wait_for_save()
 open(sys.argv[1] + "/seconds", "w").write(str(seconds))
 """
 # The recipe runs until it would build its optimizer.

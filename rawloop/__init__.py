@@ -3,6 +3,7 @@
 from rawloop.batches import cut_step, eval_rows, mixed_rows, prefetch, seed_step, step_batches, step_rows
 from rawloop.checkpoint.loading import load_checkpoint
 from rawloop.checkpoint.saving import save_checkpoint
+from rawloop.checkpoint.writer import wait_for_save
 from rawloop.distributed import (
     any_rank,
     ddp_setup,
@@ -65,6 +66,7 @@ __all__ = [
     "to_device",
     "token_logprobs",
     "vocab_loss",
+    "wait_for_save",
     "warmup_schedule",
     "watch_signals",
 ]

@@ -20,7 +20,15 @@ import rawloop as rl
 from rawloop import run
 from rawloop.data.cache import Rows
 from rawloop.run import flag
-from rawloop.text import hidden_states, load_decoder, may_skip_weights, output_head, preferences, use_row_attention
+from rawloop.text import (
+    hidden_and_router_loss,
+    load_decoder,
+    may_skip_weights,
+    output_head,
+    preferences,
+    use_row_attention,
+)
+from rawloop.text.reference import choose_reference
 
 
 @dataclass
@@ -47,7 +55,8 @@ class Loss(nn.Module):
         self.model, self.head, self.args = model, output_head(model), args
 
     def forward(self, batch: rl.Packed, reference: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        by_token = rl.token_logprobs(hidden_states(self.model, batch), self.head, batch.targets)
+        hidden, router_loss = hidden_and_router_loss(self.model, batch)  # only a mixture of experts has the second
+        by_token = rl.token_logprobs(hidden, self.head, batch.targets)
         logprobs = rl.sum_by_row(by_token, batch).view(-1, 2)  # [pairs, 2]: chosen, then rejected
         if reference is None:
             return logprobs[:, 0], logprobs[:, 1]
@@ -55,11 +64,14 @@ class Loss(nn.Module):
         ratios = logprobs - reference
         chosen, rejected = ratios.unbind(1)
         per_token = ratios[:, 0] / lengths[:, 0] - ratios[:, 1] / lengths[:, 1]
+        margins = beta * (per_token if self.args.loss_type == "simpo" else chosen - rejected)
         if self.args.loss_type == "simpo":  # its reference is 0
-            return -F.logsigmoid(beta * per_token - self.args.simpo_gamma), beta * per_token
-        if self.args.loss_type == "ipo":
-            return (per_token - 1 / (2 * beta)).square(), beta * (chosen - rejected)
-        return -F.logsigmoid(beta * (chosen - rejected)), beta * (chosen - rejected)
+            losses = -F.logsigmoid(margins - self.args.simpo_gamma)
+        elif self.args.loss_type == "ipo":
+            losses = (per_token - 1 / (2 * beta)).square()
+        else:
+            losses = -F.logsigmoid(margins)
+        return losses + router_loss / max(len(by_token), 1), margins  # that loss was summed over the targets
 
 
 def wrapped_loss(model: Any, args: Args, device: torch.device, dtype: torch.dtype) -> tuple[Loss, nn.Module]:
@@ -98,8 +110,6 @@ def main(args: Args) -> None:
     if args.preview:
         return preferences.preview(data, tokenizer)
     rl.say(f"{world} x {device.type}, {dtype}")
-    other = args.ref_model_name_or_path
-    other_config = other and preferences.reference_config(other, tokenizer, config)
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=preferences.METRICS)
 
     # The reference is computed once for each pair, before a checkpoint replaces the starting weights.
@@ -114,10 +124,12 @@ def main(args: Args) -> None:
 
     if args.loss_type == "simpo":
         reference, missing = {split: torch.zeros_like(table) for split, table in reference.items()}, {}
-    if other and missing:
+    other, revision = choose_reference(plan) if missing else (None, None)
+    if other:
+        other_config = preferences.reference_config(other, tokenizer, config)
         torch.manual_seed(args.seed)  # any rows for added tokens must be the same on every rank
         stored = "auto" if args.fsdp else torch.float32
-        model = load_decoder(other, other_config, tokenizer, dtype=stored, will_train=False)
+        model = load_decoder(other, other_config, tokenizer, revision=revision, dtype=stored, will_train=False)
         fill_reference(wrapped_loss(model, args, device, dtype)[0])
         del model
         gc.collect()  # frees that model before the next one loads

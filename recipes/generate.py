@@ -1,4 +1,4 @@
-"""Run an export: continue, chat, translate, classify or tag; steer by a control code, DExperts or DIRECTOR.
+"""Run an export: continue, chat, translate, classify, score or tag; steer by a control code, DExperts or DIRECTOR.
 
 python recipes/generate.py --model_name_or_path runs/NAME/model --prompt "Once upon a time"
 python recipes/generate.py --model_name_or_path runs/NAME/model --data_path texts.txt --output_path out.jsonl
@@ -154,9 +154,22 @@ def translation(args: Args, model: Any, tokenizer: Any) -> Answer:
 
 def classification(args: Args, model: Any, tokenizer: Any) -> Answer:
     def answer(texts: list[str]) -> list[dict[str, Any]]:
-        best = model(**padded(texts, model, tokenizer)).logits.softmax(-1).max(-1)
+        logits = model(**padded(texts, model, tokenizer)).logits.float()
+        has_several = model.config.problem_type == "multi_label_classification"  # then the classes do not compete
+        best = (logits.sigmoid() if has_several else logits.softmax(-1)).max(-1)
         pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         return [{"label": model.config.id2label[label], "probability": probability} for label, probability in pairs]
+
+    return answer
+
+
+def scoring(args: Args, model: Any, tokenizer: Any) -> Answer:
+    """A reward model was trained on texts that end with EOS, and a decoder's tokenizer does not add one."""
+    end = (tokenizer.eos_token or "") if hasattr(model, "score") else ""
+
+    def answer(texts: list[str]) -> list[dict[str, Any]]:
+        texts = [text if text.rstrip().endswith(end) else text + end for text in texts]
+        return [{"score": score} for score in model(**padded(texts, model, tokenizer)).logits[:, 0].tolist()]
 
     return answer
 
@@ -190,7 +203,7 @@ def main(args: Args) -> None:
     config = load(AutoConfig)
     architecture = "".join(config.architectures or [])
     if architecture.endswith("ForSequenceClassification"):
-        auto_class, task = "AutoModelForSequenceClassification", classification
+        auto_class, task = "AutoModelForSequenceClassification", scoring if config.num_labels == 1 else classification
     elif architecture.endswith("ForTokenClassification"):
         auto_class, task = "AutoModelForTokenClassification", tagging
     elif config.is_encoder_decoder:

@@ -4,7 +4,6 @@ torchrun recipes/grpo.py
 torchrun recipes/grpo.py --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --data_path gsm8k.jsonl
 """
 
-import re
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -20,18 +19,22 @@ import rawloop as rl
 from rawloop import run
 from rawloop.data.cache import Rows
 from rawloop.run import flag
-from rawloop.text import hidden_states, may_skip_weights, output_head, prompts, sample_groups, use_row_attention
-
-NUMBER = re.compile(r"(?:(?<!\d)-)?\d+(?:,\d{3})*(?:\.\d+)?(?:[eE][-+]?\d+)?")
+from rawloop.text import (
+    answers,
+    hidden_and_router_loss,
+    may_skip_weights,
+    output_head,
+    prompts,
+    rewards,
+    sample_groups,
+    use_row_attention,
+)
 
 
 def reward(reply: str, row: dict[str, Any]) -> float:
-    """Score one reply, given all the fields of its row. This one is 1 if both end with the same number."""
-    row = {name.lower(): value for name, value in row.items()}
-    if "answer" not in row:
-        raise rl.UsageError("The reward function in this recipe needs a field named answer. Edit it to suit your data.")
-    said, right = (NUMBER.findall(str(text))[-1:] for text in (reply, row["answer"]))
-    return float(bool(said and right) and float(said[0].replace(",", "")) == float(right[0].replace(",", "")))
+    """Score one reply, given all the fields of its row. This one is 1 if the reply's final answer is right."""
+    said, right = answers.final_answer(reply), answers.right_answer(row)
+    return float(answers.same_value(said, right))
 
 
 @dataclass
@@ -60,7 +63,7 @@ class Loss(nn.Module):
         self.model, self.head, self.args = model, output_head(model), args
 
     def forward(self, batch: rl.Packed, advantages: Tensor | None = None, reference: Tensor | None = None) -> Tensor:
-        hidden = hidden_states(self.model, batch)
+        hidden, router_loss = hidden_and_router_loss(self.model, batch)  # only a mixture of experts has the second
         logprobs = rl.token_logprobs(hidden, self.head, batch.targets, temperature=self.args.temperature)
         if advantages is None:
             return logprobs
@@ -69,7 +72,7 @@ class Loss(nn.Module):
         losses = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
         if reference is not None:
             losses = losses + self.args.beta * ((reference - logprobs).exp() - (reference - logprobs) - 1)
-        return losses.sum()
+        return losses.sum() + router_loss
 
     def generate(self, starts: list[Any], seeds: list[list[int]], **options: Any) -> list[list[list[int]]]:
         options |= {"max_new_tokens": self.args.max_new_tokens, "synced": self.args.fsdp}
@@ -84,7 +87,7 @@ def main(args: Args) -> None:
     data = train or valid
     if args.preview:
         return prompts.preview(data, tokenizer)
-    reward("", prompts.fields(data, 0))  # so that a mistake shows before the model loads
+    rewards.try_reward(reward, train, valid)  # so that a mistake shows before the model loads
     rl.say(f"{world} x {device.type}, {dtype}")
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=["eval_reward", "eval_length", "eval_cut"])
 
@@ -105,28 +108,34 @@ def main(args: Args) -> None:
     model = objective.model
     optimizer = run.choose_optimizer(args, rl.decay_param_groups(objective, args.weight_decay), model)  # or your own
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    log = run.Log(args, plan, model=model)
+    log = run.Log(args, plan, model=model, why_no_gradient=rewards.NO_GRADIENT)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     run.resume(plan, model, optimizer, state)
     ranks: Any = {"rank": rank, "world": world, "device": device, "packed": True}
     stops = model.generation_config.eos_token_id
 
-    def sample(data: Rows, rows: list[int], step: int, **options: Any) -> list[list[dict[str, Any]]]:
-        """Return each row's group of scored replies, on every rank."""
-        groups, lengths = {}, data["input_ids"].lengths()[rows]
+    def sample(data: Rows, rows: list[int], step: int, unsaved: int, **options: Any) -> list[list[dict[str, Any]]]:
+        """Return each row's group of scored replies, on every rank. If the reward fails, save step `unsaved` first."""
+        drawn: dict[int, list[list[int]]] = {}
         objective.eval()
+        lengths = data["input_ids"].lengths()[rows]
         for places in rl.cut_step([*range(len(rows))], lengths, max_rows=args.per_device_eval_batch_size, **ranks):
-            mine = [rows[place] for place in places]
-            seeds = [[args.seed, step, row] for row in mine]  # so that the layout does not change what is drawn
+            starts = [data["input_ids"][rows[place]] for place in places]
+            seeds = [[args.seed, step, rows[place]] for place in places]  # so that the layout cannot change a draw
             with autocast():
-                drawn = objective.generate([data["input_ids"][row] for row in mine], seeds, **options)
-            for place, row, replies in zip(places, mine, drawn, strict=True):
-                groups[place] = prompts.scored(replies, reward, data, row, tokenizer, stops)
+                drawn.update(zip(places, objective.generate(starts, seeds, **options), strict=True))
         objective.train()
-        return rl.gather_in_order(groups)
+        try:
+            return rewards.scored_groups(drawn, reward, data, rows, tokenizer, stops)
+        except rewards.RewardError:
+            if unsaved > plan.start:
+                run.save(plan, unsaved, model, optimizer, state, tokenizer)
+                rl.wait_for_save()
+            raise
 
-    def evaluate() -> tuple[dict[str, float], list[dict[str, Any]]]:
-        return prompts.score([group[0] for group in sample(valid, [*range(len(valid))], 0, count=1, temperature=0)])
+    def evaluate(unsaved: int = 0) -> tuple[Any, Any]:
+        groups = sample(valid, [*range(len(valid))], 0, unsaved, count=1, temperature=0)
+        return prompts.score([group[0] for group in groups])
 
     stop_requested = rl.watch_signals()
     if plan.eval_first:
@@ -135,13 +144,14 @@ def main(args: Args) -> None:
     for step in range(plan.start, plan.total):
         rl.seed_step(args.seed, step, rank)
         rows = rl.step_rows(step, size=len(data), batch_size=plan.batch_size, seed=args.seed)
-        groups = sample(data, rows, step, count=args.num_generations, temperature=args.temperature)
-        rewards = torch.tensor([[reply["reward"] for reply in group] for group in groups])
-        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+        groups = sample(data, rows, step, step, count=args.num_generations, temperature=args.temperature)
+        scores = torch.tensor([[reply["reward"] for reply in group] for group in groups])
+        advantages = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)
         lengths = torch.tensor([sum(reply["length"] for reply in group) for group in groups])
         tokens = int(lengths.sum())  # of the whole step on all ranks, so the cut cannot matter
         # A group with equal rewards has no advantage, and so no gradient but the KL term's.
-        useful = [at for at, group in enumerate(rewards) if args.beta or group.min() < group.max()]
+        varied = scores.amin(1) < scores.amax(1)
+        useful = [at for at in range(len(rows)) if args.beta or varied[at]]
         parts = rl.cut_step(useful, lengths.numpy(), max_rows=args.per_device_train_batch_size, **ranks) or [[]]
         for part in parts:
             starts = [data["input_ids"][rows[at]] for at in part]
@@ -153,7 +163,7 @@ def main(args: Args) -> None:
                 with autocast():
                     loss = net(batch, rl.to_device(advantages[part].flatten(), device), reference)
                 scaler.scale(loss * world / tokens).backward()  # ranks average their gradients; shares must add up
-            log.add(loss * rewards.numel() / tokens, targets=0, rows=0, batch=batch)
+            log.add(loss * scores.numel() / tokens, targets=0, rows=0, batch=batch)
         # Each rank counts its share of the groups, and every logged figure is then a mean over the replies.
         log.add(torch.zeros(()), **prompts.totals(groups[rank::world]), micro_batches=0)
 
@@ -172,10 +182,10 @@ def main(args: Args) -> None:
         if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
             log.samples(done, prompts.shown(groups[0]))
-        log.end_step(done, norm, skipped=broken, scaler=scaler)
+        log.end_step(done, norm * varied.any(), skipped=broken, scaler=scaler)  # only rewards teach anything
         scaler.update()
         if plan.evaluates_at(done):
-            log.evaluation(done, *evaluate())
+            log.evaluation(done, *evaluate(done))
         stop = signalled or plan.stops_at(done)
         if stop or plan.saves_at(done):
             run.save(plan, done, model, optimizer, state, tokenizer)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import rawloop as rl
+from rawloop.models.training_mode import start_training
 from rawloop.run import claim_folder, clean_exit, export_model, flag, parse_settings
 from rawloop.text import hidden_and_router_loss, load_decoder, may_skip_weights, output_head, use_row_attention
 from rawloop.text.lm_data import load_rows
@@ -62,13 +63,15 @@ def main(args: Args) -> None:
     folder, settings = claim_folder(args, __file__, data)
 
     torch.manual_seed(args.seed)
-    model = load_decoder(args.model_name_or_path, config, tokenizer).train(not args.disable_dropout)
+    model = load_decoder(args.model_name_or_path, config, tokenizer)
+    start_training(model, dropout=not args.disable_dropout)
     packed = use_row_attention(model)
     net = rl.replicate(Loss(model), device, find_unused=may_skip_weights(model))  # DDP, if there are several ranks
     usual_rate = 5e-5 if args.model_name_or_path else 1e-3
     peak = usual_rate if args.learning_rate is None else args.learning_rate
     optimizer = torch.optim.AdamW(rl.decay_param_groups(model, weight_decay=0.01), lr=peak, fused=True)
     start = rl.load_checkpoint(folder, model, optimizer)
+    has_learnt = start >= min(20, args.max_steps)  # as the check below has passed by then
 
     for step in range(start, args.max_steps):
         # A step's rows, dropout and rate depend only on the seed and the step, so resuming needs nothing else.
@@ -91,6 +94,9 @@ def main(args: Args) -> None:
         norm = rl.clip_gradients(model.parameters(), max_norm=1.0)
         if not norm.isfinite():
             raise rl.UsageError(f"The gradient of step {step + 1} is not finite. Try a lower --learning_rate.")
+        has_learnt = has_learnt or bool(norm > 0)
+        if not has_learnt and step + 1 == min(20, args.max_steps):
+            raise rl.UsageError("Nothing has been learnt: every gradient was zero. Does the loss use the model?")
         rl.set_lr(optimizer, rl.warmup_schedule(step, peak=peak, warmup=args.max_steps // 20, total=args.max_steps))
         optimizer.step()
         optimizer.zero_grad()

@@ -63,6 +63,7 @@ def main(args: Args) -> None:
         return preferences.preview(data, tokenizer)
     rl.say(f"{world} x {device.type}, {dtype}")
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=preferences.METRICS)
+    run.refuse_router_loss(config, plan)  # transformers computes none for a classifier
 
     preferences.as_reward_model(config, tokenizer)
     model = run.load_model(AutoModelForSequenceClassification, args, plan, config, tokenizer, device, dtype)

@@ -75,6 +75,7 @@ def main(args: Args) -> None:
         return tagging.preview(data, tokenizer, config)
     rl.say(f"{world} x {device.type}, {dtype}")
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=tagging.metric_names(config))
+    run.refuse_router_loss(config, plan)  # transformers computes none for a classifier
 
     model = run.load_model(AutoModelForTokenClassification, args, plan, config, tokenizer, device, dtype)
     packed = use_row_attention(model)

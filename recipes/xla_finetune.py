@@ -131,8 +131,6 @@ def build_loss(args: Any, config: Any, tokenizer: Any, resuming: bool) -> tuple[
         model = run.new_or_pretrained(kind, args, config, has_checkpoint=resuming)
         return LabelLoss(model, args.class_weights, by_token=by_token), model, {}
     model = load_decoder(args.model_name_or_path, config, tokenizer, revision=args.revision, will_train=args.do_train)
-    if getattr(config, "output_router_logits", False):
-        rl.say("warning: this model's config asks for a router loss, which only the recipes for torchrun add.")
     if args.objective == "causal_lm":
         return LanguageLoss(model), model, {}
     head, _ = director_head(model.requires_grad_(not args.director_frozen), args.model_name_or_path)
@@ -211,6 +209,7 @@ def main(args: Any) -> None:
     rl.say(f"{devices} x XLA {torch_xla.runtime.device_type()}, {dtype}, rows padded to {', '.join(map(str, buckets))}")
     metric_names = task.metric_names(config) if labelling else task.METRICS
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metric_names, world=devices)
+    run.refuse_router_loss(config, plan)
 
     torch.manual_seed(args.seed)  # every host must build the same weights
     net, model, beside = build_loss(args, config, tokenizer, bool(plan.checkpoint))

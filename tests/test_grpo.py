@@ -9,7 +9,6 @@ from launch import GRPO, assert_passes_check, logged, read_jsonl, refused, train
 from tiny import WORDS, byte_tokenizer, random_pairs, save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
-from rawloop.recipes.grpo import reward
 from rawloop.text import sample_groups, use_row_attention
 
 ROWS = [{"question": pair["zh"], "answer": "7", "wanted": WORDS[at][0]} for at, pair in enumerate(random_pairs(9, 12))]
@@ -106,9 +105,9 @@ def test_the_update_is_a_plain_loops(ranks, changes, flags, tmp_path):
 
 def test_groups_with_equal_rewards_cost_no_backward_and_replies_are_logged(flags, tmp_path):
     script = edited(GRPO, tmp_path, after("pack_continuations", 'print("targets:", len(batch.targets))'))
-    output = train(
-        script, flags | {"data_path": write_jsonl(tmp_path / "a.jsonl", [{"prompt": "ba", "answer": 987654}] * 5)}
-    )
+    flags["data_path"] = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "ba", "answer": 987654}] * 5)
+    output = train(script, flags, succeeds=False)
+    assert "all replies got the same reward" in output and not (tmp_path / "run/model").exists()
     assert output.count("targets: 0") == output.count("targets:") == 3
     assert {value for name in ("reward", "grad_norm") for _, value in logged(tmp_path / "run", name)} == {0}
     assert all(0.5 < share <= 1 for _, share in logged(tmp_path / "run", "cut"))
@@ -125,24 +124,6 @@ def test_every_guarantee_holds_with_lora_and_fsdp(flags, tmp_path):
 def test_with_no_arguments_it_learns(tmp_path):
     train(GRPO, {"output_dir": tmp_path, "mixed_precision": "no"})
     assert logged(tmp_path, "reward")[0][1] < 0.4 and logged(tmp_path, "eval_reward")[-1][1] > 0.7
-
-
-@pytest.mark.parametrize(
-    ("reply", "answer", "expected"),
-    [
-        ("3 + 4 = 7.", "#### 7", 1),
-        ("$1,200.50", 1200.5, 1),
-        ("7, not 8", "7", 0),
-        ("none", "none", 0),
-        ("-5", "5", 0),
-        ("8-5", "5", 1),
-        ("0.00002", 2e-05, 1),
-        ("1234", "1.234E+03", 1),
-        ("3 eggs", 3, 1),
-    ],
-)
-def test_the_default_reward_compares_the_last_numbers(reply, answer, expected):
-    assert reward(reply, {"answer": answer}) == reward(reply, {"Answer": answer}) == expected
 
 
 def test_mistakes_are_named(flags, tmp_path):

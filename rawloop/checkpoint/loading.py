@@ -36,7 +36,7 @@ from rawloop.checkpoint.weights import (
     unwrap,
     weights_file,
 )
-from rawloop.checkpoint.writer import wait_for_writer
+from rawloop.checkpoint.writer import wait_for_save
 from rawloop.distributed import on_rank_zero, rank_and_world, shard_like
 from rawloop.errors import UsageError
 
@@ -56,7 +56,7 @@ def load_checkpoint(
     model, the optimizer or `settings` is refused before anything changes. A number cannot change in place, so it is
     replaced in the `state` dict: read it from there.
     """
-    wait_for_writer()
+    wait_for_save()
     folder = on_rank_zero(partial(find_checkpoint, Path(path)))
     if folder is None:
         return 0

@@ -61,7 +61,7 @@ def save_checkpoint(
     highest `score`. Of a PEFT model, only the adapter and whatever else is trained are saved.
 
     With `background`, it returns once the tensors are copied to host memory, and the folder appears later. The next
-    save or load waits for it, and raises any error.
+    save or load waits for it, and raises any error. After the last save, call `wait_for_save`.
     """
     if not isinstance(step, int) or step < 0 or (keep is not None and keep < 1):
         raise UsageError(f"step must be a whole number and keep at least 1 or None, but got {step!r} and {keep!r}.")

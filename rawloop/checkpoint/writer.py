@@ -4,9 +4,11 @@ Each rank writes files of its own into a hidden folder, and then a report with t
 reports and publishes the folder. That needs no collective, so a thread can do it.
 """
 
+import atexit
 import json
 import math
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +26,7 @@ from torch import Tensor
 from rawloop.checkpoint.folders import begin_staging, publish, saving
 from rawloop.checkpoint.tensorfile import INDEX, gathered, write_tensors
 from rawloop.distributed import gather_in_order, on_rank_zero, rank_and_world
-from rawloop.errors import UsageError, say
+from rawloop.errors import UsageError, printable, say
 
 PART_BYTES = 2**30  # a smaller file is not split
 BACKGROUND_BYTES = 2**27  # a smaller folder is written at once
@@ -51,7 +53,7 @@ def write_files(
 
     In the `background`, this returns once each rank has copied its share to host memory.
     """
-    wait_for_writer()
+    wait_for_save()
     background = background and sum(map(_size, files.values())) >= BACKGROUND_BYTES
     rank, token = rank_and_world()[0], on_rank_zero(lambda: uuid4().hex)
     staging = on_rank_zero(partial(begin_staging, folder, token))
@@ -108,12 +110,21 @@ def write_files(
         on_rank_zero(finish)
 
 
-def wait_for_writer() -> None:
-    """Wait for a folder that is being written in the background, or raise its error. Every rank must call it."""
+def wait_for_save() -> None:
+    """Wait for a checkpoint that is being written in the background, or raise its error. Every rank must call it."""
     if _pending:
         future = _pending.pop()
         on_rank_zero(future.result)
         future.result()
+
+
+@atexit.register
+def _fail_if_the_last_save_did() -> None:
+    """A loop may end without waiting. Python has joined the writer by now, and would exit as if all were well."""
+    if _pending and (error := _pending[0].exception()):
+        print(printable(f"error: {error}"), file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(1)  # the only way for such a handler to set the status
 
 
 def abandon_writer() -> None:

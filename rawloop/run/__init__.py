@@ -26,6 +26,7 @@ from rawloop.run.models import (
 from rawloop.run.objectives import parse_task
 from rawloop.run.outputs import export_model, finish, finish_run, restore_best, stop_run
 from rawloop.run.plan import Plan, best_score, due, plan_run
+from rawloop.run.router import refuse_router_loss
 from rawloop.run.sections import parse_sections
 from rawloop.run.settings import flag, parse_settings
 
@@ -64,6 +65,7 @@ __all__ = [
     "plan_run",
     "planned_batches",
     "positions_of",
+    "refuse_router_loss",
     "refuse_unused",
     "restore_best",
     "resume",

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from rawloop.checkpoint.writer import abandon_writer, wait_for_writer
+from rawloop.checkpoint.writer import abandon_writer, wait_for_save
 from rawloop.distributed import rank_and_world
 from rawloop.errors import UsageError, is_rank_zero, printable, say
 from rawloop.folders import write_atomically
@@ -32,7 +32,7 @@ def clean_exit() -> Iterator[None]:
     try:
         try:
             yield
-            wait_for_writer()
+            wait_for_save()
         finally:
             abandon_writer()
     except UsageError as error:

@@ -13,7 +13,7 @@ from rawloop.checkpoint.folders import ADAPTER, EXPORT, RESULTS, best_checkpoint
 from rawloop.checkpoint.loading import read_folder
 from rawloop.checkpoint.saving import write_folder
 from rawloop.checkpoint.weights import unwrap, weights_to_store, write_config
-from rawloop.checkpoint.writer import wait_for_writer
+from rawloop.checkpoint.writer import wait_for_save
 from rawloop.distributed import on_rank_zero
 from rawloop.errors import say
 from rawloop.folders import write_atomically
@@ -28,7 +28,7 @@ STOPPED = 75  # EX_TEMPFAIL: the same command can be run again
 
 def restore_best(plan: Plan, model: nn.Module, *, beside: Mapping[str, nn.Module] | None = None) -> bool:
     """Load the best checkpoint's weights, and return whether they differ from the last. Every rank must call it."""
-    wait_for_writer()
+    wait_for_save()
     best = on_rank_zero(lambda: best_checkpoint(plan.output_dir, plan.total))
     if best is None or best.name == f"checkpoint-{plan.total}":
         return False
@@ -80,7 +80,7 @@ def finish_run(plan: Plan, metrics: Mapping[str, float], predictions: Sequence[M
             write_atomically(plan.output_dir / "predictions.jsonl", map(json_line, predictions))
         write_atomically(plan.output_dir / RESULTS, json.dumps({"step": plan.total, **metrics}) + "\n")
 
-    wait_for_writer()
+    wait_for_save()
     on_rank_zero(write)
     unlock_folder(plan.output_dir)
     if metrics:
@@ -97,7 +97,7 @@ def stop_run(plan: Plan, done: int, *, signalled: bool, log: Log | None = None) 
     """
     if log:
         log.close()
-    wait_for_writer()
+    wait_for_save()
     say(f"Stopped after step {done} of {plan.total}, saved in {plan.output_dir}. Run it again to continue.")
     unlock_folder(plan.output_dir)
     return SystemExit(STOPPED if signalled else 0)
