@@ -82,7 +82,7 @@ def test_the_update_is_a_plain_loops(ranks, changes, flags, tmp_path):
             replies = [draw_plainly(model, prompt, [42, step, row], number, 6, 0.8) for number in range(4)]
             rewards.append(
                 group := torch.tensor(
-                    [float(ROWS[row]["wanted"] in tokenizer.decode(r, skip_special_tokens=True)) for r in replies]
+                    [float(ROWS[row]["wanted"] in tokenizer.decode([t for t in r if t != 2])) for r in replies]
                 )
             )
             for reply, advantage in zip(replies, (group - group.mean()) / (group.std() + 1e-4), strict=True):
