@@ -16,7 +16,7 @@ import torch
 from harness import compare, options, read_jsonl, run_peer, run_recipe, write_jsonl
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from rawloop.text.scratch_text import train_tokenizer
+from rawloop.models.scratch import train_tokenizer
 
 
 def save_model(folder, args):

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from harness import RECIPES, options, read_jsonl, recipe_command, run_peer, run_process, spread
 
-from rawloop.text.scratch_text import train_tokenizer
+from rawloop.models.scratch import train_tokenizer
 
 MODEL, WEIGHTS_GB, ROW_TOKENS = "HuggingFaceTB/SmolLM2-360M", 361_821_120 * 4 / 1e9, 256
 RAWLOOP_FLAGS = {"plain": {"max_grad_norm": 0}, "clipped": {"max_grad_norm": 1}}

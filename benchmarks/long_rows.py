@@ -15,7 +15,7 @@ from harness import compare, options, run_peer, run_recipe, write_jsonl
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from rawloop import step_rows
-from rawloop.text.scratch_text import train_tokenizer
+from rawloop.models.scratch import train_tokenizer
 
 
 def main():

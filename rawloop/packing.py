@@ -100,30 +100,45 @@ def pack(data: Any, rows: Sequence[int]) -> Packed:
     return _with_branches(batch, branches) if any(map(len, branches)) else batch
 
 
-def pack_continuations(prompts: Sequence[Any], continuations: Sequence[Sequence[Any]], rows: Sequence[int]) -> Packed:
+def pack_continuations(
+    prompts: Sequence[Any],
+    continuations: Sequence[Sequence[Any]],
+    rows: Sequence[int],
+    *,
+    scored: Sequence[Sequence[Any]] | None = None,
+    forks: Sequence[Sequence[Any]] | None = None,
+) -> Packed:
     """Return each prompt once, followed by its continuations. Each of those sees the prompt and itself, and no other.
 
     The targets are the continuations' tokens. Each continuation counts as a row of its own, so `sum_by_row` gives a
     value for each, in order, and `rows` repeats its prompt's number. Given no prompts, it returns a filler.
+
+    For each continuation, `scored` may say which of its tokens are targets, and `forks` may give its branches as `pack`
+    takes them, counted from its own first token. None of those may leave from within the prompt.
     """
     inputs, branches, places, numbers = [], [], [], []
     start = 0
-    for row, prompt, replies in zip(rows, prompts, continuations, strict=True):
+    for number, (row, prompt, replies) in enumerate(zip(rows, prompts, continuations, strict=True)):
         if not len(prompt) or not all(map(len, replies)):
             raise UsageError(f"Row {row} has an empty prompt or an empty continuation. Each needs at least one token.")
         # The prompt's last token predicts every continuation's first. Nothing is predicted from a continuation's last.
         starts = len(prompt) + np.cumsum([0, *(len(reply) - 1 for reply in replies)])
         inputs.append(np.concatenate([prompt, *(reply[:-1] for reply in replies)]))
-        branches.append(np.array([(at, len(prompt)) for at in np.unique(starts)[1:-1]], int).reshape(-1, 2))
+        leaving = [(at, len(prompt)) for at in np.unique(starts)[1:-1]]
+        for first, own in zip(starts, forks[number] if forks else (), strict=False):
+            leaving += [(first + at, position) for at, position in np.reshape(own, (-1, 2))]
+        branches.append(np.array(sorted(leaving), int).reshape(-1, 2))
         places += [start + np.append(len(prompt) - 1, np.arange(*ends)) for ends in pairwise(starts)]
         numbers += [row] * len(replies)
         start += starts[-1]
     batch = pack_aligned(inputs, [[]] * len(inputs), numbers)
     if not places:
         return batch
-    batch.targets = torch.from_numpy(np.concatenate([reply for replies in continuations for reply in replies])).long()
-    batch.target_positions = torch.from_numpy(np.concatenate(places))
-    batch.target_rows = torch.from_numpy(np.repeat(np.arange(len(places)), [*map(len, places)]))
+    kept = np.concatenate([mask for masks in scored for mask in masks]).astype(bool) if scored else slice(None)
+    targets = np.concatenate([reply for replies in continuations for reply in replies])
+    batch.targets = torch.from_numpy(targets[kept]).long()
+    batch.target_positions = torch.from_numpy(np.concatenate(places)[kept])
+    batch.target_rows = torch.from_numpy(np.repeat(np.arange(len(places)), [*map(len, places)])[kept])
     return _with_branches(batch, branches) if any(map(len, branches)) else batch
 
 

@@ -10,17 +10,17 @@ import pytest
 from tiny import byte_tokenizer
 
 from rawloop import UsageError
-from rawloop.text import chat
-from rawloop.text.chat import encode_as_history, encode_chat, stop_tokens
-from rawloop.text.messages import as_messages
-from rawloop.text.template import ChatTemplate
+from rawloop.text.chat import render
+from rawloop.text.chat.messages import as_messages
+from rawloop.text.chat.render import encode_chat, stop_tokens
+from rawloop.text.chat.template import ChatTemplate
 
 TRL = find_spec("trl") and Path(find_spec("trl").origin).with_name("chat_templates")
 NAMES = sorted(path.stem for path in TRL.glob("*.jinja")) if TRL else []
 SPECIAL = re.compile(
     r"<[|｜][^<>\s'\"]+>|<[^<>\s'\"]+\|>|<(?:start|end)_of_\w+>|</?(?:assistant|think)>|\[/?INST]|〈\|\w+\|〉"
 )
-TOOLS = [
+TOOL_LIST = [
     {
         "type": "function",
         "function": {
@@ -30,6 +30,7 @@ TOOLS = [
         },
     }
 ]
+TOOLS = {"tools": TOOL_LIST}
 
 
 @cache
@@ -67,12 +68,11 @@ def replies_in_context(encoded, tokenizer):
 
 
 def accepted(template, messages, tools=None):
-    """Some templates take no system turn."""
+    """Some templates refuse a system turn, and some leave it out."""
     try:
-        template.render(messages, tools)
+        return messages if "Be brief." in template.render(messages, tools) else messages[1:]
     except UsageError:
         return messages[1:]
-    return messages
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -101,8 +101,7 @@ def test_each_reply_is_what_follows_the_generation_prompt_up_to_its_stop_token(n
             assert context.rstrip(" ") == prompt.rstrip(" ") and (whole + stop).startswith(context + reply)
         assert (f"Thought {number}." in reply) == (f"Thought {number}." in whole)
         assert (f"Thought {number}." in reply) != ("whose reasoning the chat template leaves out" in encoded.notes)
-        has_system = messages[0]["role"] == "system"
-        assert not has_system or ("Be brief." in context) != any("system turn" in note for note in encoded.notes)
+        assert ("Be brief." in context) == (messages[0]["role"] == "system")
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -114,11 +113,15 @@ def test_a_tool_call_is_trained_or_refused_and_a_long_chat_needs_only_its_recent
         with pytest.raises(UsageError, match=r"no way to write tool calls|refuses the conversation"):
             encode_chat(messages, template, tools)
         messages, tools = accepted(template, conversation(10, reasoning=True)), None
+    elif "tide_at" not in template.render(messages[:2], tools, ask=True):
+        with pytest.raises(UsageError, match="leaves out a row's tools"):
+            encode_chat(messages, template, tools)
+        tools = {}
     encoded = encode_chat(messages, template, tools)
     replies = [reply for _, reply in replies_in_context(encoded, tokenizer)]
     assert len(replies) == 10 and not any("Result" in reply or "Question" in reply for reply in replies)
-    assert not tools or ("Port10" in replies[1] and "{'port'" not in replies[1] and "Port12" in replies[3])
-    monkeypatch.setattr(chat, "MAX_WHOLE_RENDERS", 100)
+    assert tools is None or ("Port10" in replies[1] and "{'port'" not in replies[1] and "Port12" in replies[3])
+    monkeypatch.setattr(render, "MAX_WHOLE_RENDERS", 100)
     assert encode_chat(messages, template, tools) == encoded
 
 
@@ -173,23 +176,27 @@ def test_replies_that_also_occur_elsewhere_are_trained_only_where_they_are_repli
     assert [reply for _, reply in found] == [form.format(reply) for reply in turns[1::2]]
     assert [context for context, _ in found] == [template.render(messages[:at], ask=True) for at in range(1, 24, 2)]
 
-    once = encode_as_history(messages, template)
-    assert once.tokens == template.tokenizer.apply_chat_template(messages)["input_ids"]
-    as_history = [form.removeprefix("(thinks)").format(reply) for reply in turns[1::2]]
-    assert [reply for _, reply in replies_in_context(once, template.tokenizer)] == as_history
-
 
 def test_a_template_that_cannot_teach_stopping_is_refused():
     with pytest.raises(UsageError, match="could not learn to stop"):
         encode_chat(conversation(1), homemade("{{ m.role }}: {{ m.content }}. ", "", "assistant:"))
 
 
-def test_what_a_template_leaves_out_is_named():
-    template = homemade("{% if m.role != 'system' %}" + TURN + "{% endif %}")
-    messages = conversation(1, reasoning=True)
-    messages[1]["mood"] = "calm"
-    left_out = {f"whose {what} the chat template leaves out" for what in ("system turn", "reasoning", "tools")}
-    assert encode_chat(messages, template, TOOLS).notes == {*left_out, "with the unused message field 'mood'"}
+def test_what_a_template_leaves_out_is_counted_or_refused():
+    template = homemade("{% if m.role in ('user', 'assistant') %}" + TURN + "{% endif %}")
+    system, ask, reply = conversation(1, reasoning=True)
+    notes = {"whose reasoning the chat template leaves out", "with the unused message field 'mood'"}
+    assert encode_chat([ask | {"mood": "calm"}, reply], template).notes == notes
+    for messages, extras, named in (
+        ([system, ask, reply], {}, "the system turn"),
+        ([ask, {"role": "judge", "content": "Go on."}, reply], {}, "the judge turn"),
+        ([ask, reply], TOOLS, "a row's tools"),
+        ([ask, reply], {"custom_instructions": "Be brief."}, "does not read custom_instructions"),
+    ):
+        with pytest.raises(UsageError, match=named):
+            encode_chat(messages, template, extras)
+    shouting = homemade(TURN.replace("content", "content | replace('brief', 'BRIEF')"))
+    assert "Be BRIEF." in shouting.tokenizer.decode(encode_chat([system, ask, reply], shouting).tokens)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from rawloop import UsageError
 from rawloop.recipes import causal_lm, mbart_translate
 from rawloop.run import load_named
 from rawloop.text import classify, lm_data, tagging
-from rawloop.text.control import AS_TEXT, AS_TOKENS
+from rawloop.text.chat.control import AS_TEXT, AS_TOKENS
 from rawloop.text.labels import entity_f1
 
 FAULTS = Path(__file__).with_name("faults")
@@ -93,7 +93,7 @@ def test_a_template_without_tools_is_an_error(name, read):
         ("alpaca-history.jsonl", None, ["Purple."], "one word.<|im_end|>\n<|im_start|>user\nName a fruit."),
         ("plain-chat.jsonl", "qwen3", ["<think>\n\n</think>\n\nCopper."], "assistant\n[["),
         ("reasoning.jsonl", "qwen3", ["<think>\n7 times 13 is 91.\n</think>\n\nNo."], "assistant\n[["),
-        ("late-field.jsonl", None, ["Plum.", "La bouilloire est chaude."], "French.\nThe kettle is hot.\n"),
+        ("late-field.jsonl", None, ["Plum.", "La bouilloire est chaude."], "French.\nThe kettle is hot.<|im_end|>"),
     ],
 )
 def test_just_the_replies_are_trained(name, template_name, replies, also_read, read):

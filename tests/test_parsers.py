@@ -15,17 +15,16 @@ from tiny import write_jsonl
 
 from rawloop import UsageError, load_checkpoint, save_checkpoint
 from rawloop.checkpoint.manifest import read_manifest
-from rawloop.data import json_files, prepare
+from rawloop.data import json_files, long_texts, prepare
 from rawloop.data.cache import cached_rows
 from rawloop.data.columns import Column
 from rawloop.data.files import MAX_RECORD_CHARS, read_lines
 from rawloop.data.records import Source, read_records
+from rawloop.models.scratch import train_tokenizer
 from rawloop.recipes.causal_lm import Args
 from rawloop.run import flag, parse_settings
-from rawloop.text import long_texts
+from rawloop.text.chat.messages import as_messages, as_tools
 from rawloop.text.lm_layouts import LayoutFlags, read_examples
-from rawloop.text.messages import as_messages, as_tools
-from rawloop.text.scratch_text import train_tokenizer
 
 PIECES = [
     "猫",

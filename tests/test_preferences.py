@@ -12,6 +12,7 @@ from tiny import byte_tokenizer, random_pairs, save_tiny, tiny_config, write_jso
 import rawloop as rl
 from rawloop.recipes.dpo import Args
 from rawloop.text import hidden_states, output_head, preferences, use_row_attention
+from rawloop.text.chat.template import PLAIN_TEMPLATE
 
 PAIRS = [
     {"prompt": one["zh"], "chosen": " " + one["en"], "rejected": " ku " + other["en"]}
@@ -98,6 +99,9 @@ def test_the_loss_accuracy_and_margin_are_trls(loss_type, as_chat, flags, start,
         else PAIRS
     )
     write_jsonl(flags["data_path"], pairs)
+    if as_chat:  # TRL also scores what a template writes after the stop token, so this one writes nothing there
+        flags["chat_template"] = tmp_path / "template.jinja"
+        flags["chat_template"].write_text(PLAIN_TEMPLATE.replace("else '') + '\\n'", "else '\\n')"))
     train(DPO, flags | {"loss_type": loss_type})
     export, load = flags["output_dir"] / "model", transformers.AutoModelForCausalLM.from_pretrained
     options = {"use_cpu": True, "bf16": False, "report_to": "none", "per_device_eval_batch_size": 11}
@@ -232,7 +236,7 @@ def test_identical_empty_and_cut_pairs_are_counted(start, tmp_path):
         {"prompt": "ba", "chosen": " da" * 30 + " be", "rejected": " da" * 30 + " bi"},
     ]
     kept, summary = load(rows, start, tmp_path, max_length=8)
-    assert kept == [["<s> da da da da ko", " be</s>", " bi</s>"]]
+    assert kept == [["<s>ba da da da ko", " be</s>", " bi</s>"]]
     for count in (
         "1 dropped for identical",
         "1 dropped for an empty",

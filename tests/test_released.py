@@ -1,17 +1,19 @@
 """Runs that each release stopped midway go on, and the last release's recipes still work: see released/README.md."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
-import time
 from importlib.util import find_spec
 
 import pytest
 import torch
-from launch import CAUSAL_LM, GENERATE, ROOT, logged, refused, train, weights
+from launch import CAUSAL_LM, DPO, GENERATE, ROOT, logged, read_jsonl, refused, train, weights
 from safetensors.torch import load_file
+from tiny import write_jsonl
+
+from rawloop.recipes import tag_tokens
+from rawloop.text import tagging
 
 RELEASED = ROOT / "tests" / "released"
 LAST_RELEASE = "41dc9a2f4e113e29ce02de1a9dfe38d8a4ba7de9"
@@ -100,35 +102,59 @@ def test_a_stored_director_head_steers_generation():
 
 
 CHANGED = json.loads((RELEASED / "0.1/changed-cases.json").read_text(encoding="utf-8"))
-REREAD = "reads some of the rows differently than 0.1 did"
+REREAD = "reads some rows differently than 0."
 
 
 def stopped_run(name, folder):
-    """Lay a run out as it was left: its checkpoint is newer than its data."""
     case = CHANGED[name]
     shutil.copytree(RELEASED / "inputs", folder / "inputs")
     run = shutil.copytree(RELEASED / "0.1/stopped" / case["folder"], folder / "runs" / case["folder"])
-    (run / "checkpoint-1/rawloop.json").touch()
     return ROOT / "recipes" / f"{case['recipe']}.py", case["flags"], run
 
 
-@pytest.mark.parametrize(
-    ("name", "says"),
-    [("plain chats", ""), ("weighted chats", REREAD), ("ignored tags", REREAD), ("added pad", "the embeddings grow")],
-)
-def test_a_released_run_that_is_now_treated_differently_continues_and_says_so(name, says, tmp_path):
+@pytest.mark.parametrize(("name", "says"), [("plain chats", ""), ("added pad", "the embeddings grow")])
+def test_a_released_run_whose_rows_read_the_same_continues(name, says, tmp_path):
     script, flags, run = stopped_run(name, tmp_path)
-    output = train(script, flags | {"stop_after_step": 2}, cwd=tmp_path)
-    assert "after step 1" in output and says in output and (REREAD in output) == (says == REREAD)
     output = train(script, flags, cwd=tmp_path)
-    assert "after step 2" in output and REREAD not in output
+    assert "after step 1" in output and says in output and "differently" not in output
     assert [step for step, loss in logged(run, "loss") if loss > 0] == [1, 2, 3, 4]
 
 
-def test_data_that_was_written_since_does_not_pass_for_another_reading(tmp_path):
-    script, flags, run = stopped_run("weighted chats", tmp_path)
-    data = tmp_path / flags["data_path"]
-    os.utime(data, (later := time.time() + 60, later))
-    assert "Resuming" not in train(script, flags | {"stop_after_step": 1}, cwd=tmp_path)
-    assert "Then add --resume_edited" in refused(script, flags | {"output_dir": run}, cwd=tmp_path)
-    assert REREAD in train(script, flags | {"output_dir": run, "resume_edited": True}, cwd=tmp_path)
+@pytest.mark.parametrize("name", ["weighted chats", "ignored tags"])
+def test_a_released_run_whose_rows_read_differently_stops_until_it_is_asked_to_go_on(name, tmp_path):
+    script, flags, run = stopped_run(name, tmp_path)
+    for where in ({}, {"output_dir": run}):
+        message = refused(script, flags | where, cwd=tmp_path)
+        assert REREAD in message and "Add --resume_edited" in message
+    output = train(script, flags | {"stop_after_step": 2, "resume_edited": True}, cwd=tmp_path)
+    assert "after step 1" in output and "Going on with the new reading" in output
+    output = train(script, flags, cwd=tmp_path)
+    assert "after step 2" in output and "differently" not in output
+    assert [step for step, loss in logged(run, "loss") if loss > 0] == [1, 2, 3, 4]
+    assert list(tmp_path.glob("runs/*")) == [run]
+
+
+def test_a_released_run_on_another_file_is_not_in_the_way(tmp_path):
+    script, flags, _ = stopped_run("weighted chats", tmp_path)
+    assert "Resuming" not in train(script, flags | {"data_path": "inputs/chats.jsonl", "max_steps": 1}, cwd=tmp_path)
+
+
+def test_only_the_run_that_is_continued_gives_its_classes(tmp_path, monkeypatch):
+    _, flags, run = stopped_run("ignored tags", tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+    def classes(**changes):
+        return [*tagging.load_data(tag_tokens.Args(**flags | changes))[3].id2label.values()]
+
+    assert classes(resume_edited=True) == classes(resume_edited=True, output_dir=str(run)) == ["-100", "0", "1"]
+    for changes in ({"global_batch_size": 4}, {"run_name": "other"}, {"output_dir": "new"}):
+        assert classes(resume_edited=True, **changes) == ["0", "1"]
+
+
+def test_a_dpo_run_whose_pairs_read_differently_computes_its_reference_again(tmp_path):
+    case, _ = CASES["0.2/dpo"], laid_out("0.2/dpo", tmp_path)
+    # Changed rows under the same name are, to the check, the same as a changed reader.
+    write_jsonl(path := tmp_path / case["flags"]["data_path"], read_jsonl(path)[1:])
+    assert REREAD in refused(DPO, case["flags"], cwd=tmp_path)
+    output = train(DPO, case["flags"] | {"resume_edited": True}, cwd=tmp_path)
+    assert "after step 2" in output and "log-probabilities for 11 pairs" in output

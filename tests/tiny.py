@@ -9,8 +9,8 @@ import transformers
 from rawloop.data.columns import Column
 from rawloop.data.prepare import text_rows
 from rawloop.data.records import Source
-from rawloop.text.scratch_text import train_tokenizer
-from rawloop.text.template import PLAIN_IMAGE_TEMPLATE
+from rawloop.models.scratch import train_tokenizer
+from rawloop.text.chat.template import PLAIN_IMAGE_TEMPLATE
 
 WORDS = [first + second for first in "bdfgk" for second in "aeiou"]
 PIECES = [("▁" + word, -2.0) for word in WORDS] + [("▁", -5.0)]

@@ -20,11 +20,13 @@ from rawloop.errors import UsageError, say
 
 Columns = Mapping[str, Sequence[Any]]  # each entry is a text, a number or a list of numbers
 Batch = Columns | Iterator[Columns]  # a large batch may come in pieces, which leaves the digest as it is
-VERSION = 4  # raise it when a reader changes what it yields
+VERSION = 5  # raise it when a reader changes what it yields
 PARTS = ("values", "offsets")
 UNUSED = "unused field "  # the start of the counts that name a field which nothing reads
-# Most data has no branches. While this column is empty it is left out of the digest, which so stays what 0.1 computed.
 BRANCHES = "branches"
+WHERE = "file and line"  # this column is left out of the digest, because data may move
+# Most data needs none of these. While one is empty it is left out of the digest, so such data keeps its identity.
+SPARSE = (BRANCHES, "unscored", "rendered_ids", "rendered_parts")
 
 
 @dataclass(frozen=True)
@@ -178,7 +180,7 @@ def _build(folder: Path, produce: Callable[[Counter[str]], Iterable[Batch]]) -> 
                         append(name, items)
             for name, pair in files.items():
                 batch_starts = starts.get(name, (0, 8))
-                if name != BRANCHES or pair[0].tell() > batch_starts[0]:
+                if name != WHERE and (name not in SPARSE or pair[0].tell() > batch_starts[0]):
                     for file, start in zip(pair, batch_starts, strict=True):
                         file.seek(start)
                         while block := file.read(2**20):

@@ -22,12 +22,13 @@ class Fields:
     everywhere: set[str]
     filled: set[str]  # not empty in some record
     lists: set[str]  # a list in some record
+    chats: set[str]  # a message, or a list of them, in some record
 
 
 def fields_of(source: Source) -> Fields:
     found = cached_rows(["fields", source_key(source)], lambda counts: _scan(source))
     names, marks = (list(found["name"]), list(found["marks"])) if found.columns else ([], [])
-    having = [{loosely(name) for name, row in zip(names, marks, strict=True) if row[at]} for at in range(3)]
+    having = [{loosely(name) for name, row in zip(names, marks, strict=True) if row[at]} for at in range(4)]
     return Fields(names, set(map(loosely, names)), *having)
 
 
@@ -36,6 +37,7 @@ def _scan(source: Source) -> Iterator[Columns]:
     seen: Counter[tuple[object, ...]] = Counter()
     filled: set[str] = set()
     lists: set[str] = set()
+    chats: set[str] = set()
     for origin, values in source_parts(source):
         if values is None:
             header = first_row(origin, source.encoding)
@@ -53,10 +55,16 @@ def _scan(source: Source) -> Iterator[Columns]:
                     filled.add(name)
                 if isinstance(value, list):
                     lists.add(name)
+                    value = value[0] if value else None
+                if isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys()):
+                    chats.add(name)
         if seen.total() == before == 0:
             raise UsageError(f"{origin} is empty.")
     records = Counter[str]()
     for shape, names in shapes.items():
         records.update(dict.fromkeys(names, seen[shape]))
-    marks = [[int(count == seen.total()), int(name in filled), int(name in lists)] for name, count in records.items()]
+    marks = [
+        [int(count == seen.total()), *(int(name in kind) for kind in (filled, lists, chats))]
+        for name, count in records.items()
+    ]
     yield {"name": [name.encode(errors="replace").decode() for name in records], "marks": marks}

@@ -60,9 +60,9 @@ def checked_rows(
     if named:
         say("\n".join(["Left out:", *named]))
 
-    # Neither paths nor messages go into the digest, so that the files may move.
+    # Paths and messages stay out of the digest, so that the files may move. So do texts that the tokens stand for.
     digest = hashlib.sha256(table.digest.encode())
-    for name in sorted(found.columns.keys() - {"detail"}):
+    for name in sorted(found.columns.keys() - {"detail", "texts"}):
         digest.update(found[name].values.data)
     encoded = ["\n".join(map(str, paths)).encode() for paths in files]
     paths = Ragged(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)]))

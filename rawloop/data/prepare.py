@@ -86,6 +86,7 @@ def hold_out(rows: Rows, fraction: float | None) -> tuple[Rows, Rows | None]:
         held = min(int(len(rows) * DEFAULT_EVAL_FRACTION), DEFAULT_EVAL_LIMIT)
     else:
         held = max(round(len(rows) * fraction), 1) if fraction else 0
+        held = min(held, len(rows) - 1) if fraction < 1 else held  # a tiny file is still trained on
     if held == 0:
         return rows, None
     if held >= len(rows):

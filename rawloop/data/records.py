@@ -53,7 +53,7 @@ class Source:
 def content_digest(source: Source) -> str:
     """Return a hash that changes when the source's content does."""
     if source.records is not None:
-        return hashlib.sha256(json.dumps(source.records).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([*source.records], default=_as_plain).encode()).hexdigest()
     if source.is_dataset:
         return _load_dataset(source)._fingerprint
     digest = hashlib.sha256()
@@ -68,8 +68,18 @@ def content_digest(source: Source) -> str:
     return digest.hexdigest()
 
 
+def _as_plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)  # an array's text leaves out its middle
+
+
 def source_key(source: Source) -> list[Any]:
     return [content_digest(source), source.encoding, source.header, source.dataset_config, source.split, source.tagged]
+
+
+def source_names(source: Source) -> list[str]:
+    """Return what a record's place may begin with. A cache entry that keeps places needs these in its key."""
+    is_files = source.records is None and not source.is_dataset
+    return [*map(str, find_files(source.path, source.flag))] if is_files else [source.path]
 
 
 def read_records(source: Source, columns: Sequence[Column], unused: set[str] | None = None) -> Iterator[Record]:
@@ -121,7 +131,10 @@ def is_plain_text(path: Path, encoding: str | None) -> bool:
 def source_parts(source: Source) -> Iterator[tuple[Path, Iterator[tuple[str, Any]] | None]]:
     """Yield each file with its structured records, or with None if it is a table."""
     if source.records is not None or source.is_dataset:
-        yield Path(source.path), _numbered(source.path, source.records or _load_dataset(source))
+        yield (
+            Path(source.path),
+            _numbered(source.path, _dataset_rows(source) if source.is_dataset else source.records or ()),
+        )
         return
     if any(option is not None for option in (source.dataset_config, source.split, source.revision)):
         raise UsageError(f"--{source.flag}: {source.path} is a plain file, with no dataset config, split or revision.")
@@ -244,6 +257,14 @@ def _parquet_rows(path: Path) -> Iterator[Any]:
             yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise UsageError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def _dataset_rows(source: Source) -> Iterable[Any]:
+    dataset = _load_dataset(source)
+    if not re.search(r"\b(Image|Audio|Video)\(", repr(dataset.features)):
+        return dataset
+    # Media stay as they are stored, as in a Parquet file, and are not decoded.
+    return (row for batch in dataset.with_format("arrow").iter(64) for row in batch.to_pylist())
 
 
 def _load_dataset(source: Source) -> Any:

@@ -25,11 +25,13 @@ def read_table(
 
     The name or the number of every other column that holds a value is added to `unused`.
     """
-    delimiter = _sniff_delimiter(path, head_lines(path, encoding), columns)
+    lines = head_lines(path, encoding)
+    delimiter = _sniff_delimiter(path, lines, columns)
+    spaced = _is_spaced(path, lines, delimiter, columns)
     quoted = delimiter != "\t" or _tabs_are_quoted(path, encoding)
 
     def rows() -> Iterator[Row]:
-        return _split(path, read_lines(path, encoding), delimiter, quoted)
+        return _split(path, read_lines(path, encoding), delimiter, quoted, spaced)
 
     head = list(islice(rows(), MAX_TITLE_ROWS + 1))
     if not head:
@@ -84,15 +86,22 @@ def _leading_rows(path: Path, lines: list[str], delimiter: str) -> list[Row]:
     return rows
 
 
-def _split(path: Path, lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[Row]:
+def _is_spaced(path: Path, lines: list[str], delimiter: str, columns: Sequence[Column]) -> bool:
+    """Whether a space after the delimiter is layout, as the header shows. Otherwise it begins the cell's text."""
+    head = _leading_rows(path, lines, delimiter)
+    if named := _named_header(path, head, columns):
+        return delimiter + " " in lines[head[named[0] - 1][0] - 1]
+    return any(delimiter + ' "' in line for line in lines)  # with no header to go by, a space before a quote is layout
+
+
+def _split(path: Path, lines: Iterable[str], delimiter: str, quoted: bool, spaced: bool = True) -> Iterator[Row]:
     """Yield the rows that are not blank."""
     if not quoted:
         yield from ((number, line.split(delimiter)) for number, line in enumerate(lines, 1) if line.strip())
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = (line.replace("\r", " ") + "\n" for line in lines)
-    # A space after the delimiter is layout, and would hide an opening quote.
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced and delimiter != "\t")
     start = 1
     try:
         for cells in reader:

@@ -5,7 +5,9 @@ import glob
 import json
 import re
 import shlex
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +22,12 @@ from rawloop.distributed import on_rank_zero
 from rawloop.errors import UsageError, say
 from rawloop.run.lock import lock_folder
 from rawloop.run.model_identity import CONTENTS, describe_models, refuse_other_model, with_plain_paths
-from rawloop.run.released import has_same_files, is_released, newest_saved, released_runs_named_like, run_file_of
+from rawloop.run.released import is_of_another_release, names_the_same_data, newest_saved, run_file_of, version_of
 from rawloop.run.script import describe_script, is_edited
 from rawloop.version import __version__
 
 DATA = ("data_path", "eval_data_path")
+FIRST_READING = "first_reading"  # a setting: the rows that a run began with, if they are read differently since
 
 
 def claim_folder(args: Any, script: str, data: Any) -> tuple[Path, dict[str, Any]]:
@@ -40,6 +43,7 @@ def claim_folder(args: Any, script: str, data: Any) -> tuple[Path, dict[str, Any
         lock_folder(folder)
         if checkpoint := find_checkpoint(folder):
             refuse_other_run(checkpoint, args, settings)
+            settings |= carried_on(checkpoint, settings)
             say(f"Resuming from {checkpoint}")
         say(f"train: {summarise_data(data)}")
         return folder, settings
@@ -49,28 +53,28 @@ def claim_folder(args: Any, script: str, data: Any) -> tuple[Path, dict[str, Any
 
 def identify(args: Any, script: str, **data: Any) -> dict[str, Any]:
     """Return all that may not change when the run resumes. Data and models go by content, so they may move."""
-    fixed = {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.metadata.get("fixed")}
     contents: dict[str, Any] = {name: _describe_data(rows) for name, rows in data.items()}
     contents |= {CONTENTS: describe_models(args), "script": describe_script(Path(script), vars(args))}
-    return with_plain_paths(fixed | _plain_fields(args)) | contents
+    return with_plain_paths(_fixed_flags(args) | _plain_fields(args)) | contents
 
 
 def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edited: bool, batch: int = 0) -> Path:
     """Return `output_dir`; by default, the folder of this very run if it has begun, and otherwise a new one."""
     if args.output_dir:
         return Path(args.output_dir).expanduser()
-    # Defaults are left out of the hash, so that a flag added later does not move existing runs. So are the ranks.
     own = _plain_fields(args) | {"script": settings["script"]}
-    defaults = {field.name: field.default for field in dataclasses.fields(args)}
-    chosen = {name: value for name, value in settings.items() if name not in own and value != defaults.get(name)}
-    del chosen[CONTENTS]  # a model that has changed under its name must be refused, not quietly begin a new run
     name = re.sub(r"[^\w.-]+", "_", getattr(args, "run_name", None) or "")[:60]
-    base = Path("runs") / "-".join(filter(None, [Path(script).stem, name, short_hash([chosen, batch])[:8]]))
+    start = "-".join(filter(None, [Path(script).stem, name]))
+    base = Path("runs") / f"{start}-{_name_hash(args, {key: settings[key] for key in DATA if key in settings}, batch)}"
 
     # Runs of edited scripts stand beside it, with a second hash.
     newest = [newest_saved(folder) for folder in base.parent.glob(f"{glob.escape(base.name)}*")]
-    if batch and not any(newest):
-        newest = [path for path in released_runs_named_like(base, args, batch) if _is_same_data(path, args, settings)]
+    if not any(newest):  # a run whose rows were read differently when it began has another name
+        others = _begun_alike(base.parent.glob(f"{glob.escape(start)}-*"), args, batch)
+        others = (
+            path for path in others if re.fullmatch(r"(-[0-9a-f]{8})(-[0-9a-f]{6})?", path.parent.name[len(start) :])
+        )
+        newest = [path for path in others if _may_have_these_rows(path, args, settings)]
     saved = sorted(filter(None, newest), key=lambda path: -path.stat().st_mtime)
     alike = [
         path for path in saved if all(_saved_settings(path).get(k, v) == v for k, v in _plain_fields(args).items())
@@ -90,7 +94,7 @@ def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edit
 def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> None:
     """Raise an error unless these settings and this script continue the checkpoint or the model in `saved`."""
     before = _saved_settings(saved)
-    reread = [name for name in DATA if is_released(saved) and before.get(name) != settings.get(name)]
+    reread = [name for name in DATA if is_of_another_release(saved) and before.get(name) != settings.get(name)]
     models = sorted(before.get(CONTENTS, {}).keys() & settings[CONTENTS].keys())
     for flag in models:
         refuse_other_model(saved, flag, before[CONTENTS][flag], settings[CONTENTS][flag])
@@ -99,16 +103,17 @@ def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> Non
     implied = {field.name: field.default for field in dataclasses.fields(args) if field.name not in DATA}
     implied |= _plain_fields(args) if args.resume_edited else {}
     refuse_changes(saved, _comparable(implied) | before, {k: v for k, v in settings.items() if k not in compared})
-    if reread and not (args.resume_edited or has_same_files(saved, args)):
+    version = version_of(saved)
+    if reread and not args.resume_edited:
         raise UsageError(
-            f"{saved} was trained on other data:\n"
+            f"{saved} was trained on other rows:\n"
             f"  {reread[0]}: was {before.get(reread[0])!r}, now {settings[reread[0]]!r}\n"
-            "If the files have only been moved or copied, the cause is that this rawloop reads some rows differently "
-            "than 0.1 did. Then add --resume_edited to continue. Otherwise use another --output_dir."
+            f"Unless the data has changed, this rawloop reads some rows differently than {version} did: see --preview "
+            "and the changelog. Add --resume_edited to continue that run with the new reading, or use another "
+            "--output_dir for a new run."
         )
     if reread:
-        say("This rawloop reads some of the rows differently than 0.1 did. The run goes on with the new reading.")
-    version = (read_manifest(saved) or {}).get("version", "0.1.0")
+        say(f"This rawloop reads some of the rows differently than {version} did. Going on with the new reading.")
     if not is_edited(saved, settings["script"]):
         if version != __version__:
             unknown = "" if before.get("script") else " It has no record of its script, so an edit would go unnoticed."
@@ -120,6 +125,43 @@ def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> Non
             f"The script, or a module of yours that it imports, has been edited since {saved} was saved. Add "
             "--resume_edited to continue that run with the edited code, or use another --output_dir for a new run."
         )
+
+
+def has_other_rows(saved: Path, settings: Mapping[str, Any]) -> bool:
+    before = _saved_settings(saved)
+    return any(before.get(name) != settings.get(name) for name in DATA)
+
+
+def carried_on(saved: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a continued run adds to its settings, so that it is found again if its rows are read differently."""
+    is_reread = FIRST_READING in _saved_settings(saved) or has_other_rows(saved, settings)
+    return {FIRST_READING: _first_reading(saved)} if is_reread else {}
+
+
+def asked_batch(args: Any) -> int:
+    return args.global_batch_size or args.per_device_train_batch_size * args.gradient_accumulation_steps
+
+
+def continued_run(args: Any) -> Path | None:
+    """Return a checkpoint of the run that this command goes on with, if that began with another reading of its rows."""
+    if args.output_dir:
+        found: Iterable[Path] = filter(None, [newest_saved(Path(args.output_dir).expanduser())])
+    else:
+        alike = _begun_alike(sorted(Path("runs").glob("*")), args, asked_batch(args))
+        found = (
+            path
+            for path in alike
+            if names_the_same_data(path, args) and run_file_of(path).get("run_name") == args.run_name
+        )
+    is_asked = args.resume_edited or not args.do_train
+    return next(
+        (
+            path
+            for path in found
+            if FIRST_READING in _saved_settings(path) or (is_asked and is_of_another_release(path))
+        ),
+        None,
+    )
 
 
 def summarise_data(rows: Any) -> str:
@@ -140,12 +182,12 @@ def _digest(rows: Any) -> str | None:
     if hasattr(rows, "digest"):
         return rows.digest
     if isinstance(rows, list | tuple | np.ndarray | Tensor):
-        return short_hash([short_hash(_comparable(row)) for row in rows])
+        return short_hash([short_hash(_comparable(row, by_content=True)) for row in rows])
     return None
 
 
-def _comparable(value: Any) -> Any:
-    """Return the value as JSON data that is the same in every process."""
+def _comparable(value: Any, *, by_content: bool = False) -> Any:
+    """Return the value as JSON data that is the same in every process; `by_content`, with what its objects hold."""
 
     def plain(item: Any) -> Any:
         if isinstance(item, set | frozenset):
@@ -154,9 +196,17 @@ def _comparable(value: Any) -> Any:
             return dict(item)
         if dataclasses.is_dataclass(item) and not isinstance(item, type):
             return dataclasses.asdict(item)
+        if by_content and hasattr(item, "tobytes") and not isinstance(item, np.ndarray | np.generic):  # a picture
+            return zlib.crc32(item.tobytes())
+        if by_content and type(item).__repr__ is object.__repr__ and hasattr(item, "__dict__"):
+            return vars(item)
         return item.tolist() if isinstance(item, Tensor | np.ndarray | np.generic) else str(item)
 
     return json.loads(re.sub(r" at 0x[0-9a-fA-F]+>", ">", json.dumps(value, default=plain)))
+
+
+def _fixed_flags(args: Any) -> dict[str, Any]:
+    return {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.metadata.get("fixed")}
 
 
 def _plain_fields(args: Any) -> dict[str, Any]:
@@ -172,13 +222,41 @@ def _plain_fields(args: Any) -> dict[str, Any]:
 
 def _saved_settings(saved: Path) -> dict[str, Any]:
     settings = (read_manifest(saved) or {}).get("settings") or {}
-    if is_released(saved):  # 0.1 kept plain fields there
+    if "script" not in settings:  # then its plain fields are not there either
         settings = _comparable(run_file_of(saved)) | settings
     return with_plain_paths(settings)
 
 
-def _is_same_data(saved: Path, args: Any, settings: Mapping[str, Any]) -> bool:
-    before = _saved_settings(saved)
-    return all(before.get(name) == settings.get(name) for name in DATA) or (
-        is_released(saved) and has_same_files(saved, args)
-    )
+def _name_hash(args: Any, reading: Mapping[str, Any], batch: int) -> str:
+    """Defaults are left out, so that a flag added later does not move existing runs. So are the ranks.
+
+    So is a model's content: one that has changed under its name must be refused, and not quietly begin a new run.
+    """
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    chosen = with_plain_paths(_fixed_flags(args)) | dict(reading)
+    return short_hash([{name: value for name, value in chosen.items() if value != defaults.get(name)}, batch])[:8]
+
+
+def _first_reading(saved: Path) -> dict[str, Any]:
+    """Return the settings about its rows that a run's default folder was named for."""
+    settings = (read_manifest(saved) or {}).get("settings") or {}
+    return settings.get(FIRST_READING) or {name: settings.get(name) or None for name in (*DATA, "apply_chat_template")}
+
+
+def _begun_alike(folders: Iterable[Path], args: Any, batch: int) -> Iterator[Path]:
+    """Yield the newest checkpoint of each run whose folder these flags would name, given its first rows."""
+    for folder in folders:
+        with suppress(UsageError):  # another run's damage is not this run's concern
+            if (saved := newest_saved(folder)) and f"-{_name_hash(args, _first_reading(saved), batch)}" in folder.name:
+                yield saved
+
+
+def _may_have_these_rows(saved: Path, args: Any, settings: Mapping[str, Any]) -> bool:
+    if not has_other_rows(saved, settings):
+        return True
+    if not is_of_another_release(saved):
+        return False
+    if run_file_of(saved):
+        return names_the_same_data(saved, args)
+    # With no record of its files, all that is known is how many rows they had.
+    return len({str(one.get(DATA[0])).partition(",")[0] for one in (_saved_settings(saved), settings)}) == 1

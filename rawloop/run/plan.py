@@ -14,13 +14,22 @@ import yaml
 from rawloop.checkpoint.folders import ADAPTER, EXPORT, LOCK, MARK, RESULTS, RUN_FILE, find_checkpoint, list_checkpoints
 from rawloop.checkpoint.manifest import changes, damage, read_manifest
 from rawloop.data.cache import short_hash
+from rawloop.data.prepare import DEFAULT_EVAL_FRACTION
 from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, say, suggest
 from rawloop.folders import write_atomically
 from rawloop.run.flags import RunFlags
-from rawloop.run.identity import choose_folder, identify, refuse_other_run, summarise_data
+from rawloop.run.identity import (
+    FIRST_READING,
+    asked_batch,
+    carried_on,
+    choose_folder,
+    identify,
+    refuse_other_run,
+    summarise_data,
+)
 from rawloop.run.lock import lock_folder, unlock_folder
-from rawloop.run.released import BEGUN_BY, is_released, newest_saved, run_file_of
+from rawloop.run.released import newest_saved, run_file_of
 
 DEFAULT_EPOCHS = 3
 
@@ -84,12 +93,16 @@ def plan_run(
     are also compared by content on resuming. `metrics` names what evaluation reports. `world` is the number of devices,
     if that is not the number of ranks.
     """
-    if valid is None and (args.metric_for_best_model or not args.do_train):
+    # A share was to be held out, but the data is too small to give one.
+    wants_share = valid is None and args.do_train and args.do_eval and getattr(args, "eval_fraction", 0) != 0
+    if wants_share and len(train) * DEFAULT_EVAL_FRACTION < 1:
+        say(f"{len(train)} row(s) are too few to hold any out, so all are trained on and nothing is evaluated.")
+    elif valid is None and (args.metric_for_best_model or not args.do_train):
         wish = "--metric_for_best_model" if args.do_train else "--do_train false"
         raise UsageError(f"{wish} needs evaluation data: give --eval_data_path or --eval_fraction.")
-    if getattr(args, "eval_on_start", False) and (valid is None or not args.do_eval):
+    elif getattr(args, "eval_on_start", False) and (valid is None or not args.do_eval):
         raise UsageError("--eval_on_start needs evaluation data: give --eval_data_path or --eval_fraction.")
-    if args.metric_for_best_model and args.metric_for_best_model not in metrics:
+    if valid is not None and args.metric_for_best_model and args.metric_for_best_model not in metrics:
         hint = suggest(args.metric_for_best_model, metrics)
         raise UsageError(f"--metric_for_best_model: this run reports only {', '.join(metrics)}.{hint}")
     plan = on_rank_zero(lambda: _plan(args, recipe, train, valid, world or rank_and_world()[1]))
@@ -100,9 +113,8 @@ def plan_run(
 
 def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Plan | None:
     settings = identify(args, recipe, data_path=train, eval_data_path=valid)
-    asked_batch = args.global_batch_size or args.per_device_train_batch_size * args.gradient_accumulation_steps
     take_edited = args.resume_edited or not args.do_train  # evaluating changes nothing in the run
-    folder = choose_folder(args, recipe, settings, take_edited=take_edited, batch=asked_batch)
+    folder = choose_folder(args, recipe, settings, take_edited=take_edited, batch=asked_batch(args))
     if not args.do_train:
         return _plan_evaluation(args, folder, settings, valid)
 
@@ -115,16 +127,22 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         raise UsageError(f"{previous} has no record of its settings, so it is another run's. Use another --output_dir.")
     saved = manifest["settings"]
     batch_size = _batch_size(args, saved.get("global_batch_size"), world)
+    # Otherwise a few epochs could be a single step. A run that began with a larger batch keeps it.
+    if batch_size > len(train) and saved.get("global_batch_size", None if args.max_steps else len(train)) == len(train):
+        say(f"The data has fewer rows than a batch of {batch_size}, so each step takes its {len(train)}.")
+        batch_size = len(train)
     settings["global_batch_size"] = batch_size
     if previous:
         refuse_other_run(previous, args, settings)
+        settings |= carried_on(previous, settings)
 
     epoch = Fraction(len(train), batch_size)
     total = args.max_steps or math.ceil(Fraction(str(args.num_train_epochs or DEFAULT_EPOCHS)) * epoch)
-    warmup = saved.get("warmup", args.warmup_steps or math.ceil(Fraction(str(args.warmup_ratio or 0)) * total))
+    # A warmup begins at the rate 0, so a run of one step has none.
+    by_ratio = math.ceil(Fraction(str(args.warmup_ratio or 0)) * total) if total > 1 else 0
+    warmup = saved.get("warmup", args.warmup_steps or by_ratio)
     earlier_total = saved.get("total_steps", total)
-    if previous and (is_released(previous) or BEGUN_BY in saved):
-        settings[BEGUN_BY] = "0.1.0"
+    if previous and FIRST_READING in settings:
         length = {"max_steps": None, "num_train_epochs": args.num_train_epochs}
         if args.max_steps is None and length.items() <= run_file_of(previous).items():
             total = max(total, earlier_total)  # the same epochs may now hold fewer rows
@@ -168,12 +186,12 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         save_every=save_every,
         settings=settings | {"total_steps": total, "warmup": warmup},
         merge_adapter=getattr(args, "merge_adapter", True),
-        eval_first=getattr(args, "eval_on_start", False) and start == 0,
+        eval_first=evaluating and getattr(args, "eval_on_start", False) and start == 0,
         eval_last=evaluating and (eval_every is None or start == total),
         log_every=args.logging_steps,
         stop_after=args.stop_after_step,
         keep=args.save_total_limit,
-        is_ranked=args.metric_for_best_model is not None,
+        is_ranked=evaluating and args.metric_for_best_model is not None,
         saves_in_background=getattr(args, "save_in_background", False),
     )
 

@@ -3,7 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -19,6 +21,8 @@ from rawloop.errors import UsageError
 from rawloop.packing import IGNORE, Packed, pack_continuations
 from rawloop.run.flags import refuse_unused
 from rawloop.run.settings import flag
+from rawloop.run.tokenizer import early_tokenizer
+from rawloop.text.chat.control import guard_beside, mended
 from rawloop.text.labels import as_label
 from rawloop.text.lm_data import LanguageDataFlags, tokenize
 from rawloop.text.lm_layouts import LayoutFlags, read_examples
@@ -53,6 +57,8 @@ def read_choices_or_examples(source: Source, args: ChoiceFlags) -> tuple[str, Ro
         refuse_unused(args, "without --choice_formats or --choices_column", *ChoiceFlags.__annotations__)
         return read_examples(source, args)
     refuse_unused(args, "on multiple-choice rows", *LayoutFlags.__annotations__)
+    if args.apply_chat_template:
+        refuse_unused(args, "on multiple-choice rows", "apply_chat_template")
     question_format = args.question_format or "{prompt}"
     fields = [name for text in (question_format, *args.choice_formats) for name in template_fields(text)]
     columns = {f"{{{name}}}": Column("question_format", name) for name in fields}
@@ -60,38 +66,57 @@ def read_choices_or_examples(source: Source, args: ChoiceFlags) -> tuple[str, Ro
     if not args.choice_formats:
         columns["choices"] = Column("choices_column", args.choices_column, ("choices",))
 
-    def convert(record: dict[str, Any], where: str) -> dict[str, Any]:
+    guard = None
+    if (args.question_format or args.choice_formats) and getattr(args, "control_strings", "auto") != "tokens":
+        guard = guard_beside("".join([question_format, *args.choice_formats]), early_tokenizer(args))
+    protect = guard.protect if guard else str
+
+    def convert(labels_are: str, record: dict[str, Any], where: str) -> dict[str, Any]:
         texts = {name: as_text(record[f"{{{name}}}"], name, where) for name in fields}
+        texts = {name: protect(text) for name, text in texts.items()}
         question = fill(question_format, texts)
         for edit in args.question_replacements:
             question = question.replace(*edit.replace("\\n", "\n").split("=>", 1))  # type: ignore[arg-type]
         choices = [fill(text, texts) for text in args.choice_formats]
-        choices = choices or [as_text(item, "choice", where) for item in as_list(record["choices"], "choices", where)]
-        choices, answer = _find_answer(record["label"], choices, where)
+        choices = choices or [
+            protect(as_text(one, "choice", where)) for one in as_list(record["choices"], "choices", where)
+        ]
+        choices, answer = _find_answer(
+            guard.protect(record["label"]) if guard else record["label"], choices, labels_are, where
+        )
         # The space belongs to the answer's first token, as it does in running text.
         question, space = question.rstrip(" "), "" if question.endswith("\n") else " "
         candidates = [[[question, False, False], [space + choice, True, True]] for choice in choices]
         return {"example": json.dumps(candidates[answer]), "candidates": json.dumps(candidates), "answer": [answer]}
 
-    key = ["choices", question_format, args.question_replacements, args.choice_formats]
-    return "choices", converted_rows(source, columns, convert, key)
+    # Where the choices are numbers, one row cannot show whether its label is a text or a position. The whole file can.
+    key = ["choices", question_format, args.question_replacements, args.choice_formats, guard and guard.strings]
+    for labels_are in ("texts", "positions"):
+        with suppress(UsageError):
+            return "choices", converted_rows(source, columns, partial(convert, labels_are), [key, labels_are])
+    return "choices", converted_rows(source, columns, partial(convert, "either"), key)
 
 
-def _find_answer(label: Any, choices: list[str], where: str) -> tuple[list[str], int]:
+def _find_answer(label: Any, choices: list[str], labels_are: str, where: str) -> tuple[list[str], int]:
     if isinstance(label, list) and label:  # several are right: the first stands for them, and the others are no rivals
         right = [as_text(item, "answer", where) for item in label]
         choices = list(dict.fromkeys([*(choice for choice in choices if choice not in right[1:]), right[0]]))
         return choices, choices.index(right[0])
     text = as_label(label, where)
     number = {"false": "0", "true": "1"}.get(text, text)
-    if number.isdecimal() and int(number) < len(choices):
-        return choices, int(number)
-    if text not in choices:
+    found = {choices.index(text)} if text in choices and labels_are != "positions" else set()
+    if number.isdecimal() and int(number) < len(choices) and labels_are != "texts":
+        found.add(int(number))
+    if not found:
         raise UsageError(f"{where}: the label {text!r} is neither one of the {len(choices)} choices nor its number.")
-    return choices, choices.index(text)
+    if len(found) > 1:
+        raise UsageError(
+            f"{where}: the label {text} may be a choice or a choice's number, and the file uses both ways."
+        )
+    return choices, found.pop()
 
 
-def candidate_rows(questions: Rows | None, args: LanguageDataFlags, tokenizer: Any, config: Any) -> Rows | None:
+def candidate_rows(questions: Rows | None, tokenizer: Any, config: Any, **options: Any) -> Rows | None:
     """Return one row of tokens for each answer of each question, in order; None if they are not multiple choice."""
     if questions is None or "candidates" not in questions.columns:
         return None
@@ -101,7 +126,7 @@ def candidate_rows(questions: Rows | None, args: LanguageDataFlags, tokenizer: A
             yield {"example": [json.dumps(candidate) for candidate in json.loads(candidates)]}
 
     examples = cached_rows(["candidates", questions.digest], produce)
-    return tokenize("choices", examples, args, tokenizer, config, add_bos=args.add_bos, add_eos=args.add_eos)
+    return tokenize("choices", examples, tokenizer, config, **options)
 
 
 def has_choices(rows: Rows | None) -> bool:
@@ -111,7 +136,7 @@ def has_choices(rows: Rows | None) -> bool:
 
 def with_choice_tokens(questions: Any, args: LanguageDataFlags, tokenizer: Any, config: Any) -> Any:
     """Return multiple-choice rows with the tokens of every answer, for `pack_choices`; other rows as they are."""
-    if (candidates := candidate_rows(questions, args, tokenizer, config)) is None:
+    if (candidates := candidate_rows(questions, tokenizer, config, **args.tokenizing(config))) is None:
         return questions
     firsts = np.cumsum([0, *(len(json.loads(listed)) for listed in questions["candidates"])])
     # A question's candidates lie end to end in the cache, so these columns only see them with other offsets.
@@ -150,7 +175,10 @@ def score(
         map(json.loads, questions["candidates"]), questions["answer"].scalars().tolist(), strict=True
     ):
         losses = [sums[row] / (counts[row] if per_token else 1) for row in range(start, start + len(candidates))]
-        texts = {"question": candidates[0][0][0], "choices": [candidate[1][0].strip() for candidate in candidates]}
+        texts = {
+            "question": mended(candidates[0][0][0]),
+            "choices": [mended(candidate[1][0]).strip() for candidate in candidates],
+        }
         predictions.append(texts | {"losses": losses, "label": answer, "prediction": losses.index(min(losses))})
         right_rows.append(start + answer)
         start += len(candidates)

@@ -2,24 +2,26 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from rawloop.data.cache import Columns, Rows
 from rawloop.data.columns import Column
 from rawloop.data.fields import fields_of
+from rawloop.data.long_texts import within_reach
 from rawloop.data.prepare import as_text, converted_rows, hold_out, spread, token_rows
 from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import say
 from rawloop.run.flags import data_sources, refuse_unused
+from rawloop.run.identity import continued_run
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
+from rawloop.run.tokenizer import config_and_tokenizer, early_tokenizer
 from rawloop.samples import reviews
-from rawloop.text.control import control_strings
+from rawloop.text.chat.control import ControlStrings, control_strings, guard_beside, mended
 from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, name_classes
 from rawloop.text.labels import check_class_weights, choose_names, class_number, f1_scores, own_names
-from rawloop.text.long_texts import within_reach
-from rawloop.text.scratch_text import config_and_tokenizer
 
 TEXT_NAMES = ("text", "sentence", "document", "content", "review", "title", "sentence1", "premise")
 LABEL_NAMES = ("label", "labels", "class", "category", "target")
@@ -45,8 +47,13 @@ def load_data(args: ClassifyFlags) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
     sources = data_sources(args, sample=reviews.labelled_texts)
     source = next(filter(None, sources))
-    classes = known_classes(args, source, Column("label_column", args.label_column, LABEL_NAMES))
-    first = _read(source, args, classes, classes.given, any_case=True)
+    label = Column("label_column", args.label_column, LABEL_NAMES)
+    classes = known_classes(source, label, given=args.label_names, none=args.drop_labels, continued=continued_run(args))
+    guard = None
+    if args.text_format and args.control_strings != "tokens":
+        guard = guard_beside(args.text_format, early_tokenizer(args))
+    read = partial(_read, label, args.text_column, args.text_pair_column, args.text_format, guard, classes)
+    first = read(source, classes.given, any_case=True)
     texts = (text for name, column in spread(first, 100_000).items() if name != "label" for text in column)
     config, tokenizer = config_and_tokenizer(args, texts, decoder=False)
     names = choose_names(classes.given, config, set(first["label"]))
@@ -58,9 +65,7 @@ def load_data(args: ClassifyFlags) -> tuple[Any, Any, Any, Any]:
     options: dict[str, Any] = {"names": names, "max_length": length_limit(args, config, 256)}
     options |= {"as_text": args.control_strings != "tokens", "format": args.text_format or ""}
     train = sources[0] and token_rows(first, _encode, tokenizer, **options)
-    valid = sources[1] and token_rows(
-        _read(sources[1], args, classes, names, any_case=not from_data), _encode, tokenizer, **options
-    )
+    valid = sources[1] and token_rows(read(sources[1], names, any_case=not from_data), _encode, tokenizer, **options)
     if train and valid is None:
         train, valid = hold_out(train, args.eval_fraction)
     finish_loading(train, valid, tokenizer, config, from_data=from_data)
@@ -78,7 +83,7 @@ def score(valid: Rows, probabilities: list[list[float]], config: Any) -> tuple[d
     predicted = [row.index(max(row)) for row in probabilities]
     metrics = {name: value for name, value in f1_scores(predicted, gold).items() if name in metric_names(config)}
     return metrics, [
-        {name: valid[name][row] for name in ("text", "text_pair") if name in valid.columns}
+        {name: mended(valid[name][row]) for name in ("text", "text_pair") if name in valid.columns}
         | {"label": config.id2label[gold[row]], "prediction": config.id2label[guess]}
         | {"probability": probabilities[row][guess]}
         for row, guess in enumerate(predicted)
@@ -93,14 +98,24 @@ def preview(data: Rows, tokenizer: Any, config: Any) -> None:
     say(f"\n{data.summary()}")
 
 
-def _read(source: Source, args: ClassifyFlags, classes: Classes, names: list[str], *, any_case: bool) -> Rows:
+def _read(
+    label_column: Column,
+    text_column: str | None,
+    pair: str | None,
+    text_format: str | None,
+    guard: ControlStrings | None,
+    classes: Classes,
+    source: Source,
+    names: list[str],
+    *,
+    any_case: bool,
+) -> Rows:
     """Return `text`, perhaps `text_pair`, and `label`. With `names`, any other label is an error at its line."""
-    if args.text_format:
-        columns = {f"{{{name}}}": Column("text_format", name) for name in template_fields(args.text_format)}
+    if text_format:
+        columns = {f"{{{name}}}": Column("text_format", name) for name in template_fields(text_format)}
     else:
-        columns = {"text": Column("text_column", args.text_column, TEXT_NAMES)}
-        pair = args.text_pair_column
-        if pair is None and args.text_column is None:  # half of a usual pair must not be trained on in silence
+        columns = {"text": Column("text_column", text_column, TEXT_NAMES)}
+        if pair is None and text_column is None:  # half of a usual pair must not be trained on in silence
             fields = fields_of(source).names
             for first, second in USUAL_PAIRS.items():
                 if {first, second} <= set(fields):
@@ -112,14 +127,15 @@ def _read(source: Source, args: ClassifyFlags, classes: Classes, names: list[str
         if (label := classes.label(record.pop("label"), where)) is None:
             return "dropped for a label that means none"
         texts = {name.strip("{}"): as_text(value, name, where) for name, value in record.items()}
-        if not label or not (any if args.text_format else all)(texts.values()):
+        if not label or not (any if text_format else all)(texts.values()):
             return "dropped for an empty text or label"
         if names:
             class_number(label, names, where, any_case=any_case)
-        return ({"text": fill(args.text_format, texts)} if args.text_format else texts) | {"label": label}
+        texts = guard.protect(texts) if guard else texts
+        return ({"text": fill(text_format, texts)} if text_format else texts) | {"label": label}
 
-    columns["label"] = Column("label_column", args.label_column, LABEL_NAMES)
-    return converted_rows(source, columns, convert, ["classify", args.text_format, names, any_case, asdict(classes)])
+    key = ["classify", text_format, names, any_case, asdict(classes), guard and guard.strings]
+    return converted_rows(source, columns | {"label": label_column}, convert, key)
 
 
 def _encode(

@@ -14,11 +14,12 @@ from rawloop.data.prepare import as_text, converted_rows, hold_out, spread
 from rawloop.data.records import Source
 from rawloop.models.loading import load_named, positions_of
 from rawloop.run.flags import SampleFlags, TrainingFlags, data_sources
+from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
+from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
 from rawloop.text.labels import as_label, class_number
-from rawloop.text.lm_data import tokenize
-from rawloop.text.scratch_text import config_and_tokenizer
+from rawloop.text.lm_data import tokenize, usual_length
 
 TERMS = ("lm_loss", "class_loss", "norm_loss")  # the terms of the loss, in order
 METRICS = [f"eval_{name}" for name in ("loss", *TERMS)]  # the metrics that `score` gives
@@ -39,26 +40,29 @@ class DirectorFlags(SampleFlags, TrainingFlags):
 
 def load_data(args: DirectorFlags) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
-    splits = [_read(source, args) if source else None for source in data_sources(args, sample=reviews.numbered_texts)]
+    sources = data_sources(args, sample=reviews.numbered_texts)
+    splits = [_read(one, args.text_column, args.label_column, args.label_names) if one else None for one in sources]
     examples = spread(next(filter(None, splits)), 100_000)["example"]
     config, tokenizer = config_and_tokenizer(args, (json.loads(row)[0][0] for row in examples), decoder=True)
-    train, valid = (split and tokenize("text", split, args, tokenizer, config) for split in splits)
+    limit = length_limit(args, config, usual_length(args.model_name_or_path or args.config_name))
+    options: dict[str, Any] = {"max_length": limit, "control": args.control_strings}
+    train, valid = (split and tokenize("text", split, tokenizer, config, **options) for split in splits)
     if train and valid is None:
         train, valid = hold_out(train, args.eval_fraction)
     return train, valid, tokenizer, config
 
 
-def _read(source: Source, args: DirectorFlags) -> Rows:
+def _read(source: Source, text_column: str | None, label_column: str | None, label_names: tuple[str, ...]) -> Rows:
     def convert(record: dict[str, Any], where: str) -> dict[str, Any] | str:
         text, label = as_text(record["text"], "text", where), as_label(record["label"], where)
         if not text or not label:
             return "dropped for an empty text or label"
-        number = class_number(label, args.label_names or ("0", "1"), where)
+        number = class_number(label, label_names or ("0", "1"), where)
         return {"example": json.dumps([[text, True, True]], ensure_ascii=False), "class": [number]}
 
-    columns = {"text": Column("text_column", args.text_column, ("text", "document", "sentence"))}
-    columns["label"] = Column("label_column", args.label_column, ("label", "class"))
-    return converted_rows(source, columns, convert, ["director", args.label_names])
+    columns = {"text": Column("text_column", text_column, ("text", "document", "sentence"))}
+    columns["label"] = Column("label_column", label_column, ("label", "class"))
+    return converted_rows(source, columns, convert, ["director", label_names])
 
 
 def load_judge(name: str) -> Callable[[str], float]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from rawloop.data.records import Source, class_names
 from rawloop.models.resizing import ask_for_vocabulary
 from rawloop.packing import IGNORE, Packed, pack_aligned
 from rawloop.run.flags import TrainingFlags
-from rawloop.run.released import released_runs
 from rawloop.run.settings import flag
 from rawloop.text.labels import as_label, report_classes
 
@@ -43,14 +43,18 @@ class Classes:
         return self.by_number[int(label)] if label.isdecimal() and int(label) < len(self.by_number) else label
 
 
-def known_classes(args: LabelFlags, source: Source, column: Column) -> Classes:
+def known_classes(
+    source: Source, column: Column, *, given: Sequence[str], none: Sequence[str], continued: Path | None
+) -> Classes:
+    """`continued` is a checkpoint of the run that goes on, if its rows may have been read in another way."""
     stated = class_names(source, column) or []
-    none = ["-100", *args.drop_labels, *(["-1"] if stated else [])]
-    if args.label_names:
-        return Classes([*args.label_names], [], none)
-    for saved in released_runs(args):  # its head was trained with the classes that 0.1 found, in their order
-        names = json.loads((saved / "config.json").read_text(encoding="utf-8")).get("id2label", {})
-        return Classes([names[number] for number in sorted(names, key=int)], [], none)
+    none = ["-100", *none, *(["-1"] if stated else [])]
+    if given:
+        return Classes([*given], [], none)
+    for file in sorted(continued.glob("*config.json")) if continued else ():  # its head has its classes, in its order
+        if numbered := json.loads(file.read_text(encoding="utf-8")).get("id2label"):
+            names = [numbered[number] for number in sorted(numbered, key=int)]
+            return Classes(names, stated if names == stated else [], none)
     return Classes(stated, stated, none)
 
 

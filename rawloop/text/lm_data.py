@@ -1,51 +1,38 @@
 """Language-model examples to rows of `input_ids`, `labels` (-100 where untrained) and a count of `targets`."""
 
+import copy
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import date
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from rawloop.data.cache import BRANCHES, Ragged, Rows, short_hash
-from rawloop.data.files import read_text
+from rawloop.data.fields import fields_of
 from rawloop.data.prepare import drop_rows, hold_out, spread, spread_numbers, token_rows
 from rawloop.errors import UsageError, say
 from rawloop.loss import IGNORE
 from rawloop.models.resizing import ask_for_vocabulary
-from rawloop.run.flags import Flags, RecipeFlags, data_sources, refuse_unused
+from rawloop.run.flags import RecipeFlags, data_sources, refuse_unused
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
+from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
-from rawloop.text.chat import stop_tokens
-from rawloop.text.lm_encoding import encode_chats, encode_rows, encode_stream
+from rawloop.text.chat.encoding import encode_chats, encode_rows, encode_stream
+from rawloop.text.chat.flags import stops_of
+from rawloop.text.chat.forms import chat_field
+from rawloop.text.chat.template import DEFAULT_DATE
 from rawloop.text.lm_layouts import LayoutFlags, read_examples
-from rawloop.text.scratch_text import config_and_tokenizer
-from rawloop.text.template import DEFAULT_DATE, PLAIN_TEMPLATE, ChatTemplate
 
 DEFAULT_MAX_LENGTH, DEFAULT_SCRATCH_MAX_LENGTH = 1024, 256
 METRICS = ["eval_loss", "eval_perplexity"]  # the metrics that `score` gives
 
 
 @dataclass
-class TemplateFlags(Flags):
-    chat_template: str | None = flag(None, "A Jinja file to use instead of the tokenizer's template.")
-    chat_date: str = flag(DEFAULT_DATE, "What a chat template prints as today's date, as YYYY-MM-DD.", fixed=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        try:
-            date.fromisoformat(self.chat_date)
-        except ValueError:
-            raise UsageError(f"--chat_date must be a date such as {DEFAULT_DATE}, but is {self.chat_date!r}.") from None
-
-
-@dataclass
-class LanguageDataFlags(TemplateFlags, LayoutFlags, RecipeFlags):
+class LanguageDataFlags(LayoutFlags, RecipeFlags):
     """The flags that say how a language model reads its rows."""
 
     add_bos: bool | None = flag(None, "Start each row with BOS. By default as the tokenizer does.", fixed=True)
@@ -53,6 +40,22 @@ class LanguageDataFlags(TemplateFlags, LayoutFlags, RecipeFlags):
     truncate: Literal["end", "prompt", "start"] = flag(
         "end", "What a long row loses: its end, its prompt's end, or its start.", fixed=True
     )
+
+    def tokenizing(self, config: Any) -> dict[str, Any]:
+        """Return the arguments of `tokenize` that the flags settle."""
+        formats = (getattr(self, f"{name}_format", None) or "" for name in ("text", "prompt", "completion", "question"))
+        return {
+            "max_length": length_limit(self, config, usual_length(self.model_name_or_path or self.config_name)),
+            "control": self.control_strings,
+            "formats": "".join([*formats, *getattr(self, "choice_formats", ())]),
+            "date": self.chat_date,
+            "add_bos": self.add_bos,
+            "add_eos": self.add_eos,
+        }
+
+
+def usual_length(model_name: str | None) -> int:
+    return DEFAULT_MAX_LENGTH if model_name else DEFAULT_SCRATCH_MAX_LENGTH
 
 
 def load_data(
@@ -70,22 +73,21 @@ def load_data(
     sources = sources or data_sources(args, sample=reviews.prompts_and_completions)
     splits = [read(source, args) if source else None for source in sources]
     layouts = {split[0] for split in splits if split}
+    if layouts == {"messages", "prompt_completion"} and not any(chat_field(fields_of(one)) for one in sources):
+        # Only one of two files of the same form has system texts, say. Both must be read alike.
+        (templated := copy.copy(args)).apply_chat_template = True
+        splits, layouts = [read(source, templated) for source in sources], {"messages"}
     config, tokenizer = config_and_tokenizer(args, _texts(next(filter(None, splits))[1]), decoder=True)
     if not (args.model_name_or_path or args.tokenizer_name) and "input_ids" in layouts:
         raise UsageError("Rows of input_ids need --model_name_or_path: a new tokenizer would not know their numbers.")
-    if "prompt_completion" not in layouts:
-        refuse_unused(args, "unless rows have a prompt and a completion", "truncate")
+    if not layouts & {"prompt_completion", "messages"}:
+        refuse_unused(args, "unless rows have a prompt and a completion, or are chats", "truncate")
     if layouts <= {"messages", "input_ids"}:
         refuse_unused(args, "on chats or input_ids", "add_bos", "add_eos")
-    if "messages" in layouts:
-        set_chat_template(args, tokenizer, config)
-    else:
-        refuse_unused(args, "unless rows are chats", "chat_template", "chat_date")
-    if "prompt_completion" in layouts and tokenizer.chat_template:
-        say("This model has a chat template, which is not applied to plain prompts. --apply_chat_template applies it.")
+    args.set_template(tokenizer, config, has_chats="messages" in layouts, has_prompts="prompt_completion" in layouts)
 
-    framing: dict[str, Any] = {"add_bos": args.add_bos, "add_eos": args.add_eos, "truncate": args.truncate}
-    train, valid = (split and tokenize(*split, args, tokenizer, config, **framing) for split in splits)
+    options: dict[str, Any] = args.tokenizing(config) | {"truncate": args.truncate}
+    train, valid = (split and tokenize(split[0], split[1], tokenizer, config, **options) for split in splits)
     if train and valid is None:
         train, valid = hold_out(train, args.eval_fraction)
     return train, valid, tokenizer, config
@@ -104,32 +106,30 @@ def load_rows(data_path: str | None, model_name_or_path: str | None, **settings:
 def tokenize(
     layout: str,
     examples: Rows,
-    args: RecipeFlags,
     tokenizer: Any,
     config: Any,
     *,
+    max_length: int,
+    control: str,
+    formats: str = "",
+    date: str = DEFAULT_DATE,
     add_bos: bool | None = None,
     add_eos: bool = True,
     truncate: str = "end",
 ) -> Rows:
     """Return the rows that have something to train, with any other columns of `examples` kept."""
-    default = DEFAULT_MAX_LENGTH if args.model_name_or_path or args.config_name else DEFAULT_SCRATCH_MAX_LENGTH
-    max_length = length_limit(args, config, default)
     first_token = tokenizer("a")["input_ids"][:1]
     add_bos = first_token == [tokenizer.bos_token_id] if add_bos is None else add_bos
     if (add_bos and tokenizer.bos_token_id is None) or (add_eos and tokenizer.eos_token_id is None):
         raise UsageError("--model_name_or_path: its tokenizer has no BOS or EOS to add. Is it a language model's?")
     bos, eos = [tokenizer.bos_token_id] * add_bos, [tokenizer.eos_token_id] * add_eos
-    as_text = args.control_strings == "text" or (args.control_strings == "auto" and layout == "messages")
-    formats = "".join(
-        getattr(args, f"{name}_format", None) or "" for name in ("text", "prompt", "completion", "question")
-    )
-    framing: dict[str, Any] = {"bos": bos, "eos": eos, "as_text": as_text, "formats": formats}
+    framing: dict[str, Any] = {"bos": bos, "eos": eos, "stops": stops_of(config)}
+    framing |= {"as_text": control == "text", "formats": formats}
     if layout == "blocks":
         rows = _blocks(token_rows(examples, encode_stream, tokenizer, **framing), max_length)
     elif layout == "messages":
-        options = {"template": str(tokenizer.chat_template), "date": getattr(args, "chat_date", DEFAULT_DATE)}
-        rows = token_rows(examples, encode_chats, tokenizer, as_text=as_text, max_length=max_length, **options)
+        options = {"template": str(tokenizer.chat_template), "date": date, "control": control, "truncate": truncate}
+        rows = token_rows(examples, encode_chats, tokenizer, max_length=max_length, **options)
     else:
         rows = token_rows(
             examples, encode_rows, tokenizer, layout=layout, max_length=max_length, truncate=truncate, **framing
@@ -158,19 +158,25 @@ def preview(data: Rows, tokenizer: Any) -> None:
     shown = spread(data, 5)
     for row, (tokens, labels) in enumerate(zip(shown["input_ids"], shown["labels"], strict=True)):
         trained = np.append(False, labels[1:] != IGNORE)
-        branches = dict(shown[BRANCHES][row].reshape(-1, 2).tolist()) if BRANCHES in shown else {}
-        marked, starts = "", sorted({0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), *branches})
-        for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
-            # Decoded alone, a run would lose the space before its first word.
-            before, with_it = (tokenizer.decode(tokens[max(start - 1, 0) : end].tolist()) for end in (start, stop))
-            run = with_it[len(before) :]
-            if not with_it.startswith(before):  # a character is split between the two
-                run = tokenizer.decode(tokens[start:stop].tolist())
-            if start in branches:
-                marked += f"\n(what follows goes on from position {branches[start]}, and does not see the rest)\n"
-            marked += f"[[{run}]]" if trained[start] else run
-        say(f"\n{len(tokens)} tokens, {trained.sum()} [[trained]]:\n{marked}")
+        text = marked(tokens, trained, shown[BRANCHES][row] if BRANCHES in shown else [], tokenizer)
+        say(f"\n{len(tokens)} tokens, {trained.sum()} [[trained]]:\n{text}")
     say(f"\n{data.summary()}; {data['targets'].scalars().sum():,} trained tokens")
+
+
+def marked(tokens: np.ndarray, trained: np.ndarray, branches: Any, tokenizer: Any) -> str:
+    """Return the tokens' text, with those that are trained in double brackets."""
+    forks = dict(np.reshape(branches, (-1, 2)).tolist())
+    text, starts = "", sorted({0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), *forks})
+    for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
+        # Decoded alone, a run would lose the space before its first word.
+        before, with_it = (tokenizer.decode(tokens[max(start - 1, 0) : end].tolist()) for end in (start, stop))
+        run = with_it[len(before) :]
+        if not with_it.startswith(before):  # a character is split between the two
+            run = tokenizer.decode(tokens[start:stop].tolist())
+        if start in forks:
+            text += f"\n(what follows goes on from position {forks[start]}, and does not see the rest)\n"
+        text += f"[[{run}]]" if trained[start] else run
+    return text
 
 
 def _texts(examples: Rows) -> Iterator[str]:
@@ -178,19 +184,6 @@ def _texts(examples: Rows) -> Iterator[str]:
         parts = json.loads(examples["example"][row])
         for part in parts["messages"] if isinstance(parts, dict) else parts:
             yield str(part["content"] if isinstance(part, dict) else part[0])
-
-
-def set_chat_template(args: TemplateFlags, tokenizer: Any, config: Any) -> None:
-    if args.chat_template:
-        tokenizer.chat_template = read_text(Path(args.chat_template).expanduser())
-    elif not tokenizer.chat_template:
-        say("The tokenizer has no chat template: using a plain one, which is saved with the model.")
-        tokenizer.chat_template = PLAIN_TEMPLATE
-    stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    if closing := [token for token in stop_tokens(ChatTemplate(tokenizer)) if token not in stops]:
-        config.eos_token_id = [*closing, *(token for token in stops if token is not None)]
-    if "strftime_now" in str(tokenizer.chat_template):
-        say(f"The chat template prints today's date. It is {args.chat_date} for the whole run: see --chat_date.")
 
 
 def _blocks(documents: Rows, size: int) -> Rows:

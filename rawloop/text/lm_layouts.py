@@ -4,41 +4,41 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import compress
 from typing import Any, Literal
 
 from rawloop.data.cache import BRANCHES, Columns, Rows, cached_rows
-from rawloop.data.columns import Column
+from rawloop.data.columns import Column, loosely
 from rawloop.data.fields import Fields, fields_of
 from rawloop.data.files import MAX_RECORD_CHARS, find_files, read_lines, suffix_of
 from rawloop.data.prepare import as_list, as_number, as_text, converted_rows
 from rawloop.data.records import Source, is_filled, is_plain_text, source_key
 from rawloop.data.templates import fill, parse_filter, template_fields
 from rawloop.errors import UsageError
-from rawloop.run.flags import Flags, refuse_unused
+from rawloop.run.flags import refuse_unused
 from rawloop.run.settings import flag
+from rawloop.run.tokenizer import early_tokenizer
+from rawloop.text.chat import forms
+from rawloop.text.chat.control import guard_beside
+from rawloop.text.chat.encoding import stored
+from rawloop.text.chat.flags import TemplateFlags
 from rawloop.text.labels import as_label, class_number
-from rawloop.text.messages import Messages, as_messages, as_tools, from_history
 
 Layout = Literal["auto", "blocks", "text", "input_ids", "prompt_completion", "messages", "turns"]
 TEXT_NAMES = ("text", "content", "document")
-# Fields that give a layout away, and the formats that go with them. The first that fits wins.
-PAIR_FORMATS = {
-    ("prompt", "completion"): ("{prompt}", "{completion}"),
-    ("prompt", "response"): ("{prompt}", "{response}"),
-    ("instruction", "input", "output"): ("{instruction}\n{input}\n", "{output}"),
-    ("instruction", "output"): ("{instruction}\n", "{output}"),
-    ("question", "answer"): ("{question}\n", "{answer}"),
-}
+# Fields that are a prompt and its completion. The first that fits wins.
+PAIRS = [("prompt", "completion"), ("prompt", "response"), ("instruction", "output")]
+# Beside a text, these are often just about that text, which is then what is trained.
+LESSER_PAIRS = [("question", "answer"), ("instruction", "response"), ("question", "response"), ("query", "response")]
+LESSER_PAIRS += [("problem", "solution"), ("problem", "answer")]
 MASKS = ("attention_mask", "completion_mask", "assistant_masks")
-IMAGE_NAMES = ("image", "images")
 PIECE_CHARS = 20_000
 
 
 @dataclass
-class LayoutFlags(Flags):
+class LayoutFlags(TemplateFlags):
     layout: Layout = flag("auto", "By default recognised from the fields and the format flags.", fixed=True)
     text_format: str | None = flag(None, r"Each row's text, such as 'topic: {label}\n{text}'.", fixed=True)
     prompt_format: str | None = flag(None, "The part of each row that is read but not trained.", fixed=True)
@@ -47,9 +47,6 @@ class LayoutFlags(Flags):
     reply_marker: str | None = flag(None, "The turns that start with this are trained.", fixed=True)
     row_filter: str | None = flag(None, "Keep only some rows, such as 'label >= 0.5'.", fixed=True)
     label_names: tuple[str, ...] = flag((), "What a format's {label} says for 0, 1, ...", fixed=True)
-    apply_chat_template: bool = flag(
-        False, "Train each prompt and completion as a user's turn and a reply.", fixed=True
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,12 +70,12 @@ class LayoutFlags(Flags):
 
 def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()) -> tuple[str, Rows]:
     """Return a source's layout, and its rows with the column `example` and a column for each field in `numbers`."""
-    if is_prose := _is_prose(source, args):
-        fields, layout = Fields([], set(), set(), set(), set()), "blocks"
-    else:
-        fields = fields_of(source)
-        layout = _recognise(args, fields)
-    known, named_layout = fields.anywhere, layout
+    by_flags = {"prompt_completion": args.prompt_format, "turns": args.turn_markers, "text": args.text_format}
+    asked = args.layout if args.layout != "auto" else next((name for name in by_flags if by_flags[name]), "auto")
+    is_prose = asked in ("auto", "blocks") and not (args.text_format or args.row_filter) and _is_prose(source, asked)
+    layout = "blocks" if is_prose else _recognise(asked, fields_of(source))
+    if layout != "prompt_completion" and args.apply_chat_template:
+        refuse_unused(args, "unless rows have a prompt and a completion", "apply_chat_template")
     if numbers and layout == "blocks":
         raise UsageError(f"Texts are joined into blocks, which have no {numbers[0]}. Keep them apart: --layout text.")
     if taken := set(numbers) & {"example", "input_ids", "labels", "targets", BRANCHES}:
@@ -86,36 +83,45 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
     if is_prose:
         return "blocks", cached_rows(["plain text", source_key(source)], partial(_plain_pieces, source))
 
+    fields, form = fields_of(source), None
+    formats = [text for text in (args.text_format, args.prompt_format, args.completion_format) if text]
+    # A user who names the layout or a format has chosen which fields make the text.
+    ignore = () if asked == "auto" else forms.MEDIA
     convert: Callable[[dict[str, Any], str], Any]
-    has_formats = bool(args.text_format or args.prompt_format)
-    found = f"{source.path} has {', '.join(map(repr, fields.names[:20]))}"
     optional: list[str] = []
+    guard = None
     if layout == "input_ids":
         needed, optional, convert = ["input_ids"], ["labels", *MASKS], _token_ids
+        form = forms.Form("", tuple(name for name in forms.MEDIA if name in fields.filled - {*ignore}), False, "")
     elif layout == "messages":
-        needed = ["conversations" if "conversations" in known and "messages" not in known else "messages"]
-        optional, convert = ["system", "tools"], partial(_conversation, needed[0])
+        needed = [forms.chat_field(fields) or "messages"]
+        advice = "give --layout messages to train on the messages alone" if asked == "auto" else ""
+        form = forms.form_of(fields, needed[0], [], advice=advice, ignore=ignore)
+        convert = partial(_chat, form, None)
+    elif layout == "prompt_completion" and not formats:
+        needed = [*_pair_names(fields, source.path)]
+        advice = "choose the fields with --prompt_format and --completion_format"
+        form = forms.form_of(fields, needed[0], needed[1:], advice=advice, ignore=ignore)
+        if form.needs_template or args.templates_plain_text(is_instruction=form.is_instruction):
+            layout = "messages"
+        convert = partial(_chat if layout == "messages" else _bare_pair, form, needed[1])
     else:
-        formats = _formats(args, layout, fields, found)
+        may_guard = formats and layout != "turns" and getattr(args, "control_strings", "auto") != "tokens"
+        if may_guard and not args.apply_chat_template:
+            guard = guard_beside("".join(formats), early_tokenizer(args))
+        formats = formats or [f"{{{_text_name(fields, source.path)}}}"]
         needed = [name for text in formats for name in template_fields(text)]
-        convert = partial(_formatted, args, layout, formats)
-        if not has_formats and "input" in needed:
-            optional = ["input"]
-        # A system text, earlier turns or lists of messages can only be trained as a chat.
-        has_context = args.layout == "auto" and fields.filled & {"system", "history", "tools"}
-        is_chat = not has_formats and (has_context or fields.lists & set(needed))
-        if layout == "prompt_completion" and (is_chat or args.apply_chat_template):
-            layout, convert = "messages", partial(_pair_as_chat, args, formats)
-            optional += [] if has_formats else ["system", "history", "tools"]
-    if named_layout != "prompt_completion":
-        refuse_unused(args, "unless rows have a prompt and a completion", "apply_chat_template")
-    if args.layout == "auto" and not has_formats and layout != "blocks":
-        optional += IMAGE_NAMES
+        convert = partial(_formatted, formats, args.label_names, guard.protect if guard else str)
+        if layout == "turns":
+            convert = partial(_turns, convert, args.turn_markers, str(args.reply_marker))
+        elif args.apply_chat_template:
+            form = forms.form_of(fields, "", [], advice="", ignore=[*ignore, *forms.PARTS, *map(loosely, needed)])
+            layout, convert = "messages", partial(_formatted_chat, convert, form)
 
     filter_field, passes = parse_filter(args.row_filter) if args.row_filter else (None, None)
     named_by = "text_format" if args.text_format else "prompt_format" if args.prompt_format else "layout"
-    columns = {name: Column(named_by, name) for name in needed}
-    columns |= {name: Column(named_by, name, optional=True) for name in optional if name in known}
+    columns = {name: Column(named_by, name) for name in needed} | (form.columns() if form else {})
+    columns |= {name: Column(named_by, name, optional=True) for name in optional if name in fields.anywhere}
     columns |= {name: Column("", usual=(name,)) for name in numbers if name not in columns}
     if filter_field:
         columns.setdefault(filter_field, Column("row_filter", filter_field))
@@ -123,10 +129,10 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
     def example(record: dict[str, Any], where: str) -> dict[str, Any] | str:
         if passes and filter_field and not passes(record[filter_field], where):
             return "left out by --row_filter"
-        if images := [name for name in IMAGE_NAMES if name in optional and is_filled(record.get(name))]:
+        if form and (media := forms.media_in(form, record)):
             raise UsageError(
-                f"{where}: the row has {images[0]}, which a text model cannot see. Use vision_language.py, or give "
-                f"--layout {named_layout} to train on the text alone."
+                f"{where}: the row has {media}, which a text model cannot see. Use vision_language.py for pictures, "
+                f"or give --layout {_recognise(asked, fields)} to train on the text alone."
             )
         value = convert(record, where)
         kept = {name: as_number(record[name], name, where) for name in numbers}
@@ -137,13 +143,12 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
         )
 
     key = [layout, numbers, {name: getattr(args, name) for name in LayoutFlags.__annotations__}]
-    return layout, converted_rows(source, columns, example, key)
+    return layout, converted_rows(source, columns, example, [key, form and asdict(form), guard and guard.strings])
 
 
-def _is_prose(source: Source, args: LayoutFlags) -> bool:
+def _is_prose(source: Source, asked: str) -> bool:
     """Whether the source is files of running text: neither JSON, nor a table that has a column of texts."""
-    wants_fields = args.text_format or args.prompt_format or args.turn_markers or args.row_filter
-    if args.layout not in ("auto", "blocks") or wants_fields or source.records is not None or source.is_dataset:
+    if source.records is not None or source.is_dataset:
         return False
     files = find_files(source.path, source.flag)
     if not all(suffix_of(path) in (".txt", ".md", "") for path in files):
@@ -151,94 +156,86 @@ def _is_prose(source: Source, args: LayoutFlags) -> bool:
     if source.header is None and all(is_plain_text(path, source.encoding) for path in files):
         return True
     fields = fields_of(source)
-    return _recognise(args, fields) == "blocks" and not fields.anywhere & set(TEXT_NAMES)
+    return _recognise(asked, fields) == "blocks" and not fields.anywhere & set(TEXT_NAMES)
 
 
-def _recognise(args: LayoutFlags, fields: Fields) -> str:
-    by_flags = {"prompt_completion": args.prompt_format, "turns": args.turn_markers, "text": args.text_format}
-    if args.layout != "auto" or any(by_flags.values()):
-        return args.layout if args.layout != "auto" else next(layout for layout, given in by_flags.items() if given)
+def _recognise(asked: str, fields: Fields) -> str:
+    if asked != "auto":
+        return asked
     for known in (fields.everywhere, fields.anywhere):
         has_text = known & set(TEXT_NAMES)
-        # A question and its answer beside a text are often just about that text, which is then what is trained.
-        pairs = [names for names in PAIR_FORMATS if "question" not in names or not has_text]
         by_fields = {
             "input_ids": "input_ids" in known,
-            "messages": known & {"messages", "conversations"},
-            "prompt_completion": any(map(known.issuperset, pairs)),
+            "messages": known & set(forms.CHAT_NAMES),
+            "prompt_completion": any(map(known.issuperset, PAIRS if has_text else PAIRS + LESSER_PAIRS)),
             "blocks": has_text,
         }
         if any(by_fields.values()):
             return next(layout for layout, fits in by_fields.items() if fits)
-    return "blocks"
+    return "messages" if forms.chat_field(fields) not in (None, "prompt", "chosen", "rejected") else "blocks"
 
 
-def _formats(args: LayoutFlags, layout: str, fields: Fields, found: str) -> tuple[str, ...]:
-    """Fields that every row has come first. Alpaca's `input` counts as one of them if any row has it."""
-    choices = fields.everywhere | (fields.anywhere & {"input"}), fields.anywhere
-    options: list[tuple[str, ...]]
-    if layout == "prompt_completion":
-        if args.prompt_format and args.completion_format:
-            return args.prompt_format, args.completion_format
-        options = [formats for known in choices for names, formats in PAIR_FORMATS.items() if known.issuperset(names)]
-    else:
-        usual = [(f"{{{name}}}",) for known in choices for name in TEXT_NAMES if name in known]
-        options = [(args.text_format,)] if args.text_format else [*usual]
-    if not options:
-        raise UsageError(
-            f"Cannot tell what to train on: {found}. Expected text, input_ids, messages, or prompt and completion. "
-            "For other fields give --text_format, or --prompt_format and --completion_format."
-        )
-    return options[0]
+def _pair_names(fields: Fields, origin: str) -> tuple[str, ...]:
+    return _first_known(PAIRS + LESSER_PAIRS, fields, origin)
 
 
-def _formatted(args: LayoutFlags, layout: str, formats: tuple[str, ...], record: dict[str, Any], where: str) -> Any:
+def _text_name(fields: Fields, origin: str) -> str:
+    return _first_known([(name,) for name in TEXT_NAMES], fields, origin)[0]
+
+
+def _first_known(options: Sequence[tuple[str, ...]], fields: Fields, origin: str) -> tuple[str, ...]:
+    """Fields that every row has come first."""
+    for known in (fields.everywhere, fields.anywhere):
+        for names in filter(known.issuperset, options):
+            return names
+    raise UsageError(
+        f"Cannot tell what to train on: {origin} has {', '.join(map(repr, fields.names[:20]))}. Expected text, "
+        "input_ids, messages, or prompt and completion. For other fields give --text_format, or --prompt_format and "
+        "--completion_format."
+    )
+
+
+def _formatted(
+    formats: list[str], label_names: Sequence[str], protect: Callable[[str], str], record: dict[str, Any], where: str
+) -> Any:
     """Return segments of `[text, is trained, is followed by EOS]`, which are tokenised one by one."""
     # White space between a prompt and its completion is the user's to choose.
-    strip = layout != "prompt_completion"
-    texts = {
-        name: as_text(record.get(name), name, where, strip=strip) for text in formats for name in template_fields(text)
-    }
-    if args.label_names:
-        texts["label"] = args.label_names[class_number(as_label(record["label"], where), args.label_names, where)]
-    content = [name for name in template_fields(formats[-1]) if not (name == "label" and args.label_names)]
+    names, strip = [name for text in formats for name in template_fields(text)], len(formats) == 1
+    texts = {name: protect(as_text(record[name], name, where, strip=strip)) for name in names}
+    if label_names:
+        texts["label"] = label_names[class_number(as_label(record["label"], where), label_names, where)]
+    content = [name for name in template_fields(formats[-1]) if not (name == "label" and label_names)]
     if content and not any(texts[name].strip() for name in content):
         return None
     *prompt, text = (fill(template, texts) for template in formats)
-    if layout != "turns":
-        return [*([part, False, False] for part in prompt), [text, True, True]]
-    markers = "|".join(map(re.escape, [*args.turn_markers, str(args.reply_marker)]))
-    turns = [turn.strip() for turn in re.split(f"(?={markers})", text.replace("\xa0", " ")) if turn.strip()]
-    return [[turn, *[turn.startswith(str(args.reply_marker))] * 2] for turn in turns]
+    return [*([part, False, False] for part in prompt), [text, True, True]]
 
 
-def _conversation(field: str, record: dict[str, Any], where: str) -> Any:
-    return with_system_and_tools(as_list(record[field], field, where), record, where)
+def _turns(
+    formatted: Callable[..., Any], markers: Sequence[str], reply: str, record: dict[str, Any], where: str
+) -> Any:
+    if not (segments := formatted(record, where)):
+        return None
+    pieces = re.split(f"(?={'|'.join(map(re.escape, [*markers, reply]))})", segments[0][0].replace("\xa0", " "))
+    return [[turn, *[turn.startswith(reply)] * 2] for turn in map(str.strip, pieces) if turn]
 
 
-def _pair_as_chat(args: LayoutFlags, formats: tuple[str, ...], record: dict[str, Any], where: str) -> Any:
-    """Of a prompt's turns none is trained. Either side may be a text or a list of messages."""
-    sides: list[Any] = [record[names[0]] if (names := template_fields(text)) else None for text in formats]
-    if args.prompt_format or not any(isinstance(side, list) for side in sides):
-        if (segments := _formatted(args, "prompt_completion", formats, record, where)) is None:
-            return None
-        sides = [text.strip() for text, _, _ in segments]
-    prompt, completion = (
-        side if isinstance(side, list) else [{"role": role, "content": as_text(side, role, where)}]
-        for side, role in zip(sides, ("user", "assistant"), strict=True)
-    )
-    untrained = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in prompt]
-    return with_system_and_tools([*from_history(record.get("history"), where), *untrained, *completion], record, where)
+def _bare_pair(form: forms.Form, answer: str, record: dict[str, Any], where: str) -> Any:
+    prompt = forms.bare_prompt(form, record[form.prompt], record, where)
+    prompt += "\n" if prompt and form.is_instruction else ""
+    completion = as_text(record[answer], answer, where, strip=False)
+    return completion.strip() and [[prompt, False, False], [completion, True, True]]
 
 
-def with_system_and_tools(turns: list[Any], record: dict[str, Any], where: str) -> Messages | dict[str, Any]:
-    messages, tools = as_messages(turns, where), as_tools(record.get("tools"), where)
-    system = {"role": "system", "content": as_text(record.get("system"), "system", where, strip=False)}
-    if messages and system["content"].strip() and messages[0] != system:
-        if messages[0]["role"] == "system":
-            raise UsageError(f"{where}: the row has both a system field and another system turn. Keep one.")
-        messages.insert(0, system)
-    return {"messages": messages, "tools": tools} if messages and tools else messages
+def _chat(form: forms.Form, answer: str | None, record: dict[str, Any], where: str) -> Any:
+    if answer:
+        return stored(*forms.completed(form, record[form.prompt], record[answer], record, where))
+    return stored(*forms.whole(form, record[form.prompt], record, where))
+
+
+def _formatted_chat(formatted: Callable[..., Any], form: forms.Form, record: dict[str, Any], where: str) -> Any:
+    segments = formatted(record, where)
+    return segments and stored(*forms.completed(form, segments[0][0], segments[1][0], record, where))
 
 
 def _token_ids(record: dict[str, Any], where: str) -> Any:

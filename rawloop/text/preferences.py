@@ -1,9 +1,9 @@
 """Pairs of a chosen and a rejected answer: their rows, their batches, and the reference's log-probabilities."""
 
-import json
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,22 +13,30 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rawloop.batches import step_rows
 from rawloop.checkpoint.loading import read_state
-from rawloop.data.cache import Columns, Rows
+from rawloop.data.cache import BRANCHES, Rows
 from rawloop.data.columns import Column
-from rawloop.data.prepare import as_text, converted_rows, spread
+from rawloop.data.prepare import as_text, converted_rows, spread_numbers
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
 from rawloop.models.loading import load_named
 from rawloop.models.resizing import vocabulary_of
 from rawloop.packing import Packed, pack_continuations
+from rawloop.run.flags import data_sources
+from rawloop.run.identity import has_other_rows
 from rawloop.run.plan import Plan
 from rawloop.run.settings import flag
+from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
 from rawloop.text import prompts
-from rawloop.text.control import shared_start
+from rawloop.text.chat import forms, open_rows
+from rawloop.text.chat.control import shared_start
+from rawloop.text.chat.messages import role_of
+from rawloop.text.chat.pairs import encode_pairs
 from rawloop.text.labelling import name_classes
+from rawloop.text.lm_data import marked
 
 SIDES = ("chosen", "rejected")
+SHORTEST_REPEATED = 5  # characters; two answers may well begin with a shorter prompt by chance
 METRICS = ["eval_loss", "eval_accuracy", "eval_margin"]  # the metrics that `score` gives
 
 
@@ -46,82 +54,107 @@ def load_data(args: PreferenceFlags) -> tuple[Any, Any, Any, Any]:
 
     A row's `input_ids` are its prompt and both answers end to end, and `parts` has the lengths of those three.
     """
-    columns = {side: Column(f"{side}_column", getattr(args, f"{side}_column"), (side,)) for side in SIDES}
-    columns["prompt"] = Column(
-        "prompt_column", args.prompt_column, prompts.PROMPT_NAMES, optional=not args.prompt_column
-    )
+    sides = {side: Column(f"{side}_column", getattr(args, f"{side}_column"), (side,)) for side in SIDES}
+    sources = data_sources(args, sample=reviews.preferences)
+    found = {
+        at: open_rows.form_and_columns(one, args.prompt_column, [*sides.values()])
+        for at, one in enumerate(sources)
+        if one
+    }
+    is_chat = args.makes_chats([form for form, _ in found.values()])
+    # An instruction is not the start of a sentence, so a line break follows it if nothing else does.
+    convert = _chat_pair if is_chat else partial(_text_pair, breaks=args.apply_chat_template is None)
 
-    def read(source: Source) -> Rows:
-        def convert(record: dict[str, Any], where: str) -> dict[str, Any] | str:
-            is_chat = prompts.is_chat(args, record, *(record[name] for name in columns))
-            example = (_chat_pair if is_chat else _text_pair)(record, where)
-            return example if isinstance(example, str) else prompts.as_row(example, where)
+    def read(source: Source, form: forms.Form, columns: dict[str, Column]) -> Rows:
+        key = ["pairs", asdict(form), is_chat, args.apply_chat_template]
+        return converted_rows(source, sides | columns, partial(convert, form), key)
 
-        return converted_rows(source, columns | prompts.CONTEXT, convert, ["pairs", args.apply_chat_template])
+    splits = [read(one, *found[at]) if one else None for at, one in enumerate(sources)]
+    config, tokenizer = config_and_tokenizer(args, open_rows.texts_in(next(filter(None, splits))), decoder=True)
+    options = args.encoding_options(tokenizer, config, is_chat=is_chat)
+    dropped = f"dropped because their answers do not differ within {options['max_length']} tokens"
+    train, valid = open_rows.with_tokens(splits, encode_pairs, tokenizer, config, dropped=dropped, **options)
+    return train, valid, tokenizer, config
 
-    return prompts.load_examples(args, read, reviews.preferences, _encode)
 
-
-def _text_pair(record: dict[str, Any], where: str) -> dict[str, Any] | str:
-    prompt, chosen, rejected = (as_text(record[name], name, where, strip=False) for name in ("prompt", *SIDES))
+def _text_pair(form: forms.Form, record: dict[str, Any], where: str, *, breaks: bool) -> dict[str, Any] | str:
+    chosen, rejected = (as_text(record[side], side, where, strip=False) for side in SIDES)
     if not (chosen.strip() and rejected.strip()):
         return "dropped for an empty answer"
     if chosen == rejected:
         return "dropped for identical answers"
-    return {"texts": [prompt or chosen[: shared_start(chosen, rejected)], prompt + chosen, prompt + rejected]}
+    common = chosen[: shared_start(chosen, rejected)]
+    prompt = forms.bare_prompt(form, record["prompt"], record, where, known=common)
+    if not prompt or (len(prompt.strip()) >= SHORTEST_REPEATED and prompt.strip() in common):  # they are whole texts
+        return open_rows.text_row([prompt if prompt and common.startswith(prompt) else common, chosen, rejected], where)
+    if breaks and form.is_instruction and not (prompt[-1].isspace() or chosen[0].isspace()):
+        prompt += "\n"
+    return open_rows.text_row([prompt, prompt + chosen, prompt + rejected], where)
 
 
-def _chat_pair(record: dict[str, Any], where: str) -> dict[str, Any] | str:
-    prompt = prompts.as_turns(record["prompt"], "user", where)
-    answers = [prompts.as_turns(record[side], "assistant", where) for side in SIDES]
+def _chat_pair(form: forms.Form, record: dict[str, Any], where: str) -> dict[str, Any] | str:
+    answers = [forms.as_turns(record[side], "assistant", where) for side in SIDES]
     if not all(answers):
         return "dropped for an empty answer"
-    # Answers that do not begin with a reply are whole conversations, and a prompt beside them only repeats their start.
-    are_whole = prompts.chat_example(answers, {}, where)["chats"][0][0]["role"] != "assistant"
-    example = prompts.chat_example([answer if are_whole else prompt + answer for answer in answers], record, where)
-    chosen, rejected = example["chats"]
+    chats, extras = forms.conversations(form, open_rows.prompt_of(form, record, where), answers, record, where)
+    chosen, rejected = chats
     if chosen == rejected:
         return "dropped for identical answers"
     shared = shared_start(chosen, rejected)
-    if any(
-        len(chat) == shared or not (chat[-1]["content"].strip() or "tool_calls" in chat[-1])
-        for chat in example["chats"]
-    ):
+    if any(len(chat) == shared or not (chat[-1]["content"].strip() or "tool_calls" in chat[-1]) for chat in chats):
         return "dropped for an empty answer"
-    if not shared or any(chat[at]["role"] != "assistant" for chat in (chosen, rejected) for at in (shared, -1)):
+    # Answers may begin with the same reply, and part only at the result or the question that follows it.
+    if role_of(answers[0][0]) == "assistant":
+        while shared and any(chat[shared]["role"] != "assistant" for chat in chats):
+            shared -= 1
+    if not shared or any(chat[at]["role"] != "assistant" for chat in chats for at in (shared, -1)):
         raise UsageError(f"{where}: chosen and rejected must follow the same prompt, and begin and end with a reply.")
-    return example | {"chats": [chosen[:shared], chosen, rejected]}
-
-
-def _encode(batch: Columns, counts: Counter[str], tokenizer: Any, *, max_length: int, **reading: Any) -> Columns:
-    encoder, rows = prompts.Encoder(tokenizer, counts, **reading), []
-    for example in batch["example"]:
-        prompt, *wholes = encoder(json.loads(example))
-        # Where a token spans the end of the prompt, it belongs to the answers.
-        shared = min(min(shared_start(prompt, whole), len(whole) - 1) for whole in wholes)
-        answers = [whole[shared:] for whole in wholes]
-        counts[f"cut to {max_length} tokens"] += max(map(len, wholes)) > max_length
-        # The prompt gives way first, down to a quarter of the row, so that the answers keep what sets them apart.
-        prompt = encoder.shorten(prompt[:shared], max(max_length - max(map(len, answers)), max_length // 4))
-        chosen, rejected = (answer[: max_length - len(prompt)] for answer in answers)
-        rows.append([prompt, chosen, rejected] if chosen != rejected else [[], [], []])
-    return {"input_ids": [[*a, *b, *c] for a, b, c in rows], "parts": [[*map(len, row)] for row in rows]}
+    return open_rows.chat_row([chosen[:shared], *chats], extras, where)
 
 
 def _split(tokens: np.ndarray, parts: np.ndarray) -> list[np.ndarray]:
     return np.split(tokens, np.cumsum(parts)[:2])
 
 
+def _answers(data: Rows, row: int) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Return each answer's tokens, which of them are scored, and its branches."""
+    tokens, edges = data["input_ids"][row], np.cumsum(data["parts"][row])
+    scored, forks = np.ones(len(tokens), bool), data[BRANCHES][row].reshape(-1, 2)
+    scored[data["unscored"][row]] = False
+    return [
+        (tokens[start:end], scored[start:end], forks[(start <= forks[:, 0]) & (forks[:, 0] < end)] - [start, 0])
+        for start, end in pairwise(edges)
+    ]
+
+
 def pack_pairs(data: Rows, rows: Sequence[int], *, one_target: bool = False) -> Packed:
     """Return each pair with its prompt once. The chosen and the rejected answer each count as a row, in that order.
 
-    The targets are the answers' tokens or, with `one_target`, one at the very end of each, where a score is read.
+    The targets are the replies' tokens or, with `one_target`, one at the very end of each text, where a score is read.
     """
-    pairs = [_split(data["input_ids"][row], data["parts"][row]) for row in rows]
-    answers = [[np.append(answer, 0) if one_target else answer for answer in pair[1:]] for pair in pairs]
+    if one_target:
+        return _pack_for_scores(data, rows)
+    pairs = [[_up_to_last_target(*answer) for answer in _answers(data, row)] for row in rows]
+    answers, scored, forks = ([[answer[part] for answer in pair] for pair in pairs] for part in range(3))
+    starts = [data["input_ids"][row][: data["parts"][row][0]] for row in rows]
+    return pack_continuations(starts, answers, rows, scored=scored, forks=forks)
+
+
+def _up_to_last_target(tokens: np.ndarray, scored: np.ndarray, forks: np.ndarray) -> tuple[np.ndarray, ...]:
+    end = int(np.flatnonzero(scored)[-1]) + 1
+    return tokens[:end], scored[:end], forks[forks[:, 0] < end]
+
+
+def _pack_for_scores(data: Rows, rows: Sequence[int]) -> Packed:
+    """A reward model is used on a conversation that is rendered once, so that is what it is trained on."""
+    pairs = [
+        _split(data["rendered_ids"][row], parts)
+        if len(parts := data["rendered_parts"][row])
+        else _split(data["input_ids"][row], data["parts"][row])
+        for row in rows
+    ]
+    answers = [[np.append(answer, 0) for answer in pair[1:]] for pair in pairs]
     batch = pack_continuations([pair[0] for pair in pairs], answers, rows)
-    if not one_target:
-        return batch
     last = torch.from_numpy(np.cumsum([len(answer) for pair in answers for answer in pair], dtype=int) - 1)
     return replace(
         batch, **{name: getattr(batch, name)[last] for name in ("targets", "target_positions", "target_rows")}
@@ -153,7 +186,8 @@ def kept_reference(
     Checkpoints keep the tables, so each pair is computed once. Pairs that no step will reach are left out.
     """
     splits = {name: rows for name, rows in (("train", train), ("valid", valid)) if rows}
-    saved = read_state(plan.checkpoint, "reference") if plan.checkpoint and plan.total else None
+    is_kept = plan.checkpoint and plan.total and not has_other_rows(plan.checkpoint, plan.settings)
+    saved = read_state(plan.checkpoint, "reference") if plan.checkpoint and is_kept else None
     tables = saved or {name: torch.full((len(rows), 2), torch.nan) for name, rows in splits.items()}
     missing = {name: table.isnan().any(1).nonzero().flatten().tolist() for name, table in tables.items()}
     if train and plan.total * plan.batch_size < len(train):
@@ -172,10 +206,9 @@ def score(results: list[list[float]]) -> tuple[dict[str, float], list[dict[str, 
 
 def preview(data: Rows, tokenizer: Any) -> None:
     """Print a few rows as the model will see them."""
-    shown = spread(data, 3)
-    for tokens, parts in zip(shown["input_ids"], shown["parts"], strict=True):
-        prompt, *answers = _split(tokens, parts)
+    for row in spread_numbers(data, 3):
+        prompt = data["input_ids"][row][: data["parts"][row][0]]
         say(f"\n{len(prompt)} tokens of prompt:\n{tokenizer.decode(prompt.tolist())}")
-        for side, answer in zip(SIDES, answers, strict=True):
-            say(f"{len(answer)} {side}: [[{tokenizer.decode(answer.tolist())}]]")
+        for side, (tokens, scored, forks) in zip(SIDES, _answers(data, row), strict=True):
+            say(f"{scored.sum()} {side}: {marked(tokens, scored, forks, tokenizer)}")
     say(f"\n{data.summary()}")

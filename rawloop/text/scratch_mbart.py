@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
 
 from rawloop.data.cache import Columns, Rows, cached_rows
+from rawloop.data.long_texts import within_reach
 from rawloop.data.prepare import in_pieces, spread
 from rawloop.models.loading import scratch_heads
-from rawloop.text.long_texts import within_reach
 
 TOKENIZER_SAMPLE_ROWS = 100_000
 

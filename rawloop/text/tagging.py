@@ -10,15 +10,18 @@ from typing import Any
 from rawloop.data.cache import Columns, Rows
 from rawloop.data.columns import Column
 from rawloop.data.fields import fields_of
+from rawloop.data.long_texts import within_reach
 from rawloop.data.prepare import as_list, as_text, converted_rows, drop_rows, hold_out, spread, token_rows
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
 from rawloop.loss import IGNORE
 from rawloop.run.flags import data_sources, refuse_unused
+from rawloop.run.identity import continued_run
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
+from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
-from rawloop.text.control import control_strings
+from rawloop.text.chat.control import control_strings
 from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, name_classes
 from rawloop.text.labels import (
     ENTITY_TAG,
@@ -29,8 +32,6 @@ from rawloop.text.labels import (
     f1_scores,
     own_names,
 )
-from rawloop.text.long_texts import within_reach
-from rawloop.text.scratch_text import config_and_tokenizer
 from rawloop.text.spans import Range, merge, parse_spans, span_f1
 
 METRICS = ["eval_loss", "eval_accuracy", "eval_f1", "eval_macro_f1", "eval_span_f1"]
@@ -66,10 +67,14 @@ def load_data(args: TaggingFlags) -> tuple[Any, Any, Any, Any]:
         by_word = "spans" not in fields and bool(fields & set(WORD_NAMES))
     if not by_word:
         refuse_unused(args, "on character spans", "drop_labels")
-    classes = known_classes(args, source, Column("tags_column", args.tags_column, TAG_NAMES))
+    tags = Column("tags_column", args.tags_column, TAG_NAMES)
+    classes = known_classes(source, tags, given=args.label_names, none=args.drop_labels, continued=continued_run(args))
 
     def read(source: Source, names: list[str], *, any_case: bool) -> Rows:
-        return _read_words(source, args, classes, names, any_case=any_case) if by_word else _read_spans(source, args)
+        if by_word:
+            columns = {"words": Column("words_column", args.words_column, WORD_NAMES), "tags": tags}
+            return _read_words(source, columns, classes, names, any_case=any_case)
+        return _read_spans(source, args.text_column, args.spans_column, args.span_threshold)
 
     first = read(source, classes.given, any_case=True)
     config, tokenizer = config_and_tokenizer(args, spread(first, 100_000)["text"], decoder=False)
@@ -165,19 +170,21 @@ def _token_ranges(text: str, offsets: list[Range], special: list[int]) -> list[R
     return ranges
 
 
-def _read_spans(source: Source, args: TaggingFlags) -> Rows:
+def _read_spans(source: Source, text_column: str | None, spans_column: str | None, threshold: float) -> Rows:
     def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
         text = as_text(record["text"], "text", where, strip=False)  # offsets count from the text as it stands
         if not text.strip():
             return "dropped for an empty text"
-        return {"text": text, "marks": json.dumps(parse_spans(record["spans"], len(text), args.span_threshold, where))}
+        return {"text": text, "marks": json.dumps(parse_spans(record["spans"], len(text), threshold, where))}
 
-    columns = {"text": Column("text_column", args.text_column, ("text", "text_of_post"))}
-    columns["spans"] = Column("spans_column", args.spans_column, ("spans",))
-    return converted_rows(source, columns, convert, ["spans", args.span_threshold])
+    columns = {"text": Column("text_column", text_column, ("text", "text_of_post"))}
+    columns["spans"] = Column("spans_column", spans_column, ("spans",))
+    return converted_rows(source, columns, convert, ["spans", threshold])
 
 
-def _read_words(source: Source, args: TaggingFlags, classes: Classes, names: list[str], *, any_case: bool) -> Rows:
+def _read_words(
+    source: Source, columns: dict[str, Column], classes: Classes, names: list[str], *, any_case: bool
+) -> Rows:
     """Words are joined by spaces, and each becomes a mark of `[start, end, tag]`."""
 
     def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
@@ -194,8 +201,6 @@ def _read_words(source: Source, args: TaggingFlags, classes: Classes, names: lis
             start += len(word) + 1
         return {"text": " ".join(words), "marks": json.dumps(marks)} if any(words) else "dropped for an empty text"
 
-    columns = {"words": Column("words_column", args.words_column, WORD_NAMES)}
-    columns["tags"] = Column("tags_column", args.tags_column, TAG_NAMES)
     return converted_rows(source, columns, convert, ["words", names, any_case, asdict(classes)])
 
 

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rawloop.data.cache import Columns, Rows
 from rawloop.data.columns import Column
+from rawloop.data.long_texts import within_reach
 from rawloop.data.prepare import aligned_rows, hold_out, spread, text_rows, token_rows
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, import_extra, say, suggest
@@ -25,8 +26,7 @@ from rawloop.run.flags import TrainingFlags, data_sources, refuse_unused
 from rawloop.run.models import from_pretrained, length_limit
 from rawloop.run.settings import flag
 from rawloop.samples import zh_en
-from rawloop.text.control import control_strings
-from rawloop.text.long_texts import within_reach
+from rawloop.text.chat.control import control_strings
 from rawloop.text.scratch_mbart import train_tokenizer
 
 LANGUAGE_NAMES = {
@@ -162,6 +162,8 @@ def encode_pairs(
     for row, (source, target) in enumerate(zip(sources, targets, strict=True)):
         reader = tokenizer
         if sum(map(is_added, input_ids[row] + labels[row])) > in_frame:
+            if as_text and control.pattern.search(prefix):  # those of the prefix stay tokens
+                source, target = prefix + control.protect(source[len(prefix) :]), control.protect(target)
             reader = control.choose([source, target], counts, as_text=as_text, format=prefix)
         if reader is not tokenizer:
             input_ids[row], labels[row] = itemgetter("input_ids", "labels")(

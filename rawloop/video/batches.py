@@ -23,12 +23,13 @@ from rawloop.data.cache import Rows, cache_dir, short_hash
 from rawloop.distributed import rank_and_world
 from rawloop.errors import UsageError, is_rank_zero, say
 from rawloop.folders import flush
+from rawloop.models.loading import load_or_blame
 from rawloop.packing import to_device
 from rawloop.video.clips import frames_available
 from rawloop.video.files import read_frames
 from rawloop.video.flags import VideoFlags
 from rawloop.video.trajectories import draw_tracks
-from rawloop.video.wan import Rules, encode_text, encode_video, load_encoders, load_part
+from rawloop.video.wan import Rules, encode_text, encode_video, load_encoders
 
 CHECKSUM = "crc32"  # the tensor in each cached file that vouches for the others
 
@@ -177,7 +178,9 @@ def fill_cache(
     """Encode each clip and caption that the cache lacks, and return its folder. The encoders are loaded only then."""
     settings = [args.target_height, args.target_width, args.max_text_seq_length, args.sample_accelerate_factor, dtype]
     settings += [args.use_trajectories, args.point_keep_ratio, args.dot_radius]
-    cache = cache_dir() / f"latents-{short_hash([_encoder_version(args), settings])}"
+    cache = (
+        cache_dir() / f"latents-{short_hash([_encoder_version(str(args.model_name_or_path), args.revision), settings])}"
+    )
 
     form = clip_format(args, rules)
 
@@ -243,13 +246,12 @@ def _text_file(cache: Path, caption: str) -> Path:
     return cache / f"text-{short_hash(caption)}.safetensors"
 
 
-def _encoder_version(args: VideoFlags) -> Any:
+def _encoder_version(name: str, revision: str | None) -> Any:
     from diffusers import AutoencoderKLWan
 
-    folder = Path(str(args.model_name_or_path)).expanduser()
+    folder = Path(name).expanduser()
     if not folder.exists():
-        return args.model_name_or_path, load_part(
-            AutoencoderKLWan, args, "vae", "load_config", return_commit_hash=True
-        )[1]
+        load = partial(AutoencoderKLWan.load_config, subfolder="vae", revision=revision, return_commit_hash=True)
+        return name, load_or_blame(load, name, "base_model_path")[1]
     files = sorted(file for part in ("vae", "text_encoder", "tokenizer") for file in (folder / part).glob("*"))
     return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]

@@ -36,7 +36,9 @@ def load_data(args: VideoFlags) -> tuple[Any, Any]:
     """
     folders = args.video_folder, args.eval_video_folder or args.video_folder
     splits = zip(data_sources(args), folders, strict=True)
-    train, valid = (source and _read(source, media_folder(source, folder), args) for source, folder in splits)
+    stride, counts = args.sample_accelerate_factor, args.train_frame_num_range
+    fewest, most = (counts[0] - 1) * stride + 1, (counts[-1] - 1) * (stride + bool(args.faster_motion_prob)) + 1
+    train, valid = (source and _read(source, media_folder(source, folder), fewest, most) for source, folder in splits)
     with_tracks = [bool(split["tracks"].lengths().any()) for split in (train, valid) if split]
     if args.use_trajectories is None:
         args.use_trajectories = with_tracks[0]
@@ -51,10 +53,8 @@ def frames_available(clips: Rows, row: int, stride: int) -> int:
     return -(-int(clips["frames"][row][0]) // stride)
 
 
-def _read(source: Source, folder: Path, args: VideoFlags) -> Rows:
+def _read(source: Source, folder: Path, fewest: int, most: int) -> Rows:
     table = converted_rows(source, COLUMNS, _convert, "clips")
-    stride, counts = args.sample_accelerate_factor, args.train_frame_num_range
-    fewest, most = (counts[0] - 1) * stride + 1, (counts[-1] - 1) * (stride + bool(args.faster_motion_prob)) + 1
 
     def inspect(row: int) -> dict[str, Any]:
         path, (start,), (end,) = folder / table["path"][row], table["start"][row], table["end"][row]

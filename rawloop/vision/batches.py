@@ -1,6 +1,5 @@
 """Micro-batches of a mix: packed text, a processor's padded images, or what the user's own collator makes."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from rawloop.batches import Batch, seed_step
 from rawloop.errors import UsageError
 from rawloop.packing import IGNORE, Packed, pack, pack_aligned
-from rawloop.vision.data import images_of, process
+from rawloop.vision.data import branches_of, images_of, process
 from rawloop.vision.mix import TEXT, Mix, OwnRows
 
 
@@ -22,11 +21,15 @@ def pack_mixed(mix: Mix, rows: list[int], processor: Any, *, seed: int = 0, step
         return collate(mix, rows, processor, seed=seed, step=step)
     if mix.kinds[rows[0]] == TEXT:
         located = {row: mix.locate(row) for row in rows}
-        columns = ("input_ids", "labels")
+        columns = ("input_ids", "labels", "branches")
         return pack({name: {row: source[name][at] for row, (source, at) in located.items()} for name in columns}, rows)
     inputs = collate(mix, rows, processor)
+    # Each branch is a sequence of its own, but counts toward its row.
+    sequences = [1 + len(source["branches"][at]) // 2 for source, at in map(mix.locate, rows)]
+    owners = torch.from_numpy(np.repeat(np.arange(len(rows)), sequences))
     batch = pack_aligned(inputs["input_ids"].numpy(), inputs["labels"][:, 1:].numpy(), rows)
-    return replace(batch, padded_inputs={name: inputs[name] for name in inputs["arguments"] if name != "labels"})
+    padded = {name: inputs[name] for name in inputs["arguments"] if name != "labels"}
+    return replace(batch, target_rows=owners[batch.target_rows], padded_inputs=padded)
 
 
 def collate(mix: Mix, rows: list[int], processor: Any, *, seed: int = 0, step: int = 0) -> Batch:
@@ -43,9 +46,14 @@ def collate(mix: Mix, rows: list[int], processor: Any, *, seed: int = 0, step: i
         inputs = dict(inputs)
         targets = float(inputs.pop("targets"))
     else:
-        chats = [json.loads(source["messages"][index]) for source, index in located]
-        inputs = process(processor, chats, [images_of(*place) for place in located])
-        each = [torch.from_numpy(source["labels"][index].astype(np.int64)) for source, index in located]
+        texts, images, each = [], [], []
+        for place in located:
+            pictures = images_of(*place)
+            for text, count, marks in branches_of(*place):
+                texts.append(text)
+                images.append(pictures[:count])
+                each.append(torch.from_numpy(marks.astype(np.int64)))
+        inputs = process(processor, texts, images)
         whole, labels = inputs["input_ids"].shape, pad_sequence(each, batch_first=True, padding_value=IGNORE)
         inputs = {
             k: v[:, : labels.shape[1]] if getattr(v, "shape", ())[:2] == whole and "pixel" not in k else v

@@ -1,90 +1,123 @@
 """Captions, questions and conversations, with or without images, to rows of `input_ids`, `labels` and `file`."""
 
+import copy
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import asdict
 from difflib import SequenceMatcher
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from rawloop.data.cache import Columns, Rows
-from rawloop.data.columns import Column
+from rawloop.data.cache import BRANCHES, Columns, Rows
+from rawloop.data.columns import Column, loosely
 from rawloop.data.fields import fields_of
 from rawloop.data.media import checked_rows, file_hash
-from rawloop.data.prepare import as_list, as_text, converted_rows, tokenizer_key
+from rawloop.data.prepare import as_text, converted_rows, tokenizer_key
 from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import UsageError
 from rawloop.loss import IGNORE
-from rawloop.text.chat import encode_as_history
-from rawloop.text.messages import Messages, as_messages
-from rawloop.text.template import ChatTemplate
+from rawloop.text.chat import forms
+from rawloop.text.chat.control import BREAK, control_strings, shared_start
+from rawloop.text.chat.encoding import restored, stored
+from rawloop.text.chat.messages import PICTURE, Messages
+from rawloop.text.chat.render import Chat, Turn, as_meant, encode_chat, render_turn
+from rawloop.text.chat.template import ChatTemplate
 from rawloop.vision.flags import DatasetFlags
-from rawloop.vision.images import read_image
+from rawloop.vision.images import INLINE, as_source, read_image
 
-IMAGE_NAMES = ("image", "images", "image_name", "image_path", "file_name")
-QUESTION_NAMES = ("question", "prompt", "instruction")
-ANSWER_NAMES = ("answer", "caption", "completion", "response", "output")
+IMAGE_NAMES = ("image", "images", "image_name", "image_path", "file_name", "image_url")
+QUESTION_NAMES = ("question", "prompt", "instruction", "problem", "query")
+ANSWER_NAMES = ("answer", "caption", "completion", "response", "output", "solution")
 CAPTION_PROMPT = "Describe the image."
 MARKER = "<image>"
 
 
 def read_chats(source: Source, flags: DatasetFlags) -> Rows:
-    """Return each row's `messages`, in which `images` counts those that begin a turn, and its `images`, as JSON."""
-    known = fields_of(source).anywhere
-    is_chat = not flags.answer_column and bool(known & {"conversations", "messages"})
+    """Return each row's conversation as `messages`, and the sources of its `images`, both as JSON."""
+    fields = fields_of(source)
+    known = fields.anywhere
+    has_answer = flags.answer_column or (known & set(ANSWER_NAMES) and not known & set(forms.CHAT_NAMES))
+    chat = None if has_answer else forms.chat_field(fields)
     is_caption = "caption" in known and not known & set(QUESTION_NAMES) and not flags.question_column
-    prompt = flags.prompt_format or (CAPTION_PROMPT if is_caption else None)
+    prompt = None if chat else flags.prompt_format or (CAPTION_PROMPT if is_caption else None)
     # Conversations mix rows with and without an image. Elsewhere a column that was named, or is needed, must exist.
-    optional = is_chat or not (flags.image_column or flags.image_folder or is_caption)
+    optional = bool(chat) or not (flags.image_column or flags.image_folder or is_caption)
     columns = {"images": Column("image_column", flags.image_column, IMAGE_NAMES, optional)}
-    if is_chat:
-        columns["messages"] = Column("", usual=("conversations", "messages"))
+    if chat:
+        columns["question"] = Column("", usual=(chat,))
     else:
         columns["answer"] = Column("answer_column", flags.answer_column, ANSWER_NAMES)
         if prompt is None:
             columns["question"] = Column("question_column", flags.question_column, QUESTION_NAMES)
-            if "instruction" in known and not flags.question_column:  # half of an Alpaca prompt must not be lost
-                columns["input"] = Column("", "input", optional=True)
         columns |= {f"{{{name}}}": Column("prompt_format", name) for name in template_fields(prompt or "")}
+    places = {key: column.find(fields.names, source.path) for key, column in columns.items()}
+    names = {key: loosely(fields.names[at]) for key, at in places.items() if at is not None}
+    form = forms.form_of(
+        fields,
+        names.get("question", ""),
+        [],
+        advice="" if flags.question_column else "remove it" if chat else "choose the fields with --prompt_format",
+        ignore=[*names.values(), *forms.PICTURES, *(forms.PARTS if prompt else ())],
+    )
 
     def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
-        paths = record.pop("images")
-        images = [as_text(path, "image", where) for path in (paths if isinstance(paths, list) else [paths])]
-        images = [path for path in images if path]
-        if is_chat:
-            messages = as_messages(as_list(record["messages"], "conversations", where), where)
+        listed = record["images"] if isinstance(record["images"], list) else [record["images"]]
+        images = [*filter(None, (as_source(image, where) for image in listed))]
+        if chat:
+            messages, extras = forms.whole(form, record["question"], record, where, sees=True)
         else:
-            texts = {name: as_text(value, name, where) for name, value in record.items()}
-            fields = {name.strip("{}"): text for name, text in texts.items()}
-            question = fill(prompt, fields) if prompt else f"{texts['question']}\n{texts.get('input', '')}".strip()
-            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": texts["answer"]}]
-        if not any(turn["role"] == "assistant" and turn["content"].strip() for turn in messages):
+            texts = {name: as_text(record[f"{{{name}}}"], name, where) for name in template_fields(prompt or "")}
+            question = fill(prompt, texts) if prompt else record["question"]
+            if prompt or not (form.beside or question):  # a picture may be all that is asked
+                question = [{"role": "user", "content": question or ""}]
+            messages, extras = forms.completed(form, question, record["answer"], record, where, sees=True)
+        if not any(
+            turn["role"] == "assistant" and (turn["content"].strip() or "tool_calls" in turn) for turn in messages
+        ):
             return "dropped for an empty answer"
-        if any("\n" in path for path in images):
-            raise UsageError(f"{where}: an image's path holds a line break.")
-        if not images and (is_caption or any(MARKER in turn["content"] for turn in messages if turn["role"] == "user")):
+        if (placed := _place_images(messages, images, where)) is None or (is_caption and not placed):
             return "dropped for naming no image"
-        return {"messages": json.dumps(_place_images(messages, len(images), where)), "images": json.dumps(images)}
+        return {"messages": json.dumps(stored(messages, extras)), "images": json.dumps(placed)}
 
-    return converted_rows(source, columns, convert, ["vision", prompt, is_caption])
+    return converted_rows(source, form.columns() | columns, convert, ["vision", prompt, is_caption, asdict(form)])
 
 
-def _place_images(messages: Messages, count: int, where: str) -> Messages:
-    """Move each marked image to the start of its turn. Unmarked ones begin the first question."""
+def _place_images(messages: Messages, images: list[str], where: str) -> list[str] | None:
+    """Mark in the messages where each picture stands, and return them in that order; None if the row lacks them.
+
+    A picture stands at its part or at its marker. With neither, it begins the first question.
+    """
     questions = [turn for turn in messages if turn["role"] == "user"]
-    for turn in questions:
-        if marks := turn["content"].count(MARKER):
-            turn |= {"images": marks, "content": turn["content"].replace(MARKER, "").strip()}
-    marked = sum(turn.get("images", 0) for turn in questions)
-    if count and (not questions or marked not in (0, count)):
-        raise UsageError(f"{where}: {count} image(s), but the user's turns have {marked} {MARKER} marker(s).")
-    if count and not marked:
-        questions[0]["images"] = count
-    return messages
+    if not any("pictures" in turn for turn in messages):
+        for turn in questions:
+            turn["content"] = turn["content"].replace(MARKER, PICTURE)
+        if questions and not any(PICTURE in turn["content"] for turn in questions):
+            questions[0]["content"] = PICTURE * len(images) + questions[0]["content"]
+    own = [turn.pop("pictures", None) or [None] * turn["content"].count(PICTURE) for turn in messages]
+    if any(pictures for turn, pictures in zip(messages, own, strict=True) if turn["role"] == "assistant"):
+        raise UsageError(f"{where}: a reply has an image, which the model could not write.")
+    sources = [as_source(picture, where) for pictures in own for picture in pictures]
+    if (wanted := sources.count("")) and not images:
+        return None
+    if wanted != len(images) and sources != images:
+        raise UsageError(f"{where}: {len(images)} image(s), but the user's turns have {wanted} {MARKER} marker(s).")
+    for turn in messages:
+        if leading := re.fullmatch(rf"((?:\s*{PICTURE})+)([^{PICTURE}]*)", turn["content"]):
+            turn |= {"content": leading[2].strip(), "images": leading[1].count(PICTURE)}
+    spare = iter(images)
+    return [source or next(spare) for source in sources]
+
+
+def count_images(messages: Messages) -> int:
+    return sum(turn.get("images", 0) + turn["content"].count(PICTURE) for turn in messages)
 
 
 def template_of(processor: Any) -> ChatTemplate:
@@ -96,74 +129,124 @@ def _template_of(processor: Any, source: str) -> ChatTemplate:
     return ChatTemplate(processor.tokenizer, processor)
 
 
-def process(processor: Any, chats: list[Messages], images: list[list[Any]], *, ask: bool = False) -> dict[str, Any]:
-    """Return the processor's tensors for these conversations, padded on the right."""
-    template, start = template_of(processor), processor.tokenizer.bos_token
-    texts = [template.render(messages, ask=ask) for messages in chats]
+def process(processor: Any, texts: list[str], images: list[list[Any]]) -> dict[str, Any]:
+    """Return the processor's tensors for these rendered conversations, padded on the right."""
+    start = processor.tokenizer.bos_token
     options = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
     if start and texts[0].startswith(start):  # the rule of transformers' own apply_chat_template
         options["add_special_tokens"] = False
+    if any(BREAK in text for text in texts):
+        processor = copy.copy(processor)
+        processor.tokenizer = control_strings(processor.tokenizer).mending
     return dict(processor(text=texts, images=images if any(images) else None, **options))
 
 
 def images_of(rows: Rows, row: int) -> list[Any]:
-    return [read_image(Path(path)) for path in rows["file"][row].split("\n") if path]
+    paths = iter(rows["file"][row].split("\n"))
+    return [read_image(one if one.startswith(INLINE) else Path(next(paths))) for one in json.loads(rows["images"][row])]
 
 
-def tokenize(chats: Rows, folder: Path, processor: Any, max_length: int) -> Rows:
+def branches_of(rows: Rows, row: int) -> list[tuple[str, int, np.ndarray]]:
+    """Return a row's branches, each with all that it sees: its text, its number of images and its labels.
+
+    The processor takes no trees, so each is a sequence of its own. A token is trained in just one of them.
+    """
+    labels, forks = rows["labels"][row], rows[BRANCHES][row]
+    spans, seen = pairwise([0, *forks[::2], len(labels)]), [0, *forks[1::2]]
+    return [
+        (text, count, np.append(np.full(before, IGNORE), labels[start:stop]))
+        for (text, count), (start, stop), before in zip(
+            json.loads(rows["texts"][row])["branches"], spans, seen, strict=True
+        )
+    ]
+
+
+def tokenize(chats: Rows, folder: Path, processor: Any, max_length: int, control: str) -> Rows:
     """Run every row through the processor once, which opens its images and shows how many tokens they become."""
-    files = [[folder / path for path in json.loads(paths)] for paths in chats["images"]]
+
+    def sources_in(listed: str) -> list[Path | str]:
+        return [one if one.startswith(INLINE) else folder / one for one in json.loads(listed)]
 
     def produce(counts: Counter[str]) -> Iterator[Columns]:
-        rows = tqdm(zip(chats["messages"], files, strict=True), "checking", len(files), False, delay=1, disable=None)
-        for messages, paths in rows:
-            row = _encode(json.loads(messages), paths, processor, max_length, counts)
+        both = zip(chats["messages"], chats["images"], strict=True)
+        for conversation, listed in tqdm(both, "checking", len(chats), False, delay=1, disable=None):
+            row = _encode(conversation, sources_in(listed), processor, max_length, control, counts)
             yield {name: [value] for name, value in row.items()}
 
-    key = [tokenizer_key(processor.tokenizer), processor.to_json_string(), processor.chat_template, max_length]
+    files = [[one for one in sources_in(listed) if isinstance(one, Path)] for listed in chats["images"]]
+    key = [tokenizer_key(processor.tokenizer), processor.to_json_string(), processor.chat_template, max_length, control]
     return checked_rows(chats, files, produce, key)
 
 
-def _encode(messages: Messages, paths: list[Path], processor: Any, limit: int, counts: Counter[str]) -> dict[str, Any]:
+def _encode(
+    conversation: str, sources: list[Path | str], processor: Any, limit: int, control: str, counts: Counter[str]
+) -> dict[str, Any]:
     row: dict[str, Any] = {"fault": "", "detail": "", "hash": "", "input_ids": [], "labels": [], "targets": [0]}
+    row |= {BRANCHES: [], "texts": ""}
+    paths = [source for source in sources if isinstance(source, Path)]
     try:
-        images = [read_image(path) for path in paths]
+        images = [read_image(source) for source in sources]
     except UsageError as error:
         kind = "corrupt" if all(path.exists() for path in paths) else "missing"
         return row | {"fault": f"dropped for a {kind} image", "detail": str(error)}
-    template = template_of(processor)
-    chat = encode_as_history(messages, template)
-    short, trained = chat.tokens, chat.trained
+    template, (messages, extras) = template_of(processor), restored(conversation)
+    (messages,), extras = as_meant([messages], extras, template, control, counts)
+    chat = encode_chat(messages, template, extras)
     counts.update(sorted(chat.notes))
-    if template.control.protect(messages) != messages:
-        counts["with a special token's string, read as that token"] += 1
-    try:
-        tokens = process(processor, [messages], [images])["input_ids"][0].tolist()
-    except (ValueError, IndexError, StopIteration) as error:
-        raise UsageError(
-            f"The processor refuses the row that starts {messages[0]['content'][:60]!r}: {error}"
-        ) from None
+    if images and chat.ends and not count_images(messages[: chat.ends[-1]]):
+        return row | {"fault": "dropped because no reply follows their image"}
 
-    # The processor grows each image's placeholder into many tokens. All else is the same, so labels carry over.
-    tail = next(
-        (n for n, pair in enumerate(zip(short[::-1], tokens[::-1], strict=False)) if pair[0] != pair[1]), len(short)
-    )
+    tree, texts, is_cut = Chat(), [], False
+    path: list[int] = []
+    for end, (start, stop) in zip(chat.ends, pairwise([0, *chat.forks, len(chat.tokens)]), strict=False):
+        turn = chat.last if chat.last and end == chat.ends[-1] else render_turn(messages[: end + 1], template, extras)
+        count, seen = count_images(messages[:end]), chat.positions[start]
+        trained = [False] * seen + chat.trained[start:stop]
+        tokens, trained, images_end = _with_images(turn, trained, images[:count], processor)
+        if count and images_end > limit:
+            return row | {"fault": f"dropped because {limit} tokens would cut through an image"}
+        first = trained.index(True)
+        shared = max(min(shared_start(path, tokens), first - 1, len(path) - 1), 0)
+        size = min(len(tokens), limit, shared + 2 * limit - len(tree.tokens))
+        is_cut |= size < len(tokens)
+        if size > first:
+            tree.forks += [len(tree.tokens)] * bool(path)
+            tree.tokens += tokens[shared:size]
+            tree.trained += trained[shared:size]
+            tree.positions += range(shared, size)
+            texts.append([turn.text, count])
+            path = tokens[:size]
+    if not (targets := sum(tree.trained[1:])):
+        return row | {"fault": f"dropped with nothing to train within {limit} tokens"}
+    counts[f"cut to {limit} tokens"] += is_cut
+    row |= {"input_ids": tree.tokens, "targets": [targets], BRANCHES: tree.branches()}
+    row["labels"] = [token if wanted else IGNORE for token, wanted in zip(tree.tokens, tree.trained, strict=True)]
+    asked = template.render(messages[: chat.ends[-1]], extras, ask=True)
+    row["texts"] = json.dumps({"branches": texts, "asked": asked, "reply": chat.ends[-1]})
+    return row | {"hash": "".join(map(file_hash, paths))}
+
+
+def _with_images(
+    turn: Turn, trained: list[bool], images: list[Any], processor: Any
+) -> tuple[list[int], list[bool], int]:
+    """Return the processor's tokens for as much of a turn as `trained` covers, their marks, and where images end."""
+    short, beyond = turn.tokens, len(turn.tokens) - len(trained)
+    trained = trained + [False] * beyond
+    try:
+        tokens = process(processor, [turn.text], [images])["input_ids"][0].tolist()
+    except (ValueError, IndexError, StopIteration) as error:
+        raise UsageError(f"The processor refuses the row that ends {turn.text[-60:]!r}: {error}") from None
+
+    # The processor grows each image's placeholder into many tokens. All else is the same, so marks carry over.
+    tail = shared_start(short[::-1], tokens[::-1])
     blocks = [(len(short) - tail, len(tokens) - tail, tail)]
     if any(trained[: len(short) - tail]):
         blocks = list(SequenceMatcher(None, short, tokens, autojunk=False).get_matching_blocks())
-    labels = [IGNORE] * len(tokens)
+    marks = [False] * len(tokens)
     for there, here, size in blocks:
-        labels[here : here + size] = [short[at] if trained[at] else IGNORE for at in range(there, there + size)]
-    if sum(label != IGNORE for label in labels) != sum(trained):
+        marks[here : here + size] = trained[there : there + size]
+    if sum(marks) != sum(trained):
         raise UsageError("This processor changes the text of replies, so their tokens cannot be found.")
-
     image_token = getattr(processor, "image_token_id", None)
     images_end = max([len(tokens) - tail, *(at + 1 for at, token in enumerate(tokens) if token == image_token)])
-    targets = sum(label != IGNORE for label in labels[1:limit])
-    if images and images_end > limit:
-        return row | {"fault": f"dropped because {limit} tokens would cut through an image"}
-    if not targets:
-        return row | {"fault": f"dropped with nothing to train within {limit} tokens"}
-    counts[f"cut to {limit} tokens"] += len(tokens) > limit
-    kept = {"input_ids": tokens[:limit], "labels": labels[:limit], "targets": [targets]}
-    return row | kept | {"hash": "".join(map(file_hash, paths))}
+    return tokens[: len(tokens) - beyond], marks[: len(tokens) - beyond], images_end

@@ -8,20 +8,23 @@ import numpy as np
 import torch
 
 from rawloop.packing import to_device
-from rawloop.vision.data import images_of, process
+from rawloop.text.chat.encoding import restored
+from rawloop.text.chat.messages import PICTURE
+from rawloop.vision.data import MARKER, count_images, images_of, process
 from rawloop.vision.mix import FIRST_OWN_KIND, Mix
 
 
 def answer_row(model: Any, processor: Any, mix: Mix, row: int, max_new_tokens: int) -> dict[str, str]:
     """Answer a row's last question greedily. Under FSDP every rank must call it, with the same row."""
     source, index = mix.locate(row)
-    messages = json.loads(source["messages"][index])
-    last = max(at for at, turn in enumerate(messages) if turn["role"] == "assistant")
-    images = images_of(source, index)[: sum(turn.get("images", 0) for turn in messages[:last])]
-    inputs = to_device(process(processor, [messages[:last]], [images], ask=True), model.device)
+    (messages, _), texts = restored(source["messages"][index]), json.loads(source["texts"][index])
+    last = texts["reply"]
+    images = images_of(source, index)[: count_images(messages[:last])]
+    inputs = to_device(process(processor, [texts["asked"]], [images]), model.device)
     tokens = model.generate(**inputs, max_new_tokens=max_new_tokens, max_length=None, do_sample=False)
     text = processor.tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    return {"prompt": messages[last - 1]["content"], "text": text.strip(), "answer": messages[last]["content"]}
+    prompt = messages[last - 1]["content"].replace(PICTURE, MARKER)
+    return {"prompt": prompt, "text": text.strip(), "answer": messages[last]["content"]}
 
 
 @torch.no_grad()

@@ -67,8 +67,6 @@ class VisionFlags(DatasetFlags, TrainingFlags, VisionModelFlags):
         import_extra("PIL", "This recipe", install="pillow")
         self.datasets = self.datasets or {}
         super().__post_init__()
-        if self.control_strings == "text":
-            raise UsageError("--control_strings text is not possible here, because the processor tokenises the text.")
         if self.model_name_or_path is None:
             refuse_unused(self, "without --model_name_or_path", "tokenizer_name", "config_name")
         if self.train_only:

@@ -1,6 +1,5 @@
 """Several datasets as one, and how a step's rows are cut so that every rank runs the same parts of the model."""
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,10 +18,12 @@ from rawloop.models.resizing import ask_for_vocabulary
 from rawloop.run.flags import data_sources
 from rawloop.run.imports import build
 from rawloop.run.models import from_pretrained, length_limit
+from rawloop.run.tokenizer import scratch_shape
 from rawloop.samples import pictures
 from rawloop.text import lm_data
-from rawloop.text.chat import stop_tokens
-from rawloop.text.template import PLAIN_IMAGE_TEMPLATE
+from rawloop.text.chat.encoding import restored
+from rawloop.text.chat.render import stop_tokens
+from rawloop.text.chat.template import PLAIN_IMAGE_TEMPLATE
 from rawloop.vision.data import read_chats, template_of, tokenize
 from rawloop.vision.flags import DatasetFlags, VisionFlags
 from rawloop.vision.scratch_llava import new_config_and_processor
@@ -111,7 +112,7 @@ class Mix:
     def _describe(number: int, source: Any) -> tuple[np.ndarray, ...]:
         if isinstance(source, OwnRows):
             return np.full(len(source), FIRST_OWN_KIND + number), np.ones(len(source), int), np.zeros(len(source), int)
-        kinds = np.where(source["file"].lengths() > 0, IMAGES, TEXT)
+        kinds = np.where(source["images"].lengths() > len("[]"), IMAGES, TEXT)
         return kinds, source["input_ids"].lengths(), source["targets"].scalars()
 
 
@@ -151,9 +152,20 @@ def load_data(args: VisionFlags) -> tuple[Any, Any, Any, Any]:
         for name, flags in datasets.items()
         if not flags.collator
     }
-    config, processor = _config_and_processor(
-        args, [split[0] for splits in chats.values() for split in splits if split]
-    )
+    read = [split[0] for splits in chats.values() for split in splits if split]
+    config: Any = None
+    processor: Any = None
+    if args.model_name_or_path:
+        config, processor = (
+            from_pretrained(AutoConfig, args),
+            from_pretrained(AutoProcessor, args, **args.processor or {}),
+        )
+        _prepare_processor(config, processor, args.processor or {}, has_chats=bool(read))
+    elif not args.own_model:
+        texts = (
+            turn["content"] for rows in read for row in spread(rows, 100_000)["messages"] for turn in restored(row)[0]
+        )
+        config, processor = new_config_and_processor(texts, args.scratch_vocab_size, **scratch_shape(args))
 
     trains: dict[str, Any] = {}
     valids: dict[str, Any] = {}
@@ -165,7 +177,7 @@ def load_data(args: VisionFlags) -> tuple[Any, Any, Any, Any]:
             train, valid = (_own_rows(name, flags, part, path, processor) for part, path in own.items())
         else:
             limit = length_limit(args, config, DEFAULT_MAX_LENGTH)
-            train, valid = (split and tokenize(*split, processor, limit) for split in chats[name])
+            train, valid = (split and tokenize(*split, processor, limit, args.control_strings) for split in chats[name])
             ask_for_vocabulary(
                 config, processor.tokenizer, max(int(rows["input_ids"].values.max()) for rows in (train, valid) if rows)
             )
@@ -195,18 +207,12 @@ def preview(mix: Mix, processor: Any) -> None:
             )
 
 
-def _config_and_processor(args: VisionFlags, chats: list[Rows]) -> tuple[Any, Any]:
-    if args.model_name_or_path is None:
-        texts = (
-            turn["content"] for rows in chats for row in spread(rows, 100_000)["messages"] for turn in json.loads(row)
-        )
-        return (None, None) if args.own_model else new_config_and_processor(args, texts)
-    config, processor = from_pretrained(AutoConfig, args), from_pretrained(AutoProcessor, args, **args.processor or {})
+def _prepare_processor(config: Any, processor: Any, options: dict[str, Any], *, has_chats: bool) -> None:
     if not hasattr(processor, "image_processor") or config.is_encoder_decoder:
         raise UsageError(f"--model_name_or_path: {config.model_type} is not a decoder that reads images and text.")
     if unknown := [
         key
-        for key in args.processor or {}
+        for key in options
         if not any(hasattr(part, key) for part in (processor, processor.image_processor, processor.tokenizer))
     ]:
         raise UsageError(f"--processor: {type(processor).__name__} has no option {unknown[0]}.")
@@ -217,9 +223,8 @@ def _config_and_processor(args: VisionFlags, chats: list[Rows]) -> tuple[Any, An
         processor.chat_template = PLAIN_IMAGE_TEMPLATE.replace(
             "<image>", str(getattr(processor, "image_token", "<image>"))
         )
-    if chats:  # the export must stop where replies are taught to end
+    if has_chats:  # the export must stop where replies are taught to end
         config.eos_token_id = stop_tokens(template_of(processor))[0]
-    return config, processor
 
 
 def _own_rows(name: str, flags: DatasetFlags, part: str, path: str | None, processor: Any) -> OwnRows | None:

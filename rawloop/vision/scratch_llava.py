@@ -6,18 +6,17 @@ from typing import Any
 import transformers
 
 from rawloop.errors import say
-from rawloop.run.flags import RecipeFlags
-from rawloop.text.scratch_text import scratch_config, train_tokenizer
-from rawloop.text.template import PLAIN_IMAGE_TEMPLATE
+from rawloop.models.scratch import scratch_config, train_tokenizer
+from rawloop.text.chat.template import PLAIN_IMAGE_TEMPLATE
 
 IMAGE_SIZE, PATCH_SIZE = 32, 8
 
 
-def new_config_and_processor(args: RecipeFlags, texts: Iterable[str]) -> tuple[Any, Any]:
+def new_config_and_processor(texts: Iterable[str], vocab_size: int, **shape: Any) -> tuple[Any, Any]:
     say("No --model_name_or_path: training a tokenizer and a small LLaVA from scratch.")
-    tokenizer = train_tokenizer(texts, args.scratch_vocab_size, decoder=True)
+    tokenizer = train_tokenizer(texts, vocab_size, decoder=True)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    text = scratch_config(args, tokenizer, decoder=True)
+    text = scratch_config(tokenizer, decoder=True, **shape)
     sizes = {name: getattr(text, name) for name in ("hidden_size", "intermediate_size", "num_attention_heads")}
     vision: dict[str, Any] = {"image_size": IMAGE_SIZE, "patch_size": PATCH_SIZE, "vision_use_head": False}
     every_patch: dict[str, Any] = {"vision_feature_select_strategy": "full"}

@@ -4,15 +4,25 @@ import json
 from collections import Counter
 from typing import Any
 
-import numpy as np
-
 from rawloop.data.cache import BRANCHES, Columns
+from rawloop.data.long_texts import plain_tokens, within_reach
 from rawloop.data.prepare import PIECE_CHARS
 from rawloop.loss import IGNORE
-from rawloop.text.chat import encode_chat
-from rawloop.text.control import AS_TEXT, AS_TOKENS, ControlStrings, control_strings
-from rawloop.text.long_texts import plain_tokens, within_reach
-from rawloop.text.template import ChatTemplate
+from rawloop.text.chat.control import BREAK, ControlStrings, control_strings
+from rawloop.text.chat.fitting import both_ends, fit_messages
+from rawloop.text.chat.messages import Extras, Messages
+from rawloop.text.chat.render import Chat, as_meant, encode_chat
+from rawloop.text.chat.template import ChatTemplate
+
+
+def stored(messages: Messages, extras: Extras) -> Any:
+    """Return a conversation as the JSON value that rows keep."""
+    return {"messages": messages, **extras} if messages and extras else messages
+
+
+def restored(text: str) -> tuple[Messages, Extras]:
+    value = json.loads(text)
+    return (value.pop("messages"), value) if isinstance(value, dict) else (value, {})
 
 
 def encode_stream(
@@ -62,32 +72,75 @@ def encode_rows(
 
 
 def encode_chats(
-    batch: Columns, counts: Counter[str], tokenizer: Any, *, template: str, date: str, as_text: bool, max_length: int
+    batch: Columns,
+    counts: Counter[str],
+    tokenizer: Any,
+    *,
+    template: str,
+    date: str,
+    control: str,
+    max_length: int,
+    truncate: str,
 ) -> Columns:
     """`template` is the tokenizer's own. It is passed so that the cache's key holds it."""
     chat_template, examples, branches = ChatTemplate(tokenizer, date=date), [], []
-    for example in map(json.loads, batch["example"]):
-        protected = chat_template.control.protect(example)
-        if protected != example:
-            counts[AS_TEXT if as_text else AS_TOKENS] += 1
-        example = protected if as_text else example
-        messages, tools = (example["messages"], example["tools"]) if isinstance(example, dict) else (example, None)
-        for message in messages:
-            if isinstance(message.get("content"), str):
-                (message["content"],) = within_reach([message["content"]], max_length)
-        chat = encode_chat(messages, chat_template, tools)
-        counts.update(sorted(chat.notes))
-        # `max_length` limits what a token sees. Branches come on top of that, up to as many tokens again.
-        kept = [at for at, position in enumerate(chat.positions) if position < max_length][: 2 * max_length]
-        counts[f"cut to {max_length} tokens"] += len(kept) < len(chat.tokens)
-        examples.append(_masked([chat.tokens[at] for at in kept], [chat.trained[at] for at in kept]))
-        positions = np.array(chat.positions, int)[kept]
-        starts = np.flatnonzero(np.diff(positions) != 1) + 1
-        branches.append(np.stack([starts, positions[starts]], axis=1).flatten().tolist())
-        counts["whose earlier replies the template rewrites, so that each is trained in its own context"] += (
-            len(starts) > 0
-        )
+    for messages, extras in map(restored, batch["example"]):
+        (messages,), extras = as_meant([messages], extras, chat_template, control, counts)
+        replies = (at for at, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1))
+        first = 0 if truncate == "end" else next(replies, 0)
+        (chat,), _ = encode_endings(messages[:first], [messages[first:]], extras, chat_template, max_length, counts)
+        examples.append(_masked(chat.tokens, chat.trained))
+        branches.append(chat.branches())
     return {**_columns(examples), BRANCHES: branches}
+
+
+def encode_endings(
+    prompt: Messages,
+    endings: list[Messages],
+    extras: Extras,
+    template: ChatTemplate,
+    max_length: int,
+    counts: Counter[str],
+) -> tuple[list[Chat], list[Messages]]:
+    """Return the prompt with each ending, within `max_length`, and the messages that those tokens come from.
+
+    The prompt gives way first, down to a quarter of the row. Only then does an ending lose its end.
+    """
+    prompt = [turn | {"content": both_ends(turn["content"], max_length)} for turn in prompt]
+    endings = [
+        [turn | {"content": within_reach([turn["content"]], max_length)[0]} for turn in turns] for turns in endings
+    ]
+    chats = [encode_chat(prompt + ending, template, extras) for ending in endings]
+    counts.update(sorted(set().union(*(chat.notes for chat in chats))))
+    is_cut = False
+    if (
+        prompt
+        and all(chat.tokens for chat in chats)
+        and (longest := max(max(c.positions) + 1 for c in chats)) > max_length
+    ):
+        size = chats[0].trained.index(True)
+        if is_cut := size > (room := max(max_length - (longest - size), max_length // 4)):
+            prompt = fit_messages(prompt, extras, template, room)
+            chats = [encode_chat(prompt + ending, template, extras) for ending in endings]
+    kept = [chat.cut(max_length) for chat in chats]
+    counts[f"cut to {max_length} tokens"] += is_cut or any(
+        len(some.tokens) < len(chat.tokens) for some, chat in zip(kept, chats, strict=True)
+    )
+    return kept, [prompt + ending for ending in endings]
+
+
+def without_own_stop(text: str, stops: tuple[str, ...]) -> str:
+    """Return a text that ends with a stop string without the white space after it, and with that string whole."""
+    trimmed = text.rstrip()
+    for stop in stops:
+        if trimmed.endswith(broken := stop[0] + BREAK + stop[1:]):
+            return trimmed.removesuffix(broken) + stop
+    return trimmed if trimmed.endswith(stops) else text
+
+
+def stop_strings(tokenizer: Any, stops: list[int]) -> dict[int, str]:
+    """Return those of these tokens that a text can spell."""
+    return {token: added.content for token, added in tokenizer.added_tokens_decoder.items() if token in stops}
 
 
 def _segments(
@@ -98,14 +151,15 @@ def _segments(
     *,
     as_text: bool,
     formats: str,
+    stops: list[int],
     is_pair: bool = False,
 ) -> list[list[tuple[list[int], bool]]]:
     """Tokenise each segment alone, as a prompt is when generating, so that no token straddles a boundary."""
     tokenizer = control.tokenizer
-    closing = tokenizer.eos_token if eos and not as_text else None
-    for segment in (segment for example in examples for segment in example):
-        if closing and segment[2] and segment[0].rstrip().endswith(closing):
-            segment[0] = segment[0].rstrip()
+    closing = stop_strings(tokenizer, eos + stops)
+    spelt = tuple(closing.values()) if eos and not as_text else ()
+    for segment in (segment for example in examples for segment in example if segment[2]):
+        segment[0] = without_own_stop(segment[0], spelt)
     pieces = iter(plain_tokens(tokenizer, [text for example in examples for text, _, _ in example]))
     rows = []
     for example in examples:
@@ -118,7 +172,7 @@ def _segments(
         # Text that was formatted beforehand may have its own EOS.
         rows.append(
             [
-                (some + eos * (ends and some[-1:] != eos), trained)
+                (some + eos * (ends and some[-1:] != eos and not (some and some[-1] in closing)), trained)
                 for some, (_, trained, ends) in zip(tokens, example, strict=True)
             ]
         )

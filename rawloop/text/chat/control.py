@@ -1,19 +1,22 @@
 """Strings such as `</s>` or `<|im_end|>` in users' text, which a tokenizer would turn into control tokens."""
 
 import copy
+import json
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from tokenizers import Regex, models, pre_tokenizers
+from tokenizers import Regex, models, normalizers, pre_tokenizers
+
+from rawloop.errors import UsageError
 
 AS_TEXT = "with a special token's string, read as text (--control_strings tokens changes that)"
 AS_TOKENS = "with a special token's string, read as that token (--control_strings text changes that)"
-BESIDE_FORMAT = "with a special token's string, read as that token because the format holds one too"
 REASONING_TAGS = ("<think>", "</think>")  # chat templates look for these in a reply
-BREAK, ANCHOR = "\ue001", "\ue000"  # private-use characters
+BREAK, ANCHOR = "\ufdd0", "\ue000"  # a noncharacter, which no text has, and a private-use character
 
 
 class ControlStrings:
@@ -24,12 +27,34 @@ class ControlStrings:
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self.strings = sorted({text for text in special if text[1:].strip()} - {*REASONING_TAGS}, key=len, reverse=True)
         self.pattern = re.compile("(" + ("|".join(map(re.escape, self.strings)) or "(?!)") + ")")
+        quoted = (re.escape(json.dumps(text, ensure_ascii=False)[1:-1]) for text in self.strings)
+        self._in_json = re.compile("|".join(quoted) or "(?!)")
 
     @cached_property
     def literal(self) -> Any:
         """A copy of the tokenizer for which these strings are ordinary text. It still frames a row as usual."""
-        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer = self._copy()
         tokenizer.split_special_tokens = True
+        return tokenizer
+
+    @cached_property
+    def mending(self) -> Any:
+        """A copy for which they are ordinary text only where `protect` has broken them."""
+        if (backend := getattr(tokenizer := self._copy(), "backend_tokenizer", None)) is None:
+            raise UsageError(
+                "This tokenizer cannot keep a row's special strings as text. Give --control_strings tokens."
+            )
+        # Special tokens are found before the normalizer runs, and then it takes the breaks out.
+        late = [token for token in backend.get_added_tokens_decoder().values() if token.special and token.normalized]
+        for token in late:
+            token.normalized = False
+        backend.add_special_tokens(late)
+        steps = [normalizers.Replace(BREAK, ""), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        return tokenizer
+
+    def _copy(self) -> Any:
+        tokenizer = copy.deepcopy(self.tokenizer)
         backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is not None and isinstance(backend.model, models.Unigram):
             # They are pieces of a unigram vocabulary too, so each is cut after its first character.
@@ -44,17 +69,27 @@ class ControlStrings:
         return self.tokenizer.decode(_encode(self.tokenizer, "a") * 2).strip() != "aa"
 
     def choose(self, texts: Sequence[str], counts: Counter[str], *, as_text: bool, format: str = "") -> Any:
-        """Return the tokenizer for one row's texts, and count the row if they hold more such strings than `format`."""
+        """Return the tokenizer for one row's texts, and count the row if it holds such strings of its own.
+
+        Beside a `format` that has one too, those that are to be text must have gone through `protect`.
+        """
+        if any(BREAK in text for text in texts):
+            counts[AS_TEXT] += 1
+            return self.mending
         if not any(map(self.pattern.search, texts)):  # nearly every row, so this is kept cheap
             return self.tokenizer
         own = len(self.pattern.findall(format))
         if sum(len(self.pattern.findall(text)) for text in texts) <= own:
             return self.tokenizer
-        counts[AS_TOKENS if not as_text else BESIDE_FORMAT if own else AS_TEXT] += 1
+        counts[AS_TEXT if as_text and not own else AS_TOKENS] += 1
         return self.literal if as_text and not own else self.tokenizer
 
+    def are_in(self, value: Any) -> bool:
+        """Whether any JSON value holds such a string."""
+        return bool(self._in_json.search(json.dumps(value, ensure_ascii=False)))
+
     def protect(self, value: Any) -> Any:
-        """Break each such string in any JSON value, so that `encode` can tell it from a template's own."""
+        """Break each such string in any JSON value, so that it can be told from a template's or a format's own."""
         if isinstance(value, dict):
             return {self.protect(key): self.protect(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -68,40 +103,38 @@ class ControlStrings:
     def encode(self, text: str) -> tuple[list[int], list[int]]:
         """Return the tokens of a template's output, and where in it each token ends. Protected strings stay text."""
         # The template writes its own special tokens; letting the tokenizer add more would double the BOS.
-        if BREAK not in text:
-            return _with_ends(self.tokenizer, text)
-        tokens, ends, start = [], [], 0
-        for piece in filter(None, self.pattern.split(text)):
-            is_own = self.pattern.fullmatch(piece)
-            mended = piece.replace(BREAK, "")
-            some, within = (
-                self.continuation(self.literal, mended)
-                if start and not is_own
-                else _with_ends(self.tokenizer if is_own else self.literal, mended)
-            )
-            places = [at + 1 for at, character in enumerate(piece) if character != BREAK]
-            tokens += some
-            ends += [start + places[max(end, 1) - 1] for end in within]
-            start += len(piece)
-        return tokens, ends
+        return _with_ends(self.mending if BREAK in text else self.tokenizer, text)
+
+    def tokens(self, text: str) -> list[int]:
+        return _encode(self.mending if BREAK in text else self.tokenizer, text)
 
     def join(self, tokenizer: Any, prompt: str, completion: str) -> tuple[list[int], list[int]]:
         """Return the tokens of each, such that together they decode as the joined text does."""
         first, whole = _encode(tokenizer, prompt), _encode(tokenizer, prompt + completion)
         if whole[: len(first)] != first and getattr(tokenizer, "is_fast", False):
             # A prompt is tokenised alone when generating, so its own tokens are kept if at all possible.
-            second = self.continuation(tokenizer, completion)[0]
+            second = self._continuation(tokenizer, completion)
             if tokenizer.decode(first + second) == tokenizer.decode(whole):
                 return first, second
         shared = shared_start(first, whole)
         return whole[:shared], whole[shared:]
 
-    def continuation(self, tokenizer: Any, text: str) -> tuple[list[int], list[int]]:
-        """As `encode`, for text that goes on from other text, and so must not gain a space."""
+    def _continuation(self, tokenizer: Any, text: str) -> list[int]:
+        """Return the tokens of text that goes on from other text, and so must not gain a space."""
         if not self.adds_a_space:
-            return _with_ends(tokenizer, text)
-        kept = [(token, end - 1) for token, end in zip(*_with_ends(tokenizer, ANCHOR + text), strict=True) if end > 1]
-        return [token for token, _ in kept], [end for _, end in kept]
+            return _encode(tokenizer, text)
+        return [token for token, end in zip(*_with_ends(tokenizer, ANCHOR + text), strict=True) if end > 1]
+
+
+def guard_beside(format: str, tokenizer: Any) -> ControlStrings | None:
+    """Return what must `protect` a row's fields before they go into a format, if that has such strings of its own."""
+    control = control_strings(tokenizer)
+    return control if control.pattern.search(format) else None
+
+
+def mended(text: str) -> str:
+    """Return a protected text as the user wrote it."""
+    return text.replace(BREAK, "")
 
 
 def control_strings(tokenizer: Any) -> ControlStrings:
@@ -116,12 +149,14 @@ def _remembered(tokenizer: Any, added: tuple[int, ...]) -> ControlStrings:
 
 def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Return the length of what two texts, or two lists of tokens, begin with alike."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
+    size = min(len(first), len(second))
+    if first[:size] == second[:size]:
+        return size
+    return bisect_left(range(size), True, key=lambda at: first[: at + 1] != second[: at + 1])
 
 
 def _encode(tokenizer: Any, text: str) -> list[int]:
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
 def _with_ends(tokenizer: Any, text: str) -> tuple[list[int], list[int]]:

@@ -1,6 +1,7 @@
 """Render conversations with any chat template, and learn its habits from a few made-up ones."""
 
 import json
+import re
 from datetime import datetime
 from functools import cached_property
 from itertools import product
@@ -9,8 +10,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rawloop.errors import UsageError
-from rawloop.text.control import control_strings, shared_start
-from rawloop.text.messages import REASONING_KEYS, Messages
+from rawloop.text.chat.control import control_strings, shared_start
+from rawloop.text.chat.messages import PICTURE, REASONING_KEYS, Extras, Messages
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] | capitalize + ':\\n' + message['content'] }}"
@@ -42,8 +43,11 @@ class ChatTemplate:
         # Templates disagree on the form of a message. Some want their content as a list of parts.
         self.parts = processor is not None
         self.call_form: tuple[bool, str | None] = False, ""
+        self.stops: list[int] = []  # kept here by `stop_tokens`
+        self._asked: tuple[Any, str] = None, ""
         plain = self._try([ASK, REPLY])
-        self.parts = self.parts or REPLY["content"] not in plain
+        if REPLY["content"] not in plain or re.search(r"['\"]type['\"]: ['\"]text", plain):
+            self.parts = not self.parts
         # Some want a call's arguments as JSON text, and some look for a call only where the content is null.
         for self.call_form in product((False, True), ("", None)):
             if "zqvalue" in (text := self._try([ASK, CALL])) and "{'zqkey'" not in text:
@@ -52,19 +56,25 @@ class ChatTemplate:
         else:
             self.call_form, self.writes_calls = (False, ""), False
 
-    def render(self, messages: Messages, tools: Any = None, *, ask: bool = False) -> str:
+    def render(self, messages: Messages, extras: Extras | None = None, *, ask: bool = False) -> str:
         """Return the conversation's text; with `ask`, followed by the generation prompt."""
+        extras = extras or {}
+        if ask and (asked := self._asked)[0] == (messages, extras):  # both answers of a pair have the same prompt
+            return asked[1]
         try:
-            return self.owner.apply_chat_template(
+            text = self.owner.apply_chat_template(
                 [self._in_its_form(message) for message in messages],
-                tools=tools or None,
                 tokenize=False,
                 add_generation_prompt=ask,
-                chat_template=self._with_fixed_date(tools) if "strftime_now" in self.source else None,
+                chat_template=self._with_fixed_date(extras.get("tools")) if "strftime_now" in self.source else None,
+                **extras,
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             start = messages[0]["content"][:60] if messages else ""
             raise UsageError(f"The chat template refuses the conversation that starts {start!r}: {error}") from None
+        if ask:
+            self._asked = ([*messages], extras), text
+        return text
 
     def is_special(self, token: int) -> bool:
         return bool(self._added.get(token, "").strip())
@@ -127,11 +137,13 @@ class ChatTemplate:
         turn = {key: value for key, value in message.items() if key not in ("weight", "images")}
         if "reasoning_content" in turn:
             turn |= dict.fromkeys(REASONING_KEYS, turn["reasoning_content"])
+        text = PICTURE * message.get("images", 0) + turn["content"]  # `images` counts the pictures that begin the turn
         if self.parts:
-            turn["content"] = [
-                *[{"type": "image"}] * message.get("images", 0),
-                {"type": "text", "text": turn["content"]},
-            ]
+            pieces = filter(None, re.split(f"({PICTURE})", text))
+            parts = [{"type": "image"} if piece == PICTURE else {"type": "text", "text": piece} for piece in pieces]
+            turn["content"] = parts if turn["content"] else [*parts, {"type": "text", "text": ""}]
+        elif PICTURE in text:
+            turn["content"] = text.replace(PICTURE, str(getattr(self.owner, "image_token", "<image>")))
         if "tool_calls" in turn:
             as_json, blank = self.call_form
             turn["content"] = turn["content"] if message["content"] else blank
