@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from rawloop import UsageError
 from rawloop.recipes import causal_lm, mbart_translate
 from rawloop.run import load_named
-from rawloop.text import classify, lm_data, tagging
+from rawloop.text import classify, lm_data, tagging, translation
 from rawloop.text.chat.control import AS_TEXT, AS_TOKENS
 from rawloop.text.labels import entity_f1
 
@@ -329,7 +329,7 @@ def t5(tmp_path):
 
 def pairs_of(model, path, **flags):
     flags = {"src_lang": "en", "tgt_lang": "de", "eval_fraction": 0} | flags
-    rows, _, tokenizer, _ = mbart_translate.load_data(
+    rows, _, tokenizer, _ = translation.load_data(
         mbart_translate.Args(model_name_or_path=model, data_path=str(path), **flags)
     )
     return rows, tokenizer

@@ -136,7 +136,7 @@ def test_a_released_run_whose_rows_read_differently_stops_until_it_is_asked_to_g
 
 def test_a_released_run_on_another_file_is_not_in_the_way(tmp_path):
     script, flags, _ = stopped_run("weighted chats", tmp_path)
-    assert "Resuming" not in train(script, flags | {"data_path": "inputs/chats.jsonl", "max_steps": 1}, cwd=tmp_path)
+    assert "Resuming" not in train(script, flags | {"data_path": "inputs/rows.jsonl", "max_steps": 1}, cwd=tmp_path)
 
 
 def test_only_the_run_that_is_continued_gives_its_classes(tmp_path, monkeypatch):
@@ -144,7 +144,7 @@ def test_only_the_run_that_is_continued_gives_its_classes(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
 
     def classes(**changes):
-        return [*tagging.load_data(tag_tokens.Args(**flags | changes))[3].id2label.values()]
+        return [*tagging.load_data(tag_tokens.Args(**flags | {"eval_fraction": 0.0} | changes))[3].id2label.values()]
 
     assert classes(resume_edited=True) == classes(resume_edited=True, output_dir=str(run)) == ["-100", "0", "1"]
     for changes in ({"global_batch_size": 4}, {"run_name": "other"}, {"output_dir": "new"}):

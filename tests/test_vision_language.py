@@ -218,7 +218,7 @@ def test_only_replies_and_their_end_token_are_trained(family, base, tmp_path):
 
     rows = [
         {"conversations": chat("ba", "be")},
-        {"conversations": chat("ba\n<image>", "bi", "bo", "bu"), "image": "0.png"},
+        {"conversations": chat("<image>\nba", "bi", "bo", "bu"), "image": "0.png"},
         {"conversations": chat("<image>", "da", "da <image>", "de"), "image": ["1.png", "4.png"]},
     ]
     source, trained = trained_text(base, tmp_path, rows, family=family)

@@ -56,11 +56,8 @@ def load_data(args: PreferenceFlags) -> tuple[Any, Any, Any, Any]:
     """
     sides = {side: Column(f"{side}_column", getattr(args, f"{side}_column"), (side,)) for side in SIDES}
     sources = data_sources(args, sample=reviews.preferences)
-    found = {
-        at: open_rows.form_and_columns(one, args.prompt_column, [*sides.values()])
-        for at, one in enumerate(sources)
-        if one
-    }
+    answers = [*sides.values()]
+    found = {at: open_rows.form_and_columns(one, args.prompt_column, answers) for at, one in enumerate(sources) if one}
     is_chat = args.makes_chats([form for form, _ in found.values()])
     # An instruction is not the start of a sentence, so a line break follows it if nothing else does.
     convert = _chat_pair if is_chat else partial(_text_pair, breaks=args.apply_chat_template is None)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from tokenizers import Regex, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from rawloop.errors import UsageError
 
@@ -46,9 +46,13 @@ class ControlStrings:
             )
         # Special tokens are found before the normalizer runs, and then it takes the breaks out.
         late = [token for token in backend.get_added_tokens_decoder().values() if token.special and token.normalized]
-        for token in late:
-            token.normalized = False
-        backend.add_special_tokens(late)
+        spacing = [{name: getattr(token, name) for name in ("lstrip", "rstrip", "single_word")} for token in late]
+        backend.add_special_tokens(
+            [
+                AddedToken(token.content, normalized=False, special=True, **kept)
+                for token, kept in zip(late, spacing, strict=True)
+            ]
+        )
         steps = [normalizers.Replace(BREAK, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         return tokenizer

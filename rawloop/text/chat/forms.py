@@ -74,7 +74,7 @@ def chat_field(fields: Fields, but: Collection[str] = ()) -> str | None:
 def bare_prompt(form: Form, prompt: Any, record: dict[str, Any], where: str, *, known: str = "") -> str:
     """Return the prompt of a row that goes through no template. `known` is any other text that the model reads."""
     text = as_text(prompt, form.prompt or "prompt", where, strip=False)
-    if LISTED_TURNS.match(text or known):
+    if LISTED_TURNS.match(text) or LISTED_TURNS.match(known):
         raise UsageError(
             f"{where}: the row holds a list of messages as text. --apply_chat_template reads it as a chat."
         )

@@ -41,13 +41,15 @@ class ChatTemplate:
         self.control = control_strings(tokenizer)
         self.source = str(self.owner.chat_template)
         # Templates disagree on the form of a message. Some want their content as a list of parts.
-        self.parts = processor is not None
+        self.parts = self.takes_text = False
         self.call_form: tuple[bool, str | None] = False, ""
         self.stops: list[int] = []  # kept here by `stop_tokens`
         self._asked: tuple[Any, str] = None, ""
-        plain = self._try([ASK, REPLY])
-        if REPLY["content"] not in plain or re.search(r"['\"]type['\"]: ['\"]text", plain):
-            self.parts = not self.parts
+        self.takes_text = REPLY["content"] in self._try([ASK, REPLY])
+        self.parts = processor is not None or not self.takes_text
+        if self.parts and self.takes_text:  # one that knows no parts refuses them, or prints the list itself
+            plain = self._try([ASK, REPLY])
+            self.parts = REPLY["content"] in plain and not re.search(r"['\"]type['\"]: ['\"]text", plain)
         # Some want a call's arguments as JSON text, and some look for a call only where the content is null.
         for self.call_form in product((False, True), ("", None)):
             if "zqvalue" in (text := self._try([ASK, CALL])) and "{'zqkey'" not in text:
@@ -67,7 +69,7 @@ class ChatTemplate:
                 tokenize=False,
                 add_generation_prompt=ask,
                 chat_template=self._with_fixed_date(extras.get("tools")) if "strftime_now" in self.source else None,
-                **extras,
+                **{name: value for name, value in extras.items() if name == "tools" or name in self.source},
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             start = messages[0]["content"][:60] if messages else ""
@@ -138,7 +140,7 @@ class ChatTemplate:
         if "reasoning_content" in turn:
             turn |= dict.fromkeys(REASONING_KEYS, turn["reasoning_content"])
         text = PICTURE * message.get("images", 0) + turn["content"]  # `images` counts the pictures that begin the turn
-        if self.parts:
+        if self.parts and not (self.takes_text and turn["role"] == "tool" and PICTURE not in text):
             pieces = filter(None, re.split(f"({PICTURE})", text))
             parts = [{"type": "image"} if piece == PICTURE else {"type": "text", "text": piece} for piece in pieces]
             turn["content"] = parts if turn["content"] else [*parts, {"type": "text", "text": ""}]
