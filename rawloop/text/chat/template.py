@@ -23,7 +23,9 @@ PLAIN_IMAGE_TEMPLATE = PLAIN_TEMPLATE.replace(
     " }}{% for part in message['content'] %}{{ part['text'] if part['type'] == 'text' else '<image>\\n' }}{% endfor %}",
 )
 DEFAULT_DATE = "2026-01-01"
-ASK, REPLY, RESULT = ({"role": role, "content": f"Zq{role}"} for role in ("user", "assistant", "tool"))
+SYSTEM, ASK, REPLY, RESULT = (
+    {"role": role, "content": f"Zq{role}"} for role in ("system", "user", "assistant", "tool")
+)
 FUNCTION = {"name": "zqname", "arguments": {"zqkey": "zqvalue"}}
 CALL = {
     "role": "assistant",
@@ -41,13 +43,16 @@ class ChatTemplate:
         self.control = control_strings(tokenizer)
         self.source = str(self.owner.chat_template)
         # Templates disagree on the form of a message. Some want their content as a list of parts.
-        self.parts = self.takes_text = False
+        self.parts = False
+        self.text_roles: list[str] = []
         self.call_form: tuple[bool, str | None] = False, ""
         self.stops: list[int] = []  # kept here by `stop_tokens`
         self._asked: tuple[Any, str] = None, ""
-        self.takes_text = REPLY["content"] in self._try([ASK, REPLY])
-        self.parts = processor is not None or not self.takes_text
-        if self.parts and self.takes_text:  # one that knows no parts refuses them, or prints the list itself
+        takes_text = REPLY["content"] in self._try([ASK, REPLY])
+        # Many that take both forms take parts only from the user and the assistant.
+        self.text_roles += ["tool", *["system"] * (SYSTEM["content"] in self._try([SYSTEM, ASK]))] * takes_text
+        self.parts = processor is not None or not takes_text
+        if self.parts and takes_text:  # one that knows no parts refuses them, or prints the list itself
             plain = self._try([ASK, REPLY])
             self.parts = REPLY["content"] in plain and not re.search(r"['\"]type['\"]: ['\"]text", plain)
         # Some want a call's arguments as JSON text, and some look for a call only where the content is null.
@@ -140,7 +145,7 @@ class ChatTemplate:
         if "reasoning_content" in turn:
             turn |= dict.fromkeys(REASONING_KEYS, turn["reasoning_content"])
         text = PICTURE * message.get("images", 0) + turn["content"]  # `images` counts the pictures that begin the turn
-        if self.parts and not (self.takes_text and turn["role"] == "tool" and PICTURE not in text):
+        if self.parts and not (turn["role"] in self.text_roles and PICTURE not in text):
             pieces = filter(None, re.split(f"({PICTURE})", text))
             parts = [{"type": "image"} if piece == PICTURE else {"type": "text", "text": piece} for piece in pieces]
             turn["content"] = parts if turn["content"] else [*parts, {"type": "text", "text": ""}]
