@@ -195,6 +195,8 @@ def test_what_a_template_leaves_out_is_counted_or_refused():
     ):
         with pytest.raises(UsageError, match=named):
             encode_chat(messages, template, extras)
+    judged = encode_chat([ask, {"role": "judge", "content": "Go on."}, reply], homemade(TURN))
+    assert "with the unknown role 'judge', which is read but not trained" in judged.notes
     shouting = homemade(TURN.replace("content", "content | replace('brief', 'BRIEF')"))
     assert "Be BRIEF." in shouting.tokenizer.decode(encode_chat([system, ask, reply], shouting).tokens)
 

@@ -125,6 +125,7 @@ def test_a_pairs_reasoning_is_scored_in_each_turn_or_counted_as_left_out(pairs):
     "row",
     [
         {"prompt": "ba", "chosen": [ASK, YES], "rejected": [ASK, NO], "messages": [ASK, YES]},
+        {"conversations": [{"from": "Human:", "value": "ba"}], "chosen": YES, "rejected": NO},
         {"context": [ASK], "chosen": YES, "rejected": NO},
         {"input": "ba", "chosen": "be", "rejected": "bi"},
         {"instruction": "ba", "chosen": f"be{END}\n", "rejected": "bi"},

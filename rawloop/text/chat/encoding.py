@@ -64,8 +64,7 @@ def encode_rows(
             truncate = "start"
         if truncate != "end" and is_pair:
             rows = [_shorten_prompt(row, max_length, keep_end=truncate == "start") for row in rows]
-        flat = [[(token, trained) for tokens, trained in row for token in tokens[:max_length]] for row in rows]
-        examples = [_masked([token for token, _ in row], [trained for _, trained in row]) for row in flat]
+        examples = [_labelled(row, max_length) for row in rows]
     lengths = lengths or [len(tokens) for tokens, _ in examples]
     counts[f"cut to {max_length} tokens"] += sum(length > max_length for length in lengths)
     return _columns([(tokens[:max_length], labels[:max_length]) for tokens, labels in examples])
@@ -183,8 +182,17 @@ def _columns(examples: list[tuple[list[int], list[int]]]) -> Columns:
     return {
         "input_ids": [tokens for tokens, _ in examples],
         "labels": [labels for _, labels in examples],
-        "targets": [[sum(label != IGNORE for label in labels[1:])] for _, labels in examples],
+        "targets": [[len(labels[1:]) - labels[1:].count(IGNORE)] for _, labels in examples],
     }
+
+
+def _labelled(row: list[tuple[list[int], bool]], max_length: int) -> tuple[list[int], list[int]]:
+    tokens: list[int] = []
+    labels: list[int] = []
+    for some, trained in row:
+        tokens += some[:max_length]
+        labels += some[:max_length] if trained else [IGNORE] * min(len(some), max_length)
+    return tokens, labels
 
 
 def _masked(tokens: list[int], trained: list[bool]) -> tuple[list[int], list[int]]:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rawloop.errors import UsageError
-from rawloop.text.chat.messages import PICTURE, Extras, Messages
+from rawloop.text.chat.messages import PICTURE, USUAL_ROLES, Extras, Messages
 from rawloop.text.chat.template import ChatTemplate
 
 OWN_KEYS = ("role", "content", "tool_calls", "reasoning_content", "weight", "images", "tool_call_id")
@@ -13,9 +13,11 @@ PROBE = "Zqprobe"
 ADVICE = "Give another template with --chat_template"
 
 
-def unused_fields(messages: Messages, template: ChatTemplate) -> set[str]:
-    unknown = {key for turn in messages if turn["role"] != "tool" for key in turn if key not in OWN_KEYS}
-    return {f"with the unused message field {key!r}" for key in unknown if key not in template.source}
+def unknown_in(messages: Messages, template: ChatTemplate) -> set[str]:
+    unknown = {key for turn in messages if turn["role"] != "tool" for key in turn} - {*OWN_KEYS}
+    roles = {turn["role"] for turn in messages} - {*USUAL_ROLES}
+    notes = {f"with the unknown role {role!r}, which is read but not trained" for role in roles}
+    return notes | {f"with the unused message field {key!r}" for key in unknown if key not in template.source}
 
 
 def check_calls(messages: Messages, template: ChatTemplate) -> None:

@@ -1,8 +1,10 @@
 """Messages, tools and a template's options as data sets write them, brought to OpenAI's form."""
 
 import json
+from functools import lru_cache
 from typing import Any
 
+from rawloop.data.columns import loosely
 from rawloop.data.prepare import as_list, as_text
 from rawloop.data.records import is_filled
 from rawloop.errors import UsageError
@@ -12,6 +14,7 @@ Extras = dict[str, Any]  # what a chat template gets besides the messages: `tool
 PICTURE = "\ufdd1"  # stands in a message's text where a picture does
 ROLES = dict.fromkeys(("gpt", "bot", "model", "ai", "chatgpt"), "assistant") | {"human": "user"}
 ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response", "tool_result"), "tool")
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 CALL_ROLES = ("function_call", "tool_call", "tool_calls")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read
 # The fields by which trainers mark a reply that is only read, each with the value that says so.
@@ -109,7 +112,13 @@ def only_read(messages: Messages) -> Messages:
 
 def _written_role(turn: Any) -> str:
     role = turn.get("role") or turn.get("from") if isinstance(turn, dict) else None
-    return role.strip().lower().replace("-", "_") if isinstance(role, str) else ""
+    return _spelt(role) if isinstance(role, str) else ""
+
+
+@lru_cache(maxsize=64)
+def _spelt(role: str) -> str:
+    name = loosely(role).strip(".:")
+    return name if name in (*USUAL_ROLES, *ROLES, *CALL_ROLES) else role.strip().lower()
 
 
 def _as_message(turn: dict[str, Any], where: str, number: int, sees: bool) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from rawloop.errors import UsageError
 from rawloop.text.chat.control import ANCHOR, AS_TEXT, AS_TOKENS, shared_start
-from rawloop.text.chat.left_out import check_calls, check_extras, lost_from_context, lost_from_reply, unused_fields
+from rawloop.text.chat.left_out import check_calls, check_extras, lost_from_context, lost_from_reply, unknown_in
 from rawloop.text.chat.messages import Extras, Messages, opening
 from rawloop.text.chat.template import ASK, CALL, REPLY, ChatTemplate
 
@@ -91,7 +91,7 @@ def encode_chat(messages: Messages, template: ChatTemplate, extras: Extras | Non
     assert chat is not None
     if messages and messages[0]["role"] == "assistant":
         chat.notes.add("that start with a reply, which is read but not trained")
-    chat.notes |= unused_fields(messages, template) | ({REWRITTEN} if chat.forks else set())
+    chat.notes |= unknown_in(messages, template) | ({REWRITTEN} if chat.forks else set())
     return chat
 
 
@@ -100,7 +100,7 @@ def encode_prompt(messages: Messages, template: ChatTemplate, extras: Extras) ->
     check_calls(messages, template)
     text = template.render(messages, extras, ask=True)
     check_extras(text, extras, template)
-    notes = lost_from_context(messages, 0, text, extras, template) | unused_fields(messages, template)
+    notes = lost_from_context(messages, 0, text, extras, template) | unknown_in(messages, template)
     return Chat(template.control.tokens(text), notes=notes)
 
 
