@@ -208,6 +208,11 @@ def test_a_prompt_follows_its_templates_options_and_refuses_what_it_would_lose(a
     assert asked(rows, prompt_column="question") == [asking(("user", "ba"))]
 
 
+def test_a_prompts_other_parts_are_found_below_a_heading_of_several_cells(asked, tmp_path):
+    (tmp_path / "a.csv").write_text("Task,,Result\ninstruction,input,answer\nba,be,1\n")
+    assert asked(tmp_path / "a.csv") == [asking(("user", "ba\nbe"))] and prompts.fields(asked.rows, 0)["answer"] == "1"
+
+
 def test_a_prompt_knows_its_file_and_line_wherever_the_file_moves(asked, tmp_path):
     digests = set()
     for name, blank in (("a", ""), ("b", ""), ("c", "\n")):
@@ -273,8 +278,8 @@ def test_a_chat_trains_what_its_file_says(name, template_name, replies, also_rea
 
 def test_an_instruction_can_stay_bare_and_a_header_with_spaces_makes_them_layout(read, tmp_path):
     assert "<s>Put it into French.\nThe door is open.\n[[La" in read("alpaca-plain.jsonl", apply_chat_template=False)
-    (tmp_path / "a.csv").write_text('prompt, completion\nba, "be, bi"\nbo, bu\n')
-    assert trained(read(tmp_path / "a.csv")) == [f"be, bi{END}", f"bu{END}"]
+    (tmp_path / "a.csv").write_text('prompt, completion\nba, "be, bi"\nbo,  bu\n')
+    assert trained(read(tmp_path / "a.csv")) == [f"be, bi{END}", f" bu{END}"]
 
 
 def test_a_rows_special_strings_stay_text_beside_a_format_that_has_its_own(read, t5, tmp_path):

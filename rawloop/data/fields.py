@@ -1,11 +1,11 @@
 """Which fields a source's records have, found by reading all of them once."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 
 from rawloop.data.cache import Columns, cached_rows
-from rawloop.data.columns import loosely
+from rawloop.data.columns import Column, loosely
 from rawloop.data.records import Source, field_paths, is_filled, source_key, source_parts
 from rawloop.data.tables import first_row
 from rawloop.errors import UsageError
@@ -25,14 +25,16 @@ class Fields:
     chats: set[str]  # a message, or a list of them, in some record
 
 
-def fields_of(source: Source) -> Fields:
-    found = cached_rows(["fields", source_key(source)], lambda counts: _scan(source))
+def fields_of(source: Source, columns: Sequence[Column] = ()) -> Fields:
+    """A table's header is the row that names these `columns`, if there is one."""
+    key = ["fields", source_key(source), [*map(asdict, columns)]]
+    found = cached_rows(key, lambda counts: _scan(source, columns))
     names, marks = (list(found["name"]), list(found["marks"])) if found.columns else ([], [])
     having = [{loosely(name) for name, row in zip(names, marks, strict=True) if row[at]} for at in range(4)]
     return Fields(names, set(map(loosely, names)), *having)
 
 
-def _scan(source: Source) -> Iterator[Columns]:
+def _scan(source: Source, columns: Sequence[Column]) -> Iterator[Columns]:
     shapes: dict[tuple[object, ...], list[str]] = {}
     seen: Counter[tuple[object, ...]] = Counter()
     filled: set[str] = set()
@@ -40,7 +42,7 @@ def _scan(source: Source) -> Iterator[Columns]:
     chats: set[str] = set()
     for origin, values in source_parts(source):
         if values is None:
-            header = first_row(origin, source.encoding)
+            header = first_row(origin, source.encoding, columns)
             values = iter([(str(origin), dict.fromkeys(header, "?"))])
         before = seen.total()
         for where, record in values:

@@ -15,6 +15,7 @@ from rawloop.errors import UsageError
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 MAX_TITLE_ROWS = 20
 MAX_NAMED_UNUSED = 50
+ANY, OWN_SPACE = 2, "\ufdd2"  # a noncharacter, which no text has
 GENERIC_NAMES = {"id", "index", "text", "label", "sentence", "input", "output"}
 
 
@@ -27,11 +28,11 @@ def read_table(
     """
     lines = head_lines(path, encoding)
     delimiter = _sniff_delimiter(path, lines, columns)
-    spaced = _is_spaced(path, lines, delimiter, columns)
+    spaces = _layout_spaces(path, lines, delimiter, columns)
     quoted = delimiter != "\t" or _tabs_are_quoted(path, encoding)
 
     def rows() -> Iterator[Row]:
-        return _split(path, read_lines(path, encoding), delimiter, quoted, spaced)
+        return _split(path, read_lines(path, encoding), delimiter, quoted, spaces)
 
     head = list(islice(rows(), MAX_TITLE_ROWS + 1))
     if not head:
@@ -86,25 +87,30 @@ def _leading_rows(path: Path, lines: list[str], delimiter: str) -> list[Row]:
     return rows
 
 
-def _is_spaced(path: Path, lines: list[str], delimiter: str, columns: Sequence[Column]) -> bool:
-    """Whether a space after the delimiter is layout, as the header shows. Otherwise it begins the cell's text."""
+def _layout_spaces(path: Path, lines: list[str], delimiter: str, columns: Sequence[Column]) -> int:
+    """Return how many spaces after a delimiter are layout, as the header shows: 0, 1 or `ANY`. The rest is text."""
     head = _leading_rows(path, lines, delimiter)
     if named := _named_header(path, head, columns):
-        return delimiter + " " in lines[head[named[0] - 1][0] - 1]
-    return any(delimiter + ' "' in line for line in lines)  # with no header to go by, a space before a quote is layout
+        return sum(delimiter + " " * count in lines[head[named[0] - 1][0] - 1] for count in (1, ANY))
+    # With no header to go by, a space before a quote shows it.
+    return ANY * any(delimiter + ' "' in line for line in lines)
 
 
-def _split(path: Path, lines: Iterable[str], delimiter: str, quoted: bool, spaced: bool = True) -> Iterator[Row]:
+def _split(path: Path, lines: Iterable[str], delimiter: str, quoted: bool, spaces: int = ANY) -> Iterator[Row]:
     """Yield the rows that are not blank."""
     if not quoted:
         yield from ((number, line.split(delimiter)) for number, line in enumerate(lines, 1) if line.strip())
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = (line.replace("\r", " ") + "\n" for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced and delimiter != "\t")
+    if spaces == 1:  # the reader skips all spaces or none, so a cell's own is hidden from it
+        lines = (re.sub(f'(?<={re.escape(delimiter)} ) (?![ "])', OWN_SPACE, line) for line in lines)
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaces > 0 and delimiter != "\t")
     start = 1
     try:
         for cells in reader:
+            if spaces == 1:
+                cells = [cell.replace(OWN_SPACE, " ") for cell in cells]
             if any(cell.strip() for cell in cells):
                 yield start, cells
             start = reader.line_num + 1

@@ -9,7 +9,6 @@ from typing import Any
 
 from rawloop.data.cache import WHERE, Columns, Rows
 from rawloop.data.columns import Column
-from rawloop.data.fields import fields_of
 from rawloop.data.prepare import converted_rows, spread
 from rawloop.data.records import Source, source_names
 from rawloop.errors import UsageError, say
@@ -83,7 +82,7 @@ def where(data: Rows, row: int) -> str:
 
 
 def _read(source: Source, form: forms.Form, columns: dict[str, Column], *, is_chat: bool) -> Rows:
-    names = [name for name in fields_of(source).names if "." not in name]
+    names = [name for name in open_rows.fields_for(source, columns["prompt"].given).names if "." not in name]
     columns = {f".{name}": Column("", usual=(name,), optional=True) for name in names} | columns
     key = ["prompts", asdict(form), is_chat, source_names(source)]
     return converted_rows(source, columns, partial(_convert, form, names, is_chat), key)

@@ -10,7 +10,7 @@ from typing import Any
 
 from rawloop.data.cache import Columns, Rows
 from rawloop.data.columns import Column, loosely
-from rawloop.data.fields import fields_of
+from rawloop.data.fields import Fields, fields_of
 from rawloop.data.long_texts import plain_tokens
 from rawloop.data.prepare import as_list, as_text, drop_rows, hold_out, spread_numbers, token_rows
 from rawloop.data.records import Source, is_filled
@@ -26,11 +26,15 @@ from rawloop.text.chat.messages import Extras, Messages, as_messages
 CHAT = "whole chat"  # the column of a conversation that stands beside a prompt
 
 
+def fields_for(source: Source, given: str | None, answers: Sequence[Column] = ()) -> Fields:
+    return fields_of(source, answers or [Column("prompt_column", given, (*forms.PROMPT_NAMES, *forms.CHAT_NAMES))])
+
+
 def form_and_columns(
     source: Source, given: str | None, answers: Sequence[Column]
 ) -> tuple[forms.Form, dict[str, Column]]:
     """Return how a file's rows are read, and the columns of all but their answers. `given` is `--prompt_column`."""
-    fields = fields_of(source)
+    fields = fields_for(source, given, answers)
 
     def name_of(column: Column) -> str:
         at = column.find(fields.names, source.path)
