@@ -134,8 +134,8 @@ def has_other_rows(saved: Path, settings: Mapping[str, Any]) -> bool:
 
 def carried_on(saved: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return what a continued run adds to its settings, so that it is found again if its rows are read differently."""
-    is_reread = FIRST_READING in _saved_settings(saved) or has_other_rows(saved, settings)
-    return {FIRST_READING: _first_reading(saved)} if is_reread else {}
+    first = _first_reading(saved)
+    return {FIRST_READING: first} if first != _reading_in(settings) else {}
 
 
 def asked_batch(args: Any) -> int:
@@ -240,7 +240,11 @@ def _name_hash(args: Any, reading: Mapping[str, Any], batch: int) -> str:
 def _first_reading(saved: Path) -> dict[str, Any]:
     """Return the settings about its rows that a run's default folder was named for."""
     settings = (read_manifest(saved) or {}).get("settings") or {}
-    return settings.get(FIRST_READING) or {name: settings.get(name) or None for name in (*DATA, "apply_chat_template")}
+    return settings.get(FIRST_READING) or _reading_in(settings)
+
+
+def _reading_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: settings.get(name) or None for name in (*DATA, "apply_chat_template")}  # 0.2 named folders for it
 
 
 def _begun_alike(folders: Iterable[Path], args: Any, batch: int) -> Iterator[Path]:
