@@ -9,6 +9,7 @@ from typing import Any
 
 from rawloop.data.cache import WHERE, Columns, Rows
 from rawloop.data.columns import Column
+from rawloop.data.long_texts import plain_tokens
 from rawloop.data.prepare import converted_rows, spread
 from rawloop.data.records import Source, source_names
 from rawloop.errors import UsageError, say
@@ -18,9 +19,10 @@ from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import digits
 from rawloop.text.chat import forms, open_rows
+from rawloop.text.chat.control import BREAK
 from rawloop.text.chat.fitting import both_ends, fit_messages, fit_tokens
 from rawloop.text.chat.flags import TemplateFlags
-from rawloop.text.chat.render import as_meant, encode_prompt
+from rawloop.text.chat.render import as_meant, render_prompt
 from rawloop.text.chat.template import ChatTemplate
 from rawloop.text.lm_data import DEFAULT_MAX_LENGTH
 from rawloop.text.rewards import fields as fields
@@ -117,22 +119,25 @@ def _encode(
     control: str,
     stops: list[int],
 ) -> Columns:
-    def chat_prompt(example: str, template: ChatTemplate) -> list[int]:
-        (messages,), extras = as_meant(*open_rows.chats_in(example), template, control, counts)
-        messages = [turn | {"content": both_ends(turn["content"], room)} for turn in messages]
-        chat = encode_prompt(messages, template, extras)
-        counts.update(sorted(chat.notes))
-        if len(chat.tokens) <= room:
-            return chat.tokens
-        return counted(encode_prompt(fit_messages(messages, extras, template, room), template, extras).tokens)
-
     def counted(shortened: list[int]) -> list[int]:
         counts[f"cut to {room} tokens"] += len(shortened) <= room
         return shortened if len(shortened) <= room else []
 
     if template:
         chat_template = ChatTemplate(tokenizer, date=date)
-        return {"input_ids": [chat_prompt(example, chat_template) for example in batch["example"]]}
+        rows = [as_meant(*open_rows.chats_in(example), chat_template, control, counts) for example in batch["example"]]
+        chats = [
+            ([turn | {"content": both_ends(turn["content"], room)} for turn in turns], extras)
+            for (turns,), extras in rows
+        ]
+        texts = [render_prompt(messages, chat_template, extras, counts) for messages, extras in chats]
+        together = zip(texts, plain_tokens(tokenizer, texts), strict=True)  # much quicker than one at a time
+        tokens = [chat_template.control.tokens(text) if BREAK in text else some for text, some in together]
+        for at, (messages, extras) in enumerate(chats):
+            if len(tokens[at]) > room:
+                text = chat_template.render(fit_messages(messages, extras, chat_template, room), extras, ask=True)
+                tokens[at] = counted(chat_template.control.tokens(text))
+        return {"input_ids": tokens}
     frame = set(tokenizer.added_tokens_decoder)
     prompts = [
         row[0] for row in open_rows.text_tokens(batch["example"], counts, tokenizer, control=control, stops=stops)

@@ -95,13 +95,14 @@ def encode_chat(messages: Messages, template: ChatTemplate, extras: Extras | Non
     return chat
 
 
-def encode_prompt(messages: Messages, template: ChatTemplate, extras: Extras) -> Chat:
-    """Return the tokens that the next reply follows. None of them is trained."""
+def render_prompt(messages: Messages, template: ChatTemplate, extras: Extras, counts: Counter[str]) -> str:
+    """Return the text that the next reply follows, and count what the template leaves out of it."""
     check_calls(messages, template)
     text = template.render(messages, extras, ask=True)
     check_extras(text, extras, template)
-    notes = lost_from_context(messages, 0, text, extras, template) | unknown_in(messages, template)
-    return Chat(template.control.tokens(text), notes=notes)
+    for note in sorted(lost_from_context(messages, 0, text, extras, template) | unknown_in(messages, template)):
+        counts[note] += 1
+    return text
 
 
 def stop_tokens(template: ChatTemplate) -> list[int]:
