@@ -125,11 +125,10 @@ def _encode(
 
     if template:
         chat_template = ChatTemplate(tokenizer, date=date)
-        rows = [as_meant(*open_rows.chats_in(example), chat_template, control, counts) for example in batch["example"]]
-        chats = [
-            ([turn | {"content": both_ends(turn["content"], room)} for turn in turns], extras)
-            for (turns,), extras in rows
-        ]
+        chats = []
+        for example in batch["example"]:
+            (messages,), extras = as_meant(*open_rows.chats_in(example), chat_template, control, counts)
+            chats.append(([turn | {"content": both_ends(turn["content"], room)} for turn in messages], extras))
         texts = [render_prompt(messages, chat_template, extras, counts) for messages, extras in chats]
         together = zip(texts, plain_tokens(tokenizer, texts), strict=True)  # much quicker than one at a time
         tokens = [chat_template.control.tokens(text) if BREAK in text else some for text, some in together]
