@@ -1,11 +1,11 @@
 """Which fields a source's records have, found by reading all of them once."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 
 from rawloop.data.cache import Columns, cached_rows
-from rawloop.data.columns import loosely
+from rawloop.data.columns import Column, loosely
 from rawloop.data.records import Source, field_paths, is_filled, source_key, source_parts
 from rawloop.data.tables import first_row
 from rawloop.errors import UsageError
@@ -22,23 +22,27 @@ class Fields:
     everywhere: set[str]
     filled: set[str]  # not empty in some record
     lists: set[str]  # a list in some record
+    chats: set[str]  # a message, or a list of them, in some record
 
 
-def fields_of(source: Source) -> Fields:
-    found = cached_rows(["fields", source_key(source)], lambda counts: _scan(source))
+def fields_of(source: Source, columns: Sequence[Column] = ()) -> Fields:
+    """A table's header is the row that names these `columns`, if there is one."""
+    key = ["fields", source_key(source), [*map(asdict, columns)]]
+    found = cached_rows(key, lambda counts: _scan(source, columns))
     names, marks = (list(found["name"]), list(found["marks"])) if found.columns else ([], [])
-    having = [{loosely(name) for name, row in zip(names, marks, strict=True) if row[at]} for at in range(3)]
+    having = [{loosely(name) for name, row in zip(names, marks, strict=True) if row[at]} for at in range(4)]
     return Fields(names, set(map(loosely, names)), *having)
 
 
-def _scan(source: Source) -> Iterator[Columns]:
+def _scan(source: Source, columns: Sequence[Column]) -> Iterator[Columns]:
     shapes: dict[tuple[object, ...], list[str]] = {}
     seen: Counter[tuple[object, ...]] = Counter()
     filled: set[str] = set()
     lists: set[str] = set()
+    chats: set[str] = set()
     for origin, values in source_parts(source):
         if values is None:
-            header = first_row(origin, source.encoding)
+            header = first_row(origin, source.encoding, columns)
             values = iter([(str(origin), dict.fromkeys(header, "?"))])
         before = seen.total()
         for where, record in values:
@@ -53,10 +57,16 @@ def _scan(source: Source) -> Iterator[Columns]:
                     filled.add(name)
                 if isinstance(value, list):
                     lists.add(name)
+                    value = value[0] if value else None
+                if isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys()):
+                    chats.add(name)
         if seen.total() == before == 0:
             raise UsageError(f"{origin} is empty.")
     records = Counter[str]()
     for shape, names in shapes.items():
         records.update(dict.fromkeys(names, seen[shape]))
-    marks = [[int(count == seen.total()), int(name in filled), int(name in lists)] for name, count in records.items()]
+    marks = [
+        [int(count == seen.total()), *(int(name in kind) for kind in (filled, lists, chats))]
+        for name, count in records.items()
+    ]
     yield {"name": [name.encode(errors="replace").decode() for name in records], "marks": marks}

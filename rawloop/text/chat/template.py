@@ -1,6 +1,7 @@
 """Render conversations with any chat template, and learn its habits from a few made-up ones."""
 
 import json
+import re
 from datetime import datetime
 from functools import cached_property
 from itertools import product
@@ -9,8 +10,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rawloop.errors import UsageError
-from rawloop.text.control import control_strings, shared_start
-from rawloop.text.messages import REASONING_KEYS, Messages
+from rawloop.text.chat.control import control_strings, shared_start
+from rawloop.text.chat.messages import PICTURE, REASONING_KEYS, Extras, Messages
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] | capitalize + ':\\n' + message['content'] }}"
@@ -22,7 +23,9 @@ PLAIN_IMAGE_TEMPLATE = PLAIN_TEMPLATE.replace(
     " }}{% for part in message['content'] %}{{ part['text'] if part['type'] == 'text' else '<image>\\n' }}{% endfor %}",
 )
 DEFAULT_DATE = "2026-01-01"
-ASK, REPLY, RESULT = ({"role": role, "content": f"Zq{role}"} for role in ("user", "assistant", "tool"))
+SYSTEM, ASK, REPLY, RESULT = (
+    {"role": role, "content": f"Zq{role}"} for role in ("system", "user", "assistant", "tool")
+)
 FUNCTION = {"name": "zqname", "arguments": {"zqkey": "zqvalue"}}
 CALL = {
     "role": "assistant",
@@ -40,10 +43,18 @@ class ChatTemplate:
         self.control = control_strings(tokenizer)
         self.source = str(self.owner.chat_template)
         # Templates disagree on the form of a message. Some want their content as a list of parts.
-        self.parts = processor is not None
+        self.parts = False
+        self.text_roles: list[str] = []
         self.call_form: tuple[bool, str | None] = False, ""
-        plain = self._try([ASK, REPLY])
-        self.parts = self.parts or REPLY["content"] not in plain
+        self.stops: list[int] = []  # kept here by `stop_tokens`
+        self._asked: tuple[Any, str] = None, ""
+        takes_text = REPLY["content"] in self._try([ASK, REPLY])
+        # Many that take both forms take parts only from the user and the assistant.
+        self.text_roles += ["tool", *["system"] * (SYSTEM["content"] in self._try([SYSTEM, ASK]))] * takes_text
+        self.parts = processor is not None or not takes_text
+        if self.parts and takes_text:  # one that knows no parts refuses them, or prints the list itself
+            plain = self._try([ASK, REPLY])
+            self.parts = REPLY["content"] in plain and not re.search(r"['\"]type['\"]: ['\"]text", plain)
         # Some want a call's arguments as JSON text, and some look for a call only where the content is null.
         for self.call_form in product((False, True), ("", None)):
             if "zqvalue" in (text := self._try([ASK, CALL])) and "{'zqkey'" not in text:
@@ -52,19 +63,25 @@ class ChatTemplate:
         else:
             self.call_form, self.writes_calls = (False, ""), False
 
-    def render(self, messages: Messages, tools: Any = None, *, ask: bool = False) -> str:
+    def render(self, messages: Messages, extras: Extras | None = None, *, ask: bool = False) -> str:
         """Return the conversation's text; with `ask`, followed by the generation prompt."""
+        extras = extras or {}
+        if ask and (asked := self._asked)[0] == (messages, extras):  # both answers of a pair have the same prompt
+            return asked[1]
         try:
-            return self.owner.apply_chat_template(
+            text = self.owner.apply_chat_template(
                 [self._in_its_form(message) for message in messages],
-                tools=tools or None,
                 tokenize=False,
                 add_generation_prompt=ask,
-                chat_template=self._with_fixed_date(tools) if "strftime_now" in self.source else None,
+                chat_template=self._with_fixed_date(extras.get("tools")) if "strftime_now" in self.source else None,
+                **{name: value for name, value in extras.items() if name == "tools" or name in self.source},
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             start = messages[0]["content"][:60] if messages else ""
             raise UsageError(f"The chat template refuses the conversation that starts {start!r}: {error}") from None
+        if ask:
+            self._asked = ([*messages], extras), text
+        return text
 
     def is_special(self, token: int) -> bool:
         return bool(self._added.get(token, "").strip())
@@ -127,11 +144,13 @@ class ChatTemplate:
         turn = {key: value for key, value in message.items() if key not in ("weight", "images")}
         if "reasoning_content" in turn:
             turn |= dict.fromkeys(REASONING_KEYS, turn["reasoning_content"])
-        if self.parts:
-            turn["content"] = [
-                *[{"type": "image"}] * message.get("images", 0),
-                {"type": "text", "text": turn["content"]},
-            ]
+        text = PICTURE * message.get("images", 0) + turn["content"]  # `images` counts the pictures that begin the turn
+        if self.parts and not (turn["role"] in self.text_roles and PICTURE not in text):
+            pieces = filter(None, re.split(f"({PICTURE})", text))
+            parts = [{"type": "image"} if piece == PICTURE else {"type": "text", "text": piece} for piece in pieces]
+            turn["content"] = parts if turn["content"] else [*parts, {"type": "text", "text": ""}]
+        elif PICTURE in text:
+            turn["content"] = text.replace(PICTURE, str(getattr(self.owner, "image_token", "<image>")))
         if "tool_calls" in turn:
             as_json, blank = self.call_form
             turn["content"] = turn["content"] if message["content"] else blank
