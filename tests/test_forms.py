@@ -16,6 +16,7 @@ from tiny import byte_tokenizer, save_tiny, save_tiny_vision, write_jsonl
 
 import rawloop as rl
 from rawloop import UsageError, vision
+from rawloop.data.cache import WHERE
 from rawloop.data.records import Source
 from rawloop.recipes import causal_lm, dpo, grpo, lomo_finetune, mbart_translate, vision_language
 from rawloop.run.identity import identify
@@ -218,7 +219,7 @@ def test_a_prompt_knows_its_file_and_line_wherever_the_file_moves(asked, tmp_pat
     for name, blank in (("a", ""), ("b", ""), ("c", "\n")):
         (path := tmp_path / f"{name}.jsonl").write_text(blank + '{"prompt": ""}\n{"prompt": "ba"}\n')
         asked(path)
-        assert prompts.where(asked.rows, 0) == f"{path}, line {2 + len(blank)}"
+        assert asked.rows[WHERE][0] == f"{path}, line {2 + len(blank)}"
         digests.add(asked.rows.digest)
     assert len(digests) == 1
 

@@ -78,11 +78,6 @@ def load_data(args: PromptFlags, *, max_new_tokens: int) -> tuple[Any, Any, Any,
     return train, valid, tokenizer, config
 
 
-def where(data: Rows, row: int) -> str:
-    """Return a row's file and line, for a message."""
-    return data[WHERE][row]
-
-
 def _read(source: Source, form: forms.Form, columns: dict[str, Column], *, is_chat: bool) -> Rows:
     names = [name for name in open_rows.fields_for(source, columns["prompt"].given).names if "." not in name]
     columns = {f".{name}": Column("", usual=(name,), optional=True) for name in names} | columns

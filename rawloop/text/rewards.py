@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rawloop.data.cache import Rows
+from rawloop.data.cache import WHERE, Rows
 from rawloop.distributed import gather_in_order
 from rawloop.errors import UsageError
 from rawloop.text.answers import read_answer, right_answer
@@ -83,22 +83,18 @@ def _reward_of(reply: str, reward: Reward, data: Rows, row: int) -> float:
     try:
         value = reward(reply, fields(data, row))
     except UsageError as error:
-        raise RewardError(f"{where(data, row)}: {error}") from None
+        raise RewardError(f"{data[WHERE][row]}: {error}") from None
     except (Exception, SystemExit) as error:  # code in a reply may call exit()
         own_frames = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
         fault = f"failed on the reply {reply[:400]!r}.\n{''.join(own_frames).rstrip()}"
-        raise RewardError(f"{where(data, row)}: the reward function {fault}") from None
+        raise RewardError(f"{data[WHERE][row]}: the reward function {fault}") from None
     value = (
         value.item() if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1 else value
     )
     if not isinstance(value, Real) or not math.isfinite(value):
         fault = f"must be a finite number, but is {value!r} for the reply {reply[:80]!r}."
-        raise RewardError(f"{where(data, row)}: the reward {fault}")
+        raise RewardError(f"{data[WHERE][row]}: the reward {fault}")
     return float(value)
-
-
-def where(data: Rows, row: int) -> str:
-    return f"row {row}"
 
 
 def totals(groups: list[list[dict[str, Any]]]) -> dict[str, Any]:
