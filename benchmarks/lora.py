@@ -1,7 +1,7 @@
 """LoRA beside TRL with PEFT: SmolLM2-135M in fp32, rank 16 on every linear layer, on 32 self-instruct tasks.
 
 python benchmarks/lora.py seed_tasks.jsonl
-python benchmarks/lora.py seed_tasks.jsonl --part memory    # QLoRA beside LoRA on SmolLM2-360M
+python benchmarks/lora.py seed_tasks.jsonl --part memory    # QLoRA beside LoRA on SmolLM2-360M; also with --mixed_precision bf16
 """
 
 import tempfile
@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from causal_lm import MODEL, first_tasks
-from harness import compare, options, recipe_command, run_peer, run_process, run_recipe, write_jsonl
+from harness import compare, options, recipe_command, run_peer, run_process, run_recipe, spread, write_jsonl
 from transformers import AutoTokenizer
 
 
@@ -37,15 +37,17 @@ def speed(args, folder, flags, rows):
 def memory(args, folder, flags):
     flags |= {"model_name_or_path": "HuggingFaceTB/SmolLM2-360M", "max_steps": 2, "gradient_checkpointing": True}
     flags |= {"merge_adapter": False, "per_device_train_batch_size": 2}
-    print("| Base | Peak GB | Of that, not mapped from a file |\n|---|---|---|")
-    for name, changes in {"fp32": {}, "4 bits": {"load_in_4bit": True}}.items():
-        command = recipe_command("causal_lm.py", folder, flags | changes | {"output_dir": folder / name})
-        usage = run_process(command, threads=args.threads)
-        print(f"| {name} | {usage['peak_gb']:.2f} | {usage['private_gb']:.2f} |", flush=True)
+    print("| Method | Peak GB | Of that, not mapped from a file |\n|---|---|---|")
+    for name, changes in {"LoRA": {}, "QLoRA": {"load_in_4bit": True}}.items():
+        changes |= {"mixed_precision": args.mixed_precision}
+        runs = [flags | changes | {"output_dir": folder / f"{name}-{number}"} for number in range(args.rounds)]
+        usages = [run_process(recipe_command("causal_lm.py", folder, run), threads=args.threads) for run in runs]
+        peak, private = (spread([usage[key] for usage in usages]) for key in ("peak_gb", "private_gb"))
+        print(f"| {name} | {peak} | {private} |", flush=True)
 
 
 def main():
-    args = options(__doc__, "tasks", part="speed")
+    args = options(__doc__, "tasks", part="speed", mixed_precision="no")
     rows = first_tasks(args.tasks)
     with tempfile.TemporaryDirectory() as name:
         data = write_jsonl(Path(name, "rows.jsonl"), rows)

@@ -43,6 +43,7 @@ CASES = {
     "The same with two micro-batches": {"size": "7B", "ranks": 8, "micro_batches": 2},
     "70B, FSDP on 32 ranks, AdamW": {"size": "70B", "ranks": 32},
     "7B, LoRA of rank 16 on one GPU": {"size": "7B", "lora_r": 16},
+    "The same on a base stored in fp16": {"size": "7B", "lora_r": 16, "stored": torch.float16},
     "70B, LoRA of rank 16, FSDP on 8 ranks": {"size": "70B", "ranks": 8, "lora_r": 16},
     "7B, LOMO on one GPU, 8 rows of which one is short": {"size": "7B", "lomo": True, "lengths": ROW * 7 + [100]},
     "check": {"size": "360M", "lengths": [1024], "half": False},
@@ -93,7 +94,7 @@ def without_counting(function):
     return wrapped
 
 
-def build(size, ranks, lora_r, lomo, half):
+def build(size, ranks, lora_r, lomo, half, stored=None):
     """Return the recipe's loss module and optimizer. The probes need values, so their findings are set directly."""
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     config = LlamaConfig(
@@ -102,7 +103,9 @@ def build(size, ranks, lora_r, lomo, half):
     flags = {"model_name_or_path": size, "data_path": "none", "gradient_checkpointing": True}
     args, device = causal_lm.Args(**flags, fsdp=ranks > 1, lora_r=lora_r), torch.device("cpu")
     dtype = torch.bfloat16 if half else torch.float32
-    model = LlamaForCausalLM._from_config(config, dtype=dtype if lora_r or lomo or ranks > 1 else torch.float32)
+    model = LlamaForCausalLM._from_config(
+        config, dtype=stored or (dtype if lora_r or lomo or ranks > 1 else torch.float32)
+    )
     run.add_lora(model, args, device, dtype)
     set_attention(model, STAND_INS["sdpa"])
     with patch.object(causal_lm, "output_head", lambda model: loss.Head(model.lm_head)):
@@ -111,7 +114,7 @@ def build(size, ranks, lora_r, lomo, half):
     if ranks > 1:
         rl.shard(net, device, compute_dtype=dtype)
     groups = rl.decay_param_groups(net, 0.0)
-    return net, rl.Lomo(groups, 1e-3) if lomo else causal_lm.build_optimizer(groups, model, args)
+    return net, rl.Lomo(groups, 1e-3) if lomo else run.choose_optimizer(args, groups, model)
 
 
 def take_steps(net, optimizer, lengths, micro_batches, half):
@@ -133,7 +136,7 @@ def take_steps(net, optimizer, lengths, micro_batches, half):
         optimizer.zero_grad()
 
 
-def simulate(size, ranks=1, lora_r=0, lomo=False, half=True, lengths=ROW, micro_batches=1):
+def simulate(size, ranks=1, lora_r=0, lomo=False, half=True, lengths=ROW, micro_batches=1, stored=None):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor._sharding_prop import ShardingPropagator
 
@@ -146,10 +149,12 @@ def simulate(size, ranks=1, lora_r=0, lomo=False, half=True, lengths=ROW, micro_
         )
         stack.enter_context(patch("rawloop.lomo.backward.sum_over_ranks", lambda *values: [1.0] * len(values)))
         stack.enter_context(patch.object(torch.nn.Module, "to", lambda module, *_, **__: module))  # fakes cannot move
+        stack.enter_context(patch("rawloop.models.lora.unlearnt_stops", lambda model: []))  # these two need values
+        stack.enter_context(patch("rawloop.models.merging.page_out", lambda tensor: None))
         if half:  # slices of logits as large as a GPU's
             stack.enter_context(patch.object(loss, "CPU_LOGITS", loss.ACCELERATOR_LOGITS))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-        net, optimizer = build(size, ranks, lora_r, lomo, half)
+        net, optimizer = build(size, ranks, lora_r, lomo, half, stored)
         gc.collect()
         with PeakMemory([*net.parameters(), *net.buffers()]) as memory:
             take_steps(net, optimizer, lengths, micro_batches, half)

@@ -2,6 +2,7 @@
 
 python benchmarks/start_and_save.py save OLD_CLONE    # how long a save holds the loop, beside release 0.1.0's
 python benchmarks/start_and_save.py start OLD_CLONE   # a rank's own host memory until the model is sharded
+python benchmarks/start_and_save.py experts OLD_CLONE # the same for a random Mixtral in bf16, with LoRA and without
 """
 
 import json
@@ -53,14 +54,14 @@ def save_seconds(clone):
         return json.loads(Path(folder, "seconds").read_text())
 
 
-def start_gb(clone, ranks, model):
+def start_gb(clone, ranks, model, *more):
     with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         group = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
         probe.close()
         data = write_jsonl(Path(folder, "rows.jsonl"), [{"input_ids": [5, 6, 7]}] * 8)
         flags = [f"--model_name_or_path={model}", f"--data_path={data}", f"--output_dir={folder}/run", "--fsdp"]
-        command = [sys.executable, "-P", "-c", START, Path(clone, "recipes/causal_lm.py"), *flags]
+        command = [sys.executable, "-P", "-c", START, Path(clone, "recipes/causal_lm.py"), *flags, *more]
         envs = [group | {"RANK": str(rank), "LOCAL_RANK": str(rank), "PYTHONPATH": str(clone)} for rank in range(ranks)]
         with ThreadPoolExecutor(ranks) as pool:
             return max(pool.map(lambda env: run_process(command, threads=1, env=env)["private_gb"], envs))
@@ -75,9 +76,35 @@ def tiny_model(folder):
     return folder
 
 
+def mixtral(folder, width):
+    """Write a Mixtral of 12 layers, and return its folder."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, MixtralConfig
+
+    shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": 12, "num_attention_heads": 8}
+    model = AutoModelForCausalLM.from_config(MixtralConfig(vocab_size=49152, **shape), dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return folder
+
+
+def experts(args, clones):
+    with tempfile.TemporaryDirectory() as folder:
+        large, tiny = (mixtral(Path(folder, str(width)), width) for width in (512, 16))
+        print(f"{(large / 'model.safetensors').stat().st_size / 1e9:.2f} GB of weights, on {args.ranks} ranks")
+        lora = ["--lora_r=8", "--lora_dropout=0", "--mixed_precision=bf16"]
+        for name, clone in zip(("now", "old clone"), clones.values(), strict=True):
+            for method, flags in {"whole": [], "LoRA": lora}.items():
+                floor = start_gb(clone, args.ranks, tiny, *flags)
+                above = [start_gb(clone, args.ranks, large, *flags) - floor for _ in range(args.rounds)]
+                print(f"{name}, {method}: {spread(above)} GB a rank", flush=True)
+
+
 def main():
     args = options(__doc__, "part", "old_clone", ranks=4)
     clones = {"now": RECIPES.parent, "0.1.0": os.path.abspath(args.old_clone)}
+    if args.part == "experts":
+        return experts(args, clones)
     if args.part == "save":
         now, old = zip(*([save_seconds(clone) for clone in clones.values()] for _ in range(args.rounds)), strict=True)
         print("| Save | Seconds held | In 0.1.0 | Ratio |\n|---|---|---|---|")

@@ -169,7 +169,7 @@ def shard_like(tensor: Tensor, like: Any) -> Tensor:
     mesh = like.device_mesh
     if like.placements != (Shard(0),):
         return distribute_tensor(tensor, mesh, like.placements, src_data_rank=None)
-    first = -(-len(tensor) // mesh.size()) * mesh.get_local_rank()
-    local = tensor[first : first + len(like.to_local())].to(like.device)
+    first = min(-(-len(tensor) // mesh.size()) * mesh.get_local_rank(), len(tensor))
+    local = tensor.narrow(0, first, len(like.to_local())).to(like.device)
     stride = torch.empty(tensor.shape, device="meta").stride()
     return DTensor.from_local(local, mesh, like.placements, shape=tensor.shape, stride=stride).to(like.device)

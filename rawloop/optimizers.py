@@ -100,11 +100,12 @@ def _new_state(weight: Any) -> dict[str, Any]:
     def zeros(columns: int, dtype: torch.dtype) -> Tensor:
         from torch.distributed.tensor import DTensor
 
-        local = local_part(weight).new_zeros((len(local_part(weight)), columns), dtype=dtype)
+        # `from_local` would move real values to the mesh's device, away from weights that are offloaded.
+        empty = torch.empty((len(local_part(weight)), columns), dtype=dtype, device="meta")
         layout: Any = {"shape": torch.Size([len(weight), columns]), "stride": (columns, 1)}
-        return (
-            DTensor.from_local(local, weight.device_mesh, weight.placements, **layout) if is_sharded(weight) else local
-        )
+        if is_sharded(weight):
+            empty = DTensor.from_local(empty, weight.device_mesh, weight.placements, **layout)
+        return torch.zeros_like(empty, device=weight.device)
 
     blocks = -(-width // BLOCK)
     codes = {name: zeros(blocks * BLOCK, torch.uint8) for name in ("exp_avg", "exp_avg_sq")}

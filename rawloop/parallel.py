@@ -69,7 +69,8 @@ def shard(
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
 
     def kept_type(weight: Tensor) -> torch.dtype:
-        if not weight.is_floating_point() or (weight.dtype == compute_dtype and not weight.requires_grad):
+        is_narrow = compute_dtype and weight.dtype.itemsize == compute_dtype.itemsize  # it is converted when gathered
+        if not weight.is_floating_point() or (is_narrow and not weight.requires_grad):
             return weight.dtype
         return dtype or (torch.float32 if compute_dtype else weight.dtype)
 

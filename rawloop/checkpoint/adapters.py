@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rawloop.checkpoint.weights import named_weights, write_config
+from rawloop.checkpoint.weights import named_weights, plain_name, write_config
 from rawloop.distributed import local_part, on_rank_zero
 from rawloop.errors import UsageError
 
@@ -54,31 +54,47 @@ def write_adapter_config(model: Any, folder: Path) -> None:
 
 
 def base_sample(model: nn.Module) -> dict[str, list[float]]:
-    """Return the first values of some frozen matrices, which rank 0 has however they are sharded."""
-    frozen = [
-        (name, weight)
-        for name, weight in named_weights(stock_model(model)).items()
-        if isinstance(weight, nn.Parameter) and not weight.requires_grad and weight.is_floating_point()
-        if weight.ndim == 2 and "original_module" not in name  # a copy of that one is trained in its place
-    ]
-    return {name: _first_values(weight) for name, weight in frozen[:: len(frozen) // 32 + 1]}
+    """Return the first values of each frozen weight, which rank 0 has however they are sharded."""
+    return {
+        name: _first_values(weight)
+        for name, weight in _base_weights(model).items()
+        if not weight.requires_grad and "original_module" not in name  # a copy of that one is trained in its place
+    }
+
+
+def base_difference(saved: dict[str, list[float]], model: nn.Module) -> str | None:
+    """Return the name of a weight that is not as `base_sample` found it. It may since have been rounded to 16 bits."""
+    weights = {_without_wrappers(name): weight for name, weight in _base_weights(model).items()}
+    for name, values in sorted((_without_wrappers(name), values) for name, values in saved.items()):
+        pairs = zip(values, _first_values(weights[name]) if name in weights else (), strict=False)
+        if any(abs(was - now) > abs(was) / 128 + 1e-6 for was, now in pairs):
+            return name
+    return None
 
 
 def refuse_other_base(folder: Path, saved: dict[str, list[float]], model: nn.Module) -> None:
-    """Every rank must call it. The same base may since have been rounded to 16 bits."""
+    """Every rank must call it."""
+    if name := on_rank_zero(lambda: base_difference(saved, model)):
+        raise UsageError(f"{folder} holds an adapter for another base model: {name} differs.")
 
-    def compare() -> None:
-        weights = named_weights(stock_model(model))
-        for name in sorted(saved.keys() & weights.keys()):
-            pairs = zip(saved[name], _first_values(weights[name]), strict=False)
-            if weights[name].is_floating_point() and any(abs(was - now) > abs(was) / 128 + 1e-6 for was, now in pairs):
-                raise UsageError(f"{folder} holds an adapter for another base model: {name} differs.")
 
-    on_rank_zero(compare)
+def _base_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Return the floating-point weights by name. For a layer in 4 bits, that is the one that it was made from."""
+    weights: dict[str, Tensor] = {}
+    for owner, layer in stock_model(model).named_modules():
+        weights |= dict(layer.named_parameters(owner, recurse=False))
+        if "unquantised" in vars(layer):
+            weights[f"{owner}.weight"] = layer.unquantised
+    return {plain_name(name): weight for name, weight in weights.items() if weight.is_floating_point() and weight.ndim}
+
+
+def _without_wrappers(name: str) -> str:
+    return name.replace(".token_adapter.", ".").replace(".base_layer", "")
 
 
 def _first_values(weight: Tensor) -> list[float]:
-    return local_part(weight).detach()[:1, :8].flatten().tolist()
+    values = local_part(weight).detach()
+    return values[(slice(1),) * (values.ndim - 1)].flatten()[:8].tolist()
 
 
 def _adapter_name(model: Any) -> str:

@@ -75,9 +75,21 @@ def load_optimizer(
         for index, name in enumerate(names, first):
             if name in saved["state"]:
                 state[index] = from_json(saved["state"][name], partial(fetch, like=parameters[index]))
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
 
-    # torch's loader casts state to the weight's type, which would round fp32 moments kept for 16-bit weights.
+    # torch's loader casts all state to its weight's type. That would round fp32 moments kept for 16-bit weights, and
+    # make 8-bit ones four times as large, so it gets empty stand-ins for those.
+    def handed_over(value: Any, weight: Tensor) -> Any:
+        is_cast = isinstance(value, Tensor) and value.ndim and value.dtype != weight.dtype
+        has_torchs_loader = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
+        return torch.empty(0, dtype=weight.dtype) if is_cast and has_torchs_loader else value
+
+    light = {
+        index: {
+            key: value if key == "step" else handed_over(value, parameters[index]) for key, value in entries.items()
+        }
+        for index, entries in state.items()
+    }
+    optimizer.load_state_dict({"state": light, "param_groups": groups})
     for index, entries in state.items():
         loaded = optimizer.state[parameters[index]]
         for key, value in entries.items():

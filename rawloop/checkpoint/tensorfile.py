@@ -91,6 +91,12 @@ def write_tensors(path: Path, layout: Mapping[str, Tensor], values: Iterator[Ten
     return {"bytes": len(encoded) + end, "crc32": checksum}
 
 
+def has_own_header(path: Path) -> bool:
+    """Whether `write_tensors` made this file. The library's own writer puts no spaces in a header."""
+    with path.open("rb") as file:
+        return b'": ' in file.read(64)[8:]
+
+
 def exists(path: Path) -> bool:
     """Whether there is such a file of tensors, whole or in parts."""
     return path.exists() or path.with_name(path.name + INDEX).exists()

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from rawloop.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX
+from rawloop.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OTHER_WEIGHTS, PREFIX, base_difference
+from rawloop.checkpoint.manifest import read_manifest
 from rawloop.errors import UsageError, import_extra
 
 
@@ -27,14 +28,14 @@ def base_of(adapter: dict[str, Any]) -> tuple[str, str | None]:
     return name, adapter.get("revision")
 
 
-def adapter_tensors(folder: Path) -> dict[str, Any]:
+def adapter_tensors(folder: Path, file: str = ADAPTER_WEIGHTS) -> dict[str, Any]:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
     try:
-        return load_file(folder / ADAPTER_WEIGHTS)
+        return load_file(folder / file)
     except (OSError, SafetensorError) as error:
-        raise UsageError(f"Cannot read {folder / ADAPTER_WEIGHTS}: {error}.") from None
+        raise UsageError(f"Cannot read {folder / file}: {error}.") from None
 
 
 def load_own_tensors(model: Any, folder: Path) -> set[str]:
@@ -48,11 +49,20 @@ def load_own_tensors(model: Any, folder: Path) -> set[str]:
 
 
 def attach(model: Any, config: Any, folder: Path) -> Any:
-    """Return a `PeftModel` with this config, and with the folder's values wherever the model has not got them yet."""
+    """Return a `PeftModel` with this config, and with the folder's values wherever the model has not got them yet.
+
+    If rawloop saved the adapter, a model that is not the base that it was trained on is refused.
+    """
     peft = import_extra("peft", f"The adapter in {folder}")
     own = {PREFIX + name for name in model.state_dict()}
     tied = {PREFIX + name for pair in getattr(model, "all_tied_weights_keys", {}).items() for name in pair}
+    base = config.base_model_name_or_path
     wrapped = peft.get_peft_model(model, config, revision=config.revision)
+    if changed := base_difference((read_manifest(folder) or {}).get("base") or {}, model):
+        raise UsageError(
+            f"{folder} holds an adapter for another base model than {base} is now: {changed} differs. Put that model "
+            f"back, or name its new place as base_model_name_or_path in {ADAPTER_CONFIG}."
+        )
     state = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
     stored = {name: tensor for name, tensor in adapter_tensors(folder).items() if name not in own - tied}
     if wrong := [
@@ -60,6 +70,9 @@ def attach(model: Any, config: Any, folder: Path) -> Any:
     ]:
         raise UsageError(f"The adapter in {folder} does not fit this model: see {wrong[0]}.")
     peft.set_peft_model_state_dict(wrapped, state | stored)
+    if (folder / OTHER_WEIGHTS).exists():  # weights of the base that were trained beside the adapter
+        others = {name.removeprefix(PREFIX): tensor for name, tensor in adapter_tensors(folder, OTHER_WEIGHTS).items()}
+        model.load_state_dict(others, strict=False)
     return wrapped
 
 

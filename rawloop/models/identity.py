@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from rawloop.checkpoint.manifest import holds_weights, measure, read_manifest
+from rawloop.checkpoint.manifest import MANIFEST, holds_weights, measure, read_manifest
+from rawloop.checkpoint.tensorfile import has_own_header
 from rawloop.data.cache import remembered
 from rawloop.errors import UsageError, say
 from rawloop.models.adapter_folders import adapter_at, base_of
@@ -34,12 +35,17 @@ def describe_model(name: str, revision: str | None = None, *, weights: bool = Tr
     return described
 
 
-def warn_if_damaged(folder: Path) -> None:
-    """Only a warning, because people also save other weights over an export's."""
+def refuse_damaged(folder: Path) -> None:
+    """Refuse weights that rawloop wrote and that have changed since. Those that another tool saved over them pass."""
     for name, recorded in (read_manifest(folder) or {"files": {}})["files"].items():
         is_weights = holds_weights(name) and (folder / name).is_file()
         if is_weights and _checksum(folder / name) != _as_text(recorded):
-            say(f"warning: {folder / name} is not as rawloop wrote it. Unless you replaced it, it is damaged.")
+            if has_own_header(folder / name):
+                raise UsageError(
+                    f"{folder / name} is damaged: it is not as rawloop wrote it. Run the training command again to "
+                    f"rebuild it. If you changed it on purpose, delete {folder / MANIFEST}."
+                )
+            say(f"warning: {folder / name} is not as rawloop wrote it: other weights have been saved over it.")
 
 
 def _checksum(file: Path) -> str:

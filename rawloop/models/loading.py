@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,20 @@ import transformers
 from rawloop.checkpoint.adapters import MODEL_CONFIG
 from rawloop.errors import UsageError, is_rank_zero, say
 from rawloop.models.adapter_folders import adapter_at, base_of, load_own_tensors, merge_into
-from rawloop.models.identity import warn_if_damaged
+from rawloop.models.identity import refuse_damaged
 from rawloop.models.resizing import (
     adapt_to_config,
+    classes_to_match,
     config_to_load,
     redraw_new_weights,
-    shares_a_class,
     vocabulary_of,
     without_load_report,
 )
+from rawloop.models.stacking import stack_later
 
 # Otherwise each switch between training and evaluation may fetch code from the hub, and on XLA fails.
 WITHOUT_HUB_KERNELS = {"use_kernels": False}
+TO_SHARD = "to_shard"  # as a `dtype`: "auto", and experts stay in their files until `shard` takes this rank's
 WITH_REPORT: dict[str, Any] = {"ignore_mismatched_sizes": True, "output_loading_info": True}
 
 
@@ -51,18 +54,20 @@ def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
     if name and path.exists() and flag not in ("tokenizer_name", "config_name") and not (path / "config.json").exists():
         hint = f" Did you mean {path / 'model'}?" if (path / "model" / "config.json").exists() else ""
         raise UsageError(f"--{flag}: {name} is not a folder with a config.json.{hint}")
+    is_for_shards = options.get("dtype") == TO_SHARD
     if auto_class.__name__.startswith("AutoModel"):
-        if options.get("dtype") == "auto":  # the files' own type, which a config may misstate
+        if options.get("dtype") in ("auto", TO_SHARD):  # the files' own type, which a config may misstate
             config = options.get("config") or load_named(
                 transformers.AutoConfig, name, flag, revision=options.get("revision")
             )
-            options["config"] = copy.deepcopy(config)
+            options |= {"config": copy.deepcopy(config), "dtype": "auto"}
             options["config"].dtype = None
         options |= WITHOUT_HUB_KERNELS
-        if name and is_rank_zero():
-            warn_if_damaged(path)
+        if name:
+            refuse_damaged(path)
     load = _load_tokenizer if auto_class is transformers.AutoTokenizer else auto_class.from_pretrained
-    return load_or_blame(partial(load, **options), name, flag)
+    with stack_later() if is_for_shards else nullcontext():
+        return load_or_blame(partial(load, **options), name, flag)
 
 
 def _load_through_adapter(auto_class: Any, adapter: dict[str, Any], flag: str, **options: Any) -> Any:
@@ -80,7 +85,7 @@ def _load_through_adapter(auto_class: Any, adapter: dict[str, Any], flag: str, *
             return load_or_blame(partial(auto_class.from_pretrained, **options), str(folder), flag)
         return from_base(auto_class, **options)
 
-    warn_if_damaged(folder)
+    refuse_damaged(folder)
     wanted = copy.deepcopy(options.pop("config", None) or load_named(transformers.AutoConfig, str(folder), flag))
     own_config = from_base(transformers.AutoConfig)
     wanted.dtype = own_config.dtype
@@ -141,16 +146,12 @@ def load_model(
     """
     transformers.logging.disable_progress_bar()
     if name is None:
-        return auto_class.from_config(copy.deepcopy(config), dtype=torch.float32 if dtype == "auto" else dtype)
+        dtype = torch.float32 if dtype in ("auto", TO_SHARD) else dtype
+        return auto_class.from_config(copy.deepcopy(config), dtype=dtype)
     load = partial(load_named, name=name, flag="model_name_or_path", revision=revision)
     stored = load(transformers.AutoConfig)
     classes = stored.id2label if auto_class.__name__.endswith("Classification") else None
-    if classes and classes[0] != "LABEL_0" and not shares_a_class(classes, config.id2label):
-        if len(classes) == len(config.id2label):
-            pairs = ", ".join(f"{classes[at]} as {label}" for at, label in config.id2label.items())
-            say(f"warning: no class has a name that the model knows, so its head is kept by position: {pairs}")
-        classes = None
-    fitting = config_to_load(config, stored, classes if classes and classes[0] != "LABEL_0" else None)
+    fitting = config_to_load(config, stored, classes and classes_to_match(classes, config.id2label, may_be_new))
     seed = torch.get_rng_state()
     with without_load_report():
         model, report = load(auto_class, config=fitting, dtype=dtype, keep_adapter=keep_adapter, **WITH_REPORT)

@@ -9,6 +9,13 @@ from torch import Tensor, nn
 
 from rawloop.checkpoint.tensorfile import computed_later, gathered
 from rawloop.checkpoint.weights import named_weights, plain_name
+from rawloop.heap import page_out
+
+
+def round_for_training(weight: Any, dtype: torch.dtype) -> None:
+    """Give a frozen weight another type in place. The adapter is still merged into the values that it had."""
+    weight.unrounded, weight.data = weight.data, weight.data.to(dtype)  # mapped from a file, they cost no memory
+    page_out(weight.unrounded)
 
 
 def merged_weights(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -65,7 +72,8 @@ def _wide_type(tensor: Tensor) -> torch.dtype:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return gathered(tensor).to(_wide_type(tensor))
+    values = tensor.unrounded.to(tensor.device) if hasattr(tensor, "unrounded") else gathered(tensor)
+    return values.to(_wide_type(tensor))
 
 
 def _plain_state(layer: Any) -> dict[str, Tensor]:

@@ -85,8 +85,24 @@ def adapt_to_config(model: Any, config: Any) -> None:
         _reorder_head(model, [name for _, name in sorted(config.id2label.items())])
 
 
-def shares_a_class(stored: dict[int, str], wanted: dict[int, str]) -> bool:
-    return bool({name.casefold() for name in stored.values()} & {name.casefold() for name in wanted.values()})
+def classes_to_match(stored: dict[int, str], wanted: dict[int, str], may_be_new: bool) -> dict[int, str] | None:
+    """Return the stored classes if the head's rows go by name, or None if it is kept by position or is all new.
+
+    Position counts only where names say nothing else: `bad, good` need not be in the order of `POSITIVE, NEGATIVE`.
+    """
+    known = {name.casefold() for name in stored.values()}
+    unknown = [name for name in wanted.values() if name.casefold() not in known]
+    if stored[0] == "LABEL_0" or (len(unknown) == len(wanted) != len(stored)):
+        return None
+    if len(unknown) == len(wanted) and all(name == str(at) for at, name in wanted.items()):
+        say(f"The classes are numbers, so they are the model's own: {', '.join(stored[at] for at in sorted(stored))}")
+        return None
+    if unknown and not may_be_new:
+        raise UsageError(
+            f"--model_name_or_path has not learnt the class {unknown[0]}, so it cannot be evaluated on it. Label the "
+            f"rows with its own classes or their numbers: {', '.join(stored[at] for at in sorted(stored))}."
+        )
+    return stored
 
 
 @torch.no_grad()

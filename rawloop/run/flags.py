@@ -1,7 +1,7 @@
 """The flags that training recipes share, in groups, and the combinations that make no sense."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -43,6 +43,9 @@ class Flags:
 
     def __post_init__(self) -> None:
         pass
+
+    def refuse_given(self, given: Collection[str]) -> None:
+        """The same for checks that must know which flags were `given`, whether or not they differ from the defaults."""
 
 
 @dataclass
@@ -310,3 +313,10 @@ class LoopFlags(ScheduleFlags):
         super().__post_init__()
         if not getattr(self, "fsdp", False):
             refuse_unused(self, "without --fsdp", "cpu_offload")
+        # torch's loss scaler and its Muon both reduce over the ranks where the tensors are, and NCCL reads only GPUs.
+        if self.cpu_offload and getattr(self, "mixed_precision", None) == "fp16":
+            raise UsageError(
+                "--cpu_offload cannot unscale fp16's gradients on the host. Use --mixed_precision bf16 or no."
+            )
+        if self.cpu_offload and self.optim == "muon":
+            raise UsageError("--cpu_offload cannot run Muon on the host. Use --optim adamw or adamw_8bit.")

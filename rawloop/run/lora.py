@@ -1,5 +1,6 @@
 """The flags for LoRA and QLoRA, and what they do to a model."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ import torch
 from rawloop.errors import UsageError, import_extra, say
 from rawloop.models.adapter_folders import adapter_at
 from rawloop.models.lora import add_adapters, lora_config
+from rawloop.models.merging import round_for_training
 from rawloop.run.flags import Flags, UsualRate, refuse_unused
+from rawloop.run.released import newest_saved
 from rawloop.run.settings import flag
 
 SHAPE_FLAGS = ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save", "use_rslora")
@@ -22,7 +25,7 @@ class LoraFlags(Flags):
     lora_r: int = flag(0, "Freeze the model, and train LoRA adapters of this rank; 0 for none.", fixed=True, low=0)
     lora_alpha: float = flag(32.0, "An adapter's output is scaled by this over the rank.", fixed=True, low=1e-9)
     lora_dropout: float = flag(0.05, "Dropout on each adapter's input.", fixed=True, low=0, high=0.99)
-    lora_target_modules: tuple[str, ...] = flag((), "By default every linear layer but the head.", fixed=True)
+    lora_target_modules: tuple[str, ...] = flag((), "By default linear layers and experts, but no head.", fixed=True)
     lora_modules_to_save: tuple[str, ...] = flag((), "Modules to train whole. A new head always is.", fixed=True)
     use_rslora: bool = flag(False, "Scale by the square root of the rank instead.", fixed=True)
     load_in_4bit: bool = flag(False, "QLoRA: keep the frozen layers in 4 bits. Needs bitsandbytes.", fixed=True)
@@ -50,30 +53,62 @@ class LoraFlags(Flags):
                     " Give that rank to go on training it, or name the merged model to begin a new adapter."
                 )
 
+    def refuse_given(self, given: Collection[str]) -> None:
+        super().refuse_given(given)
+        if "lora_dropout" in given and not self.lora_r:
+            raise UsageError("--lora_dropout has no effect without --lora_r. Leave it out.")
+        adapter = self.named_adapter() if self.lora_r else None
+        for name in ("lora_alpha", "lora_dropout", "use_rslora"):
+            if adapter and name in given and getattr(self, name) != adapter.get(name):
+                raise UsageError(
+                    f"--{name} has no effect when an adapter goes on training, because it has its own: "
+                    f"{adapter.get(name)}. Leave it out."
+                )
+        if self.lora_dropout and getattr(self, "disable_dropout", False):
+            if "lora_dropout" in given:
+                cause = "with --disable_dropout" if "disable_dropout" in given else "here, as dropout is off"
+                raise UsageError(
+                    f"--lora_dropout has no effect {cause}. Leave it out, or give --disable_dropout false. To continue "
+                    "a run that began with it, give --config RUN/run.yaml instead."
+                )
+            if self.lora_dropout != LoraFlags.lora_dropout:
+                say(f"disable_dropout is on, so this run trains without its lora_dropout of {self.lora_dropout}.")
+
     def named_adapter(self) -> dict[str, Any] | None:
         """Return the config of the adapter that the flags name in place of a model, if they do."""
         return adapter_at(getattr(self, "pretrained_transformer_path", None) or vars(self)["model_name_or_path"])
 
-    def lora_config(self, model: Any) -> tuple[Any, Path | None]:
+    def lora_config(self, model: Any, checkpoint: Path | None = None) -> tuple[Any, Path | None]:
         """Return PEFT's config for this model, and the folder of the adapter that goes on training, if one does."""
         is_merged_in = adapter_at(getattr(model, "name_or_path", None))
         folder = None if is_merged_in else (self.named_adapter() or {}).get("folder")
         shape: Any = {"r": self.lora_r, "lora_alpha": self.lora_alpha, "lora_dropout": self.lora_dropout}
         modules: Any = {"targets": self.lora_target_modules, "whole": self.lora_modules_to_save}
+        modules["resumed"] = (adapter_at(str(checkpoint or self._last_saved() or "")) or {}).get("folder")
         return lora_config(
             model, folder, revision=vars(self)["revision"], use_rslora=self.use_rslora, **shape, **modules
         ), folder
 
+    def _last_saved(self) -> Path | None:
+        """Return the checkpoint that the flags name, or the newest in the folder that they name."""
+        for name in ("resume_from_checkpoint", "output_dir"):
+            if (place := getattr(self, name, None)) and (path := Path(place).expanduser()).is_dir():
+                return path if adapter_at(place) else newest_saved(path)
+        return None
 
-def add_lora(model: Any, args: Any, device: torch.device, dtype: torch.dtype) -> None:
+
+def add_lora(
+    model: Any, args: Any, device: torch.device, dtype: torch.dtype, *, checkpoint: Path | None = None
+) -> None:
     """If the flags ask for LoRA, freeze the model and put PEFT's adapters into it, in place.
 
-    `dtype` is the type that the loop computes in. The model keeps its class. Frozen layers get no adapter.
+    `dtype` is the type that the loop computes in. The model keeps its class. Frozen layers get no adapter. A run that
+    continues from a `checkpoint` adapts what it did there; by default that is looked for where the flags point.
     """
     if args.lora_r:
         from rawloop.models.lean_lora import make_lean
 
-        config, folder = args.lora_config(model)
+        config, folder = args.lora_config(model, checkpoint)
         if args.load_in_4bit:
             from rawloop.models.quantising import quantise
 
@@ -82,7 +117,10 @@ def add_lora(model: Any, args: Any, device: torch.device, dtype: torch.dtype) ->
         make_lean(model)
         # Under FSDP, `shard` converts each rank's own rows. A frozen matrix that is stored in `dtype` needs no copy.
         for weight in () if args.fsdp else model.parameters():
-            if weight.is_floating_point() and (weight.requires_grad or weight.dtype != dtype or weight.ndim < 2):
+            is_frozen_matrix = weight.ndim > 1 and not weight.requires_grad
+            if is_frozen_matrix and (weight.dtype, dtype) == (torch.float16, torch.bfloat16):
+                round_for_training(weight, dtype)
+            elif weight.is_floating_point() and not (is_frozen_matrix and weight.dtype == dtype):
                 weight.data = weight.data.float()
     sizes = [(_count(weight), weight.requires_grad) for weight in model.parameters()]
     trained, total = sum(size for size, is_trained in sizes if is_trained), sum(size for size, _ in sizes)

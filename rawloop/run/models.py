@@ -23,7 +23,8 @@ def load_options(args: Any) -> dict[str, Any]:
     """
     has_lora = bool(getattr(args, "lora_r", 0))
     is_mapped = args.model_name_or_path and (args.fsdp or has_lora)
-    return {"dtype": "auto" if is_mapped else torch.float32, "keep_adapter": has_lora}
+    dtype = (loading.TO_SHARD if args.fsdp else "auto") if is_mapped else torch.float32
+    return {"dtype": dtype, "keep_adapter": has_lora}
 
 
 def load_model(
@@ -44,7 +45,7 @@ def load_model(
     if model.can_generate() and not config.is_encoder_decoder:
         as_decoder(model, config, tokenizer)
     if isinstance(args, LoraFlags):
-        add_lora(model, args, device, dtype)
+        add_lora(model, args, device, dtype, checkpoint=plan.checkpoint)
     apply_model_flags(model, args)
     return model
 

@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 
 import yaml
 
+from rawloop.checkpoint.folders import RUN_FILE
 from rawloop.data.files import read_text
 from rawloop.errors import UsageError, say, suggest
 from rawloop.run.flag_groups import in_groups
@@ -29,6 +30,7 @@ RECIPES = (_PACKAGE if (_PACKAGE / "recipes" / "configs").is_dir() else _PACKAGE
 CONFIG_FLAGS = ("config", "config_path", "cfg_path")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 YAML_NULL = "tag:yaml.org,2002:null"
+RECORD_MARKS = {"stop_after_step", "ddp_timeout", "resume_from_checkpoint", "seed"}  # nobody writes all these by hand
 
 
 def flag(
@@ -82,13 +84,26 @@ def fill_settings(settings_class: type[T], layers: list[list[Entry]]) -> T:
         say(f"warning: these settings are known but have no effect here: {', '.join(ignored)}")
     layers = [[entry for entry in entries if entry[0] not in idle] for entries in layers]
     values: dict[str, Any] = {}
+    given: set[str] = set()
     for entries in layers:
         layer = _convert_layer(entries, settings_class, kinds)
         outdated = outdated_by(layer, values)
         values = {name: value for name, value in values.items() if name not in outdated} | layer
+        given = (given - layer.keys()) | _asked_for(layer, entries, settings_class)
     if "tag" not in kinds and (tag := values.pop("tag", None)):
         values["run_name"] = "-".join(filter(None, [values.get("run_name"), tag]))
-    return settings_class(**values)
+    settings = settings_class(**values)
+    if hasattr(settings, "refuse_given"):
+        settings.refuse_given(given & values.keys())
+    return settings
+
+
+def _asked_for(layer: dict[str, Any], entries: list[Entry], settings_class: type) -> set[str]:
+    """A run's own file lists every setting, used or not, and so asks for none. A copy asks for what is no default."""
+    if not layer.keys() >= RECORD_MARKS:
+        return set(layer)
+    is_original = Path(entries[0][2].rpartition(", line ")[0]).name == RUN_FILE
+    return {name for name in layer if not is_original and layer[name] != getattr(settings_class, name, None)}
 
 
 def _read_flags(argv: list[str], kinds: dict[str, Any]) -> list[Entry]:
