@@ -1,7 +1,7 @@
 """LoRA beside TRL with PEFT: SmolLM2-135M in fp32, rank 16 on every linear layer, on 32 self-instruct tasks.
 
 python benchmarks/lora.py seed_tasks.jsonl
-python benchmarks/lora.py seed_tasks.jsonl --part memory    # QLoRA beside LoRA on SmolLM2-360M; also with --mixed_precision bf16
+python benchmarks/lora.py seed_tasks.jsonl --part memory [--mixed_precision bf16]    # QLoRA beside LoRA on SmolLM2-360M
 """
 
 import tempfile

@@ -2,7 +2,7 @@
 
 python benchmarks/start_and_save.py save OLD_CLONE    # how long a save holds the loop, beside release 0.1.0's
 python benchmarks/start_and_save.py start OLD_CLONE   # a rank's own host memory until the model is sharded
-python benchmarks/start_and_save.py experts OLD_CLONE # the same for a random Mixtral in bf16, with LoRA and without
+python benchmarks/start_and_save.py experts OLD_CLONE # the same for a random Mixtral in bf16
 """
 
 import json
@@ -54,14 +54,14 @@ def save_seconds(clone):
         return json.loads(Path(folder, "seconds").read_text())
 
 
-def start_gb(clone, ranks, model, *more):
+def start_gb(clone, ranks, model):
     with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         group = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
         probe.close()
         data = write_jsonl(Path(folder, "rows.jsonl"), [{"input_ids": [5, 6, 7]}] * 8)
         flags = [f"--model_name_or_path={model}", f"--data_path={data}", f"--output_dir={folder}/run", "--fsdp"]
-        command = [sys.executable, "-P", "-c", START, Path(clone, "recipes/causal_lm.py"), *flags, *more]
+        command = [sys.executable, "-P", "-c", START, Path(clone, "recipes/causal_lm.py"), *flags]
         envs = [group | {"RANK": str(rank), "LOCAL_RANK": str(rank), "PYTHONPATH": str(clone)} for rank in range(ranks)]
         with ThreadPoolExecutor(ranks) as pool:
             return max(pool.map(lambda env: run_process(command, threads=1, env=env)["private_gb"], envs))
@@ -92,12 +92,10 @@ def experts(args, clones):
     with tempfile.TemporaryDirectory() as folder:
         large, tiny = (mixtral(Path(folder, str(width)), width) for width in (512, 16))
         print(f"{(large / 'model.safetensors').stat().st_size / 1e9:.2f} GB of weights, on {args.ranks} ranks")
-        lora = ["--lora_r=8", "--lora_dropout=0", "--mixed_precision=bf16"]
         for name, clone in zip(("now", "old clone"), clones.values(), strict=True):
-            for method, flags in {"whole": [], "LoRA": lora}.items():
-                floor = start_gb(clone, args.ranks, tiny, *flags)
-                above = [start_gb(clone, args.ranks, large, *flags) - floor for _ in range(args.rounds)]
-                print(f"{name}, {method}: {spread(above)} GB a rank", flush=True)
+            floor = start_gb(clone, args.ranks, tiny)
+            above = [start_gb(clone, args.ranks, large) - floor for _ in range(args.rounds)]
+            print(f"{name}: {spread(above)} GB a rank", flush=True)
 
 
 def main():

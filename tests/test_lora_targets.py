@@ -142,6 +142,20 @@ def test_a_stop_token_that_the_base_never_learnt_is_trained(tied, fsdp, flags, t
     assert json.loads(train(GENERATE, asked).splitlines()[-1])["text"] == "be"
 
 
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_lean_head_is_pefts_own(bias):
+    from rawloop.models import lean_lora
+
+    config = peft.TrainableTokensConfig(target_modules=["0"], token_indices=[3, 1], init_weights=False)
+    model, results = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(6, 5, bias)), config), []
+    inputs = [torch.randn(2, 4, 6, requires_grad=True), *(w for w in model.parameters() if w.requires_grad)]
+    for _ in range(2):
+        results.append([logits := model(inputs[0]), torch.autograd.grad(logits.square().sum(), inputs)])
+        lean_lora.make_lean(model)
+    assert type(model.get_base_model()[0]) is lean_lora.LeanHeadRows
+    torch.testing.assert_close(*results)
+
+
 def test_a_stop_token_with_a_row_of_its_own_is_left_alone(flags):
     assert adapted(flags["model_name_or_path"]).peft_config["default"].trainable_token_indices is None
 

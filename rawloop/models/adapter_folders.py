@@ -56,8 +56,9 @@ def attach(model: Any, config: Any, folder: Path) -> Any:
     peft = import_extra("peft", f"The adapter in {folder}")
     own = {PREFIX + name for name in model.state_dict()}
     tied = {PREFIX + name for pair in getattr(model, "all_tied_weights_keys", {}).items() for name in pair}
-    base = config.base_model_name_or_path
+    base, config.base_model_name_or_path = config.base_model_name_or_path, None
     wrapped = peft.get_peft_model(model, config, revision=config.revision)
+    config.base_model_name_or_path = base  # PEFT puts the model's name there, and a diffusers model has none
     if changed := base_difference((read_manifest(folder) or {}).get("base") or {}, model):
         raise UsageError(
             f"{folder} holds an adapter for another base model than {base} is now: {changed} differs. Put that model "

@@ -1,4 +1,4 @@
-"""The arithmetic of PEFT's plain LoRA layer, with fewer passes over the activations and no copy of them kept.
+"""The arithmetic of PEFT's plain LoRA layers, with fewer passes over the activations and no copy of them kept.
 
 PEFT still owns the adapters, their files and merging. Its own forward scales and adds whole outputs, and with dropout
 keeps two more copies of each layer's input.
@@ -7,15 +7,17 @@ keeps two more copies of each layer's input.
 from typing import Any, cast
 
 import torch
-from peft.tuners.lora import Linear
+from peft.tuners.lora import Linear, ParamWrapper
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
+
+from rawloop.packing import to_device
 
 
 class LeanLinear(Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        name, *others = self.active_adapters or [""]
-        is_plain = name in self.lora_A and not (others or self.disable_adapters or self.merged or self.lora_variant)
-        if not is_plain or args or kwargs or self.lora_bias[name] or torch.compiler.is_compiling():
+        name = _only_adapter(self, self.lora_A)
+        if not name or self.lora_variant or args or kwargs or self.lora_bias[name] or torch.compiler.is_compiling():
             return super().forward(x, *args, **kwargs)
         result = self.base_layer(x.reshape(-1, x.shape[-1]))
         rate = getattr(self.lora_dropout[name], "p", 0.0) * self.lora_dropout[name].training
@@ -23,6 +25,38 @@ class LeanLinear(Linear):
         rows = x.reshape(-1, x.shape[-1]).to(result.dtype)
         narrow = _DroppedProduct.apply(rows, down, rate) if rate else nn.functional.linear(rows, down)
         return result.addmm_(narrow * self.scaling[name], up.T).view(*x.shape[:-1], result.shape[-1])
+
+
+class LeanExperts(ParamWrapper):
+    """PEFT registers a parametrisation for each forward, and torch checks that by computing the weight twice more."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not (name := _only_adapter(self, self.lora_A)):
+            return super().forward(x, *args, **kwargs)
+        left, right, scale = self.get_delta_factors(name)
+        with torch.autocast(x.device.type, enabled=False):
+            weight = torch.baddbmm(self.get_param(), left, right, alpha=scale)
+        owner = next(path for path, part in self.base_layer.named_modules() if part is self.get_base_layer())
+        adapted = {f"{owner}.{self.parameter_name}".lstrip("."): weight}
+        return torch.func.functional_call(self.base_layer, adapted, (x, *args), kwargs, tie_weights=False)
+
+
+class LeanHeadRows(TrainableTokensLayer):
+    """PEFT copies the whole head to put a few trained rows in, and so also computes the whole head's gradient."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not (name := _only_adapter(self, self.trainable_tokens_delta)):
+            return super().forward(x, *args, **kwargs)
+        logits, bias = self.base_layer(x), self.base_layer.bias
+        tokens = to_device(torch.tensor(self.token_indices[name]), x.device)
+        rows = self.trainable_tokens_delta[name].to(x.dtype)
+        trained = nn.functional.linear(x, rows, None if bias is None else cast(Tensor, bias)[tokens])
+        return logits.index_copy_(-1, tokens, trained.to(logits.dtype))
+
+
+def _only_adapter(layer: Any, adapters: Any) -> str | None:
+    name, *others = layer.active_adapters or [""]
+    return name if name in adapters and not (others or layer.disable_adapters or layer.merged) else None
 
 
 class _DroppedProduct(torch.autograd.Function):
@@ -56,7 +90,11 @@ def kept_entries(shape: torch.Size, rate: float) -> tuple[Tensor, float]:
     return (bits[:count].view(shape) >= dropped - 2**15).view(torch.uint8), 2**16 / (2**16 - dropped)
 
 
-def make_lean(model: nn.Module) -> None:
+def make_lean(model: nn.Module, *, linear: bool = True) -> None:
     for layer in model.modules():
-        if type(layer) is Linear:
+        if type(layer) is Linear and linear:
             layer.__class__ = LeanLinear
+        elif type(layer) is ParamWrapper and layer.num_experts > 1 and hasattr(layer, "get_delta_factors"):
+            layer.__class__ = LeanExperts
+        elif type(layer) is TrainableTokensLayer and type(layer.base_layer) is nn.Linear:
+            layer.__class__ = LeanHeadRows

@@ -28,7 +28,7 @@ def lora_config(
     folder: Path | None,
     *,
     r: int,
-    lora_alpha: float,
+    lora_alpha: Any,  # a float, though PEFT declares an int
     revision: str | None = None,
     targets: Sequence[str] = (),
     whole: Sequence[str] = (),

@@ -47,8 +47,6 @@ class LateStack(Tensor):
                 return function(*args, **kwargs)
             if name == "detach":
                 return _sharing(function(*args), args[0].pending)
-            if name == "set_" and len(args) == 2 and args[0] is args[1]:  # PEFT's parametrisation does this
-                return args[0]
             if name == "cat" and all(map(_is_pending, args[0])) and (axis := _axis(args, kwargs)) in (1, 2):
                 makers, shape = [part.pending[0] for part in args[0]], [*args[0][0].shape]
                 shape[axis] = sum(part.shape[axis] for part in args[0])
@@ -58,8 +56,9 @@ class LateStack(Tensor):
             if args and _is_pending(stack := args[0]) and not (stack.requires_grad and torch.is_grad_enabled()):
                 if name == "narrow" and len(args) == 4 and args[1] == 0:
                     return _write(stack, stack.new_empty(args[3], *stack.shape[1:]), args[2])
-                if name in ("transpose", "baddbmm"):
-                    args = (_write(stack, torch.empty_like(stack)), *args[1:])
+                if name in ("to", "transpose", "baddbmm"):
+                    result = function(copy := _write(stack, torch.empty_like(stack)), *args[1:], **kwargs)
+                    return stack if result is copy else result
             tree_map_only(LateStack, _fill, (args, kwargs))
             return function(*args, **kwargs)
 

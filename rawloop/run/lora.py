@@ -131,10 +131,13 @@ def add_lora_to_trained_base(model: Any, args: Any) -> list[str]:
     """As `add_lora`, for LOMO: the base goes on being trained, in its own type. Return the adapters' names."""
     if not args.lora_r:
         return []
+    from rawloop.models.lean_lora import make_lean
+
     refuse_unused(args, "when the base is trained too", "lora_modules_to_save")
     base, (config, folder) = set(model.parameters()), args.lora_config(model)
     config.modules_to_save = config.trainable_token_indices = None
     add_adapters(model, config, folder, revision=args.revision, seed=args.seed)
+    make_lean(model, linear=False)
     model.requires_grad_(True)
     return [name for name, weight in model.named_parameters() if weight not in base]
 
