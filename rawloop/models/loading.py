@@ -163,7 +163,7 @@ def load_model(
     if new and not may_be_new:
         raise UsageError(f"--model_name_or_path has no trained {new[0]}, so there is nothing to evaluate.")
     if new:
-        say(f"{name} has no values for {len(new)} tensor(s), which start from random ones: {', '.join(new[:6])}")
+        say(f"{name} lacks {len(new)} tensor(s), which start from random values: {', '.join(new[:6])}")
     return model
 
 
