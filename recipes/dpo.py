@@ -128,7 +128,7 @@ def main(args: Args) -> None:
     if other:
         other_config = preferences.reference_config(other, tokenizer, config)
         torch.manual_seed(args.seed)  # any rows for added tokens must be the same on every rank
-        stored = "auto" if args.fsdp else torch.float32
+        stored = run.load_options(args)["dtype"] if args.fsdp else torch.float32
         model = load_decoder(other, other_config, tokenizer, revision=revision, dtype=stored, will_train=False)
         fill_reference(wrapped_loss(model, args, device, dtype)[0])
         del model

@@ -126,7 +126,7 @@ def test_a_damaged_export_is_built_again(name, flags):
     whole = (file := flags["output_dir"] / "model" / name).read_bytes()
     flip(file, -1 if name == "model.safetensors" else 0)
     if name == "model.safetensors":
-        assert f"warning: {file} is not as" in train(GENERATE, {"model_name_or_path": file.parent, "prompt": "ba"})
+        assert f"{file} is damaged" in refused(GENERATE, {"model_name_or_path": file.parent, "prompt": "ba"})
     assert f"is damaged ({name}" in train(CAUSAL_LM, flags)
     assert file.read_bytes() == whole
 

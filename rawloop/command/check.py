@@ -54,9 +54,9 @@ CONTROLLED = {
     "report_to": "none",
     "project": "rawloop",
 }
-WITHOUT_DROPOUT = {"disable_dropout": True, "stop_after_step": STOP}
+WITHOUT_DROPOUT = {"disable_dropout": True, "lora_dropout": None, "stop_after_step": STOP}
 # A trial can do without these. Without any other flag that it sets, its check cannot apply.
-OPTIONAL_FLAGS = {"stop_after_step"}
+OPTIONAL_FLAGS = {"stop_after_step", "lora_dropout"}
 
 
 class CannotApply(Exception):

@@ -174,7 +174,7 @@ class RunFlags(Flags):
     project: str = flag("rawloop", "The wandb project.")
     peak_tflops: float | None = flag(None, "One device's peak rate, for the logged utilisation (MFU).", low=1e-9)
     ddp_timeout: float = flag(1800.0, "Seconds that a rank waits for the others.", low=1)
-    resume_edited: bool = flag(False, "Continue a run although this script's code has been edited since.")
+    resume_edited: bool = flag(False, "Continue a run although its code was edited, or its rows read differently.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

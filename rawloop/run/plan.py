@@ -108,6 +108,8 @@ def plan_run(
     plan = on_rank_zero(lambda: _plan(args, recipe, train, valid, world or rank_and_world()[1]))
     if plan is None:
         raise SystemExit(0)
+    if plan.checkpoint:  # `add_lora` must adapt what that checkpoint did
+        args.resume_from_checkpoint = str(plan.checkpoint)
     return plan
 
 
