@@ -264,6 +264,29 @@ def test_small_updates_add_up_in_16_bit_weights(dtype, ranks, tmp_path):
     on_ranks(ranks, drift_down, dtype, tmp_path)
 
 
+def assert_rounds_without_bias(dtype, device):
+    """Zeros, subnormal numbers, and moves across zero and across a power of two, each drawn 2**15 times."""
+    small = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps if dtype == torch.float16 else 2.0**-40
+    starts = [0.0, 0.0, -0.0, 1.0, 1.0, -1.0, 3 * small, small, -0.3, 1000.0]
+    moves = [0.0, small / 4, -small / 4, 0.0, -1e-4, -1e-4, small / 8, -1.5 * small, 0.0123, 0.2]
+    for decay in (0.0, 2**-4):
+        start = torch.tensor(starts).to(device, dtype)[:, None].expand(-1, 2**15)
+        weight, grad = nn.Parameter(start.clone()), (torch.tensor(moves) * -1024).to(device, dtype)[:, None]
+        optimizer = Lomo([weight], 2**-10, weight_decay=decay)
+        optimizer.param_groups[0]["loss_scale"] = 1.0
+        lomo_backward((weight.float() * grad).sum(), optimizer)
+        exact = start[:, 0].double() * (1 - decay / 1024) - grad[:, 0].double() / 1024
+        for row, wanted in zip(weight.detach().cpu(), exact.cpu(), strict=True):
+            low, high = row.min(), row.max()
+            assert low.double() <= wanted <= high.double() and high in (low, torch.nextafter(low, high))
+            assert abs(row.double().mean() - wanted) <= 0.012 * (high.double() - low.double())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_weight_becomes_one_of_the_two_neighbours_of_its_exact_value_without_bias(dtype):
+    assert_rounds_without_bias(dtype, "cpu")
+
+
 @pytest.mark.parametrize("kind", [Lomo, AdaLomo])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_weights_follow_fp32(kind, dtype):
@@ -300,10 +323,15 @@ def test_replicated_and_sharded_ranks_equal_one_process_and_resume_each_other(tm
 
 def use_different_weights():
     rank, _, _ = ddp_setup()
+    torch.manual_seed(rank)
     net = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
-    with pytest.raises(UsageError, match="different weights"):
+    with pytest.raises(UsageError, match="start from different weights"):
+        lomo_backward(net[0](torch.ones(2)).sum(), Lomo(net.parameters(), RATE))
+    for weight in net.parameters():
+        nn.init.ones_(weight)
+    with pytest.raises(UsageError, match="use different weights"):
         lomo_backward(net[rank](torch.ones(2)).sum(), Lomo(net.parameters(), RATE))
 
 
-def test_ranks_that_use_different_weights_are_refused_rather_than_mixed_up():
+def test_ranks_that_have_or_use_different_weights_are_refused_rather_than_mixed_up():
     on_ranks(2, use_different_weights)

@@ -48,6 +48,8 @@ def lomo_backward(
         raise UsageError("Some weights already have a gradient. LOMO cannot accumulate: call it once a step.")
     numbers = {weight: index for index, weight in enumerate(groups)}
     world, scale = rank_and_world()[1], optimizer.loss_scale
+    if world > 1 and not optimizer.param_groups[0]["updates"]:
+        _refuse_unequal_copies([weight for weight in groups if not is_sharded(weight)])
     backward = partial(_backward, loss.float() * scale if optimizer.scaled else loss, _ready_nodes(loss, numbers))
     one_product = world == 1 and not clip_value and not isinstance(optimizer, AdaLomo)
     squares: list[Tensor] = []
@@ -126,6 +128,15 @@ def lomo_backward(
         )
     finish(norm)
     return norm if measure else None
+
+
+def _refuse_unequal_copies(weights: list[Tensor]) -> None:
+    """DDP would copy rank 0's weights to the others. Without it, ranks that were seeded apart would stay apart."""
+    if weights:
+        mine = torch.cat([weight.detach().flatten()[-64:].float() for weight in weights]).nan_to_num()
+        dist.broadcast(first := mine.clone(), 0)
+        if any_rank((first != mine).any())[0]:
+            raise UsageError("The ranks start from different weights. Give them one seed before building the model.")
 
 
 def _whole(gradient: Gradient) -> Tensor:

@@ -15,7 +15,8 @@ from torch import Tensor
 from rawloop.distributed import is_sharded, local_part
 from rawloop.errors import UsageError
 
-SLAB = 2**22  # 16-bit weights are widened this many at a time
+# 16-bit weights are widened this many at a time: few enough for a CPU's cache, or enough to keep a GPU busy.
+CPU_SLAB, ACCELERATOR_SLAB = 2**18, 2**24
 FIRST_LOSS_SCALE, CLEAN_STEPS_TO_DOUBLE = 2.0**16, 1000
 
 
@@ -60,20 +61,37 @@ class Lomo(torch.optim.Optimizer):
         key = [counters["seed"], counters["updates"], index, dist.get_rank() if is_sharded(weight) else 0]
         generator = torch.Generator(local.device).manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
         local, direction = torch.atleast_1d(local, direction)
-        rows = max(1, SLAB // max(1, math.prod(local.shape[1:])))
-        for slab, step in zip(local.split(rows), direction.split(rows), strict=True):
-            slab.copy_(_round_stochastically(slab.float().mul_(shrink).add_(step, alpha=alpha), slab.dtype, generator))
+        rate = local.new_full((1,), alpha, dtype=torch.float32)  # having a dimension, it makes the sum below fp32
+        for slab, step in zip(_slabs(local), _slabs(direction), strict=True):
+            exact = torch.addcmul(slab, step, rate)
+            if isinstance(shrink, Tensor):
+                exact.addcmul_(slab, (shrink - 1)[None])
+            elif shrink != 1:
+                exact.add_(slab, alpha=shrink - 1)
+            _round_into(slab, exact, generator)
 
 
-def _round_stochastically(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Pick one of the two neighbours, the nearer more often, so that small updates add up instead of vanishing."""
-    nearest = exact.to(dtype)
-    error = exact.sub_(nearest)
-    # Read as integers, floats of one sign count outward from zero.
-    outward = (error > 0) != nearest.signbit()
-    other = (nearest.view(torch.int16) + (outward.to(torch.int16) * 2 - 1)).view(dtype)
-    draws = torch.rand(exact.shape, generator=generator, device=exact.device)
-    return torch.where(draws.mul_((other - nearest).abs_()) < error.abs_(), other, nearest)
+def _slabs(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.split(max(1, (CPU_SLAB if tensor.is_cpu else ACCELERATOR_SLAB) // max(1, tensor.shape[1:].numel())))
+
+
+def _round_into(weight: Tensor, exact: Tensor, generator: torch.Generator) -> None:
+    """Pick one of the two neighbours, the nearer more often, so that small updates add up instead of vanishing.
+
+    Read as integers, floats of one sign count outward from zero. So a random number is added to the bits that the
+    weight has no room for, and then they are cut off. `exact` is overwritten.
+    """
+    bits = exact.view(torch.int32)
+    if weight.dtype == torch.bfloat16:  # the upper half of an fp32
+        bits += torch.empty_like(bits).random_(2**16, generator=generator)
+        torch.bitwise_right_shift(bits, 16, out=weight.view(torch.int16))
+        return
+    # Scaled so, fp16's subnormal numbers become fp32's, and lack 13 bits like the rest. Apple's GPUs would zero them.
+    scale = 1.0 if weight.is_mps else 2.0**-112
+    exact *= scale
+    bits += torch.empty_like(bits).random_(2**13, generator=generator)
+    bits &= -(2**13)
+    torch.mul(exact, 1 / scale, out=weight)
 
 
 class AdaLomo(Lomo):
@@ -117,7 +135,7 @@ class AdaLomo(Lomo):
             first = _first_row(weight)
             by_row = matrix.new_zeros(height)
             by_row[first : first + len(matrix)] = _row_squares(matrix)
-            by_column = sum(slab.square().sum(0) for slab in matrix.split(max(1, SLAB // matrix.shape[1])))
+            by_column = sum(slab.square().sum(0) for slab in _slabs(matrix))
             sums = _total(torch.cat([by_row, torch.as_tensor(by_column)]), weight)
             rows = running_mean("rows", sums[:height] / matrix.shape[1])
             columns = running_mean("columns", sums[height:] / height)
