@@ -1,14 +1,15 @@
 """Attention over a flat sequence, in which each token sees only its own row."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rawloop.flash import varlen_kernel
+from rawloop.flash import suits_flash, varlen_kernel
 
 # Neighbouring rows share one call, under a small mask, while they fit in this many tokens. A call for each short row
 # would cost more than the products that the mask wastes.
@@ -39,7 +40,7 @@ class RowLayout:
     def __init__(self, queries: FlatRows, keys: FlatRows, key_index: Tensor | None = None) -> None:
         self.query_rows, self.query_positions = queries.token_rows, queries.position_ids
         self.key_rows, self.key_positions = keys.token_rows, keys.position_ids
-        self.key_index, self.lengths = key_index, (queries.lengths, keys.lengths)
+        self.key_index = key_index
         self.windows: set[int | None] = set()  # those that the layers have asked for
         limit = CPU_GROUP_TOKENS if self.query_rows.is_cpu else ACCELERATOR_GROUP_TOKENS
         groups: list[tuple[int, int, int]] = []  # the queries, keys and rows in each
@@ -49,6 +50,13 @@ class RowLayout:
             groups.append((before[0] + query_count, before[1] + key_count, before[2] + 1))
         self.query_counts, self.key_counts, self.row_counts = map(list, zip(*groups, strict=True))
         self.masks: dict[tuple[bool, int | None, torch.dtype], list[Tensor | None]] = {}
+        # A compiled layer reads only what follows. It would be compiled again for every new list of numbers.
+        self.lengths = torch.tensor([*queries.lengths, *keys.lengths], device="cpu")
+        self.longest, self.largest_group = (max(queries.lengths), max(keys.lengths)), max(self.query_counts)
+        self.kernel = varlen_kernel(self.query_rows.device)
+        if self.kernel:  # where each row's queries start, and its keys; found on the device, which so waits for no copy
+            numbers = torch.arange(len(queries.lengths) + 1, device=self.query_rows.device)
+            self.starts = [torch.searchsorted(r, numbers, out_int32=True) for r in (self.query_rows, self.key_rows)]
 
     def group_masks(self, causal: bool, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
         """Return each group's additive mask, or None if it is one row that needs none. All layers share them."""
@@ -58,12 +66,6 @@ class RowLayout:
             groups = zip(queries, keys, self.row_counts, strict=True)
             self.masks[causal, window, dtype] = [_mask(*group, causal, window, dtype) for group in groups]
         return self.masks[causal, window, dtype]
-
-    @cached_property
-    def cu_seqlens(self) -> list[Tensor]:
-        """Where each row's queries start, and its keys. They are found on the device, which so waits for no copy."""
-        numbers = torch.arange(len(self.lengths[0]) + 1, device=self.query_rows.device)
-        return [torch.searchsorted(rows, numbers, out_int32=True) for rows in (self.query_rows, self.key_rows)]
 
 
 def _mask(
@@ -93,23 +95,41 @@ def attend_by_row(
     window: int | None = None,
     softcap: float | None = None,
     relative_bias: Tensor | None = None,
+    without_flash: Callable[..., Tensor] | None = None,
 ) -> Tensor:
     """Take `[1, heads, tokens, size]` tensors, and return the attention's output as `[1, tokens, heads, size]`.
 
     Keys and values may have fewer heads than the queries. With `causal`, a token sees the last `window` tokens, itself
     included. `relative_bias` is added to the scores; it depends only on distance, and covers the largest group.
+    `without_flash` stands in for `attend_in_groups`.
     """
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else query.dtype
-    layout.windows.add(window)
     if layout.key_index is not None:
         key, value = (
             tensor.transpose(1, 2).index_select(1, layout.key_index).transpose(1, 2) for tensor in (key, value)
         )
-    if not (dropout or softcap or relative_bias is not None) and (kernel := varlen_kernel(query, value, dtype)):
-        tensors = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
-        longest = map(max, layout.lengths)
-        return kernel(*tensors, *layout.cu_seqlens, *longest, causal=causal, window=window, scale=scale)[None]
+    if layout.kernel and not (dropout or softcap or relative_bias is not None) and suits_flash(query, value, dtype):
+        tensors = [tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value)]
+        return layout.kernel(*tensors, *layout.starts, *layout.longest, causal=causal, window=window, scale=scale)[None]
+    attend = without_flash or attend_in_groups
+    return attend(query, key, value, relative_bias, layout, dtype, causal, scale, dropout, window, softcap)
+
+
+def attend_in_groups(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    relative_bias: Tensor | None,
+    layout: RowLayout,
+    dtype: torch.dtype,
+    causal: bool,
+    scale: float | None,
+    dropout: float,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    """Attend with one call for each of the layout's groups."""
     by_formula = softcap is not None
     if key.shape[1] != query.shape[1] and (by_formula or not query.is_cpu):
         # CUDA's kernel for masks and for fp32 takes no grouped heads, and its stand-in holds all the scores.
@@ -133,6 +153,17 @@ def attend_by_row(
             output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=grouped)
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """On recent GPUs torch prefers cuDNN's attention, which spends up to a second on a plan for each new shape."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def _by_formula(

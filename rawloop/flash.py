@@ -9,15 +9,20 @@ import torch
 from torch import Tensor
 
 
-def varlen_kernel(query: Tensor, value: Tensor, dtype: torch.dtype) -> Callable[..., Tensor] | None:
-    """Return `attend` if this device, this torch and these heads allow it."""
+def varlen_kernel(device: torch.device) -> Callable[..., Tensor] | None:
+    """Return `attend` if this device and this torch allow it."""
+    function = _has_flash(device) and _torch_function()
+    return partial(attend, function, "enable_gqa" in _parameters(function)) if function else None
+
+
+def suits_flash(query: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
     size = query.shape[-1]
-    fits = dtype in (torch.bfloat16, torch.float16) and size == value.shape[-1] and size % 8 == 0 and size <= 256
-    return partial(attend, function) if fits and _has_flash(query.device) and (function := _torch_function()) else None
+    return dtype in (torch.bfloat16, torch.float16) and size == value.shape[-1] and size % 8 == 0 and size <= 256
 
 
 def attend(
     function: Any,
+    takes_groups: bool,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -32,7 +37,7 @@ def attend(
     """
     options: dict[str, Any] = {"window_size": ((window or 0) - 1, 0) if causal else (-1, -1), "scale": scale}
     if key.shape[1] != query.shape[1]:
-        if "enable_gqa" in _parameters(function):
+        if takes_groups:
             options["enable_gqa"] = True
         else:
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))

@@ -188,8 +188,7 @@ def _sum_with_gradients(
             weight_grad = grad, rows
         elif wants_weight and dtype == torch.float16:  # a sum over many targets can pass fp16's largest number
             with torch.autocast(device, enabled=False):
-                weight_grad = torch.zeros_like(weight, dtype=torch.float32) if weight_grad is None else weight_grad
-                weight_grad.addmm_(grad.T.float(), rows.float())
+                weight_grad = _add_product_in_fp32(weight_grad, grad.T, rows)
         elif wants_weight and weight_grad is None:
             weight_grad = _at_least_fp32(grad.T @ rows)
         elif wants_weight and weight_grad.dtype == dtype:
@@ -202,6 +201,13 @@ def _sum_with_gradients(
     hidden_grad = _at_least_fp32(torch.cat(hidden_grads)) if wants_hidden else None
     grads = hidden_grad, weight_grad, torch.stack(bias_grads).sum(0) if wants_bias else None
     return _KnownGradients.apply(hidden, weight, bias, (torch.stack(losses).sum(), grads, receive))
+
+
+def _add_product_in_fp32(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    if left.is_cuda and not torch.version.hip:  # cuBLAS multiplies at the speed of 16 bits, and gives its fp32 sums
+        product = torch.mm(left, right, out_dtype=torch.float32)
+        return product if total is None else total.add_(product)
+    return left.float() @ right.float() if total is None else total.addmm_(left.float(), right.float())
 
 
 def graph_of(result: Tensor) -> set[Any]:

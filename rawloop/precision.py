@@ -1,5 +1,9 @@
 """Which precision to compute in, and what to do about steps that overflow."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 
 from rawloop.errors import UsageError, say
@@ -29,6 +33,19 @@ def autocast_dtype(mixed_precision: str, device: torch.device) -> torch.dtype:
             raise UsageError(f"This {device.type} device has no bf16. Use --mixed_precision fp16 or no.")
         say("This CPU emulates bf16, which is very slow. --mixed_precision no is faster here.")
     return dtypes[mixed_precision]
+
+
+def narrowest_type(weights: Iterable[torch.Tensor]) -> torch.dtype:
+    """Return the 16-bit type of the first of these weights that has one, or else `torch.float32`."""
+    return next((weight.dtype for weight in weights if weight.dtype in (torch.bfloat16, torch.float16)), torch.float32)
+
+
+def autocast_to_fit(weights: Iterable[torch.Tensor], device: torch.device) -> AbstractContextManager[Any]:
+    """Return an autocast to the weights' 16-bit type, so that fp32 ones can run beside them. A caller's own stays."""
+    dtype = narrowest_type(weights)
+    if dtype == torch.float32 or torch.is_autocast_enabled(device.type):
+        return nullcontext()
+    return torch.autocast(device.type, dtype)
 
 
 def count_skip(in_a_row: int, step: int, loss_scale: float) -> int:

@@ -5,7 +5,7 @@ It prints a line at each step and each time that the host would wait for the dev
 
 import runpy
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -98,10 +98,13 @@ def dispatch(operator, args, kwargs):
 
 
 class FromHost(TorchFunctionMode):
-    """`torch.tensor(data, device=...)` goes past the dispatcher."""
+    """`torch.tensor(data, device=...)` goes past the dispatcher, and so does a list in an index."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if function is torch.Tensor.__getitem__ and isinstance(args[0], OnDevice):
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            args = args[0], tuple(torch.tensor(part) if isinstance(part, list) else part for part in index)
         if function not in (torch.tensor, torch.as_tensor) or not is_second(kwargs.get("device")):
             return function(*args, **kwargs)
         if not isinstance(args[0], OnDevice):
@@ -109,8 +112,9 @@ class FromHost(TorchFunctionMode):
         return function(*args, **kwargs | {"device": None}).to(kwargs["device"])
 
 
-def run_script(script, argv):
-    """Run a recipe on the stand-in. It cannot be undone, so call it in a process of its own."""
+@contextmanager
+def switched_on():
+    """Yield the stand-in. It cannot be undone, so enter this in a process of its own."""
     module = backend_registration._DummyBackendModule()
     module.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
     module.get_rng_state, module.set_rng_state = lambda *_: torch.zeros(1), lambda *_: None
@@ -118,10 +122,14 @@ def run_script(script, argv):
     backend_registration._setup_privateuseone_for_python_backend(NAME, backend_module=module)
     torch.__future__.set_swap_module_params_on_conversion(True)  # which keeps weights tied, as moving to CUDA does
     torch.autograd.set_multithreading_enabled(False)
+    with Factories(), FromHost(), sdpa_kernel(SDPBackend.MATH):
+        yield torch.device(NAME, 0)
 
+
+def run_script(script, argv):
     seed_step = rawloop.seed_step
     rawloop.seed_step = lambda *args: (print("a step begins"), seed_step(*args))
     rawloop.distributed._pick_device = lambda *_: torch.device(NAME, 0)
     sys.argv = [str(script), *argv]
-    with Factories(), FromHost(), sdpa_kernel(SDPBackend.MATH):
+    with switched_on():
         runpy.run_path(str(script), run_name="__main__")

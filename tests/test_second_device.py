@@ -3,9 +3,14 @@
 import pytest
 import second_device
 import torch
+import transformers
 from edits import after, edited, wrap
 from launch import CAUSAL_LM, GENERATE, as_argv, logged, on_ranks, train, weights
 from test_gpu import RECIPES, exact_flags, recipe
+from tiny import tiny_config
+
+from rawloop.models.probes import refuse_non_causal
+from rawloop.text import may_skip_weights, output_head, sample_groups, use_row_attention
 
 pytestmark = pytest.mark.skipif(not second_device.AVAILABLE, reason="this torch has no backends written in Python")
 
@@ -42,6 +47,51 @@ def test_steered_generation_equals_the_cpus(translate_flags, tmp_path):
         flags = {"model_name_or_path": model, "prompt": ["a", "b a c"], "max_new_tokens": 3} | steering
         answers = train(GENERATE, flags).splitlines()
         assert len(answers) == 2 and set(answers) <= set(on_device(GENERATE, flags).splitlines())
+
+
+def sample_on_the_device(family):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, 20)).eval()
+    model.generation_config.eos_token_id = [2, 3]
+    use_row_attention(model)
+    inputs, options = ([[5, 6, 7], [4]], [[0], [1]]), {"count": 4, "max_new_tokens": 12}
+    expected = sample_groups(model, *inputs, **options)
+    assert len({len(reply) for group in expected for reply in group}) > 2  # so rows leave the batch on the way
+    model.register_forward_pre_hook(lambda *_: print("a forward begins"))
+    model.register_forward_hook(lambda *_: print("a forward ends"))
+    with second_device.switched_on() as device:
+        assert sample_groups(model.to(device), *inputs, **options) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])  # with a cache of our own, and with transformers'
+def test_a_sampled_token_waits_once(family):
+    forwards = on_ranks(1, sample_on_the_device, family).split("a forward begins")[1:]
+    if family == "gemma2":  # transformers may read its mask, so only what follows the forward is ours
+        forwards = [forward.partition("a forward ends")[2] for forward in forwards]
+    assert len(forwards) > 4 and {forward.count("host waits") for forward in forwards} == {1}
+
+
+def probe_with_a_device_at_hand():
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config("llama", tie_word_embeddings=True))
+    tensors, places = [*model.parameters(), *model.buffers()], set()
+
+    def note(module, inputs):
+        places.add((inputs[0].device.type, *(layer.mlp.up_proj.weight.device.type for layer in model.model.layers)))
+
+    model.model.layers[0].mlp.register_forward_pre_hook(note)
+    with second_device.switched_on():
+        refuse_non_causal(model)
+        assert use_row_attention(model) and output_head(model).is_linear() and not may_skip_weights(model)
+        model.model.layers[1].spare = torch.nn.Linear(1, 1)
+        assert may_skip_weights(model)
+        del model.model.layers[1].spare
+    assert places == {(second_device.NAME, second_device.NAME, "cpu")}
+    assert all(
+        now is then and now.is_cpu for now, then in zip([*model.parameters(), *model.buffers()], tensors, strict=True)
+    )
+
+
+def test_probes_run_on_the_device_a_layer_at_a_time_and_leave_the_model_where_it_was():
+    on_ranks(1, probe_with_a_device_at_hand)
 
 
 def test_the_stand_in_notices_a_misplaced_tensor_and_a_hidden_read(translate_flags, tmp_path):

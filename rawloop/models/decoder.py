@@ -1,6 +1,7 @@
 """Load a causal language model, and continue prompts with it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
+from rawloop.attention import without_cudnn_attention
 from rawloop.errors import UsageError
+from rawloop.models.experts import autocast_experts
 from rawloop.models.loading import load_model, positions_of
 from rawloop.models.probes import refuse_non_causal
 from rawloop.packing import to_device
+from rawloop.precision import autocast_to_fit
 
 
 def load_decoder(
@@ -34,6 +38,7 @@ def load_decoder(
         kind, name, config, revision=revision, dtype=dtype, keep_adapter=keep_adapter, may_be_new=will_train
     )
     as_decoder(model, config, tokenizer)
+    autocast_experts(model)
     return model
 
 
@@ -60,6 +65,17 @@ def padded_prompts(prompts: Sequence[Sequence[int]], fill: int, side: str) -> di
     return {"input_ids": pad_sequence(rows, True, fill, padding_side=side), "attention_mask": mask}
 
 
+@contextmanager
+def generating(model: Any) -> Iterator[None]:
+    """Enter this to generate, where every token brings a new shape.
+
+    LoRA keeps a frozen 16-bit base beside fp32 norms, and the two run together only under autocast.
+    """
+    frozen = (weight for weight in model.parameters() if not weight.requires_grad)
+    with without_cudnn_attention(), autocast_to_fit(frozen, model.device):
+        yield
+
+
 def continue_prompts(model: Any, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[int]]:
     """Generate from prompts of any lengths. Return the new tokens of each, up to and with the one that stopped it."""
     config = model.generation_config
@@ -70,7 +86,8 @@ def continue_prompts(model: Any, prompts: Sequence[Sequence[int]], **options: An
     if room < 1:
         raise UsageError(f"A prompt of {tokens.shape[1]} tokens fills all of this model's positions.")
     options |= {"max_new_tokens": min(options["max_new_tokens"], room), "max_length": None}
-    rows = model.generate(**inputs, **options)[:, tokens.shape[1] :].tolist()
+    with generating(model):
+        rows = model.generate(**inputs, **options)[:, tokens.shape[1] :].tolist()
     return [row[: next((at + 1 for at, token in enumerate(row) if token in stops), len(row))] for row in rows]
 
 

@@ -8,13 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
+from rawloop.attention import without_cudnn_attention
 from rawloop.checkpoint.adapters import stock_model
 from rawloop.errors import UsageError, say
 from rawloop.loss import Head, leaves_of
 from rawloop.models.forward import hidden_states, label_logits, output_layer, run_language_model
 from rawloop.models.row_attention import STAND_INS, attention_of, bias_one_group, is_flat, set_attention
+from rawloop.models.visiting import on_the_accelerator
 from rawloop.packing import Packed, pack_aligned
+from rawloop.precision import autocast_to_fit, narrowest_type
 
 # Their tokens meet only through plain attention. In other encoder-decoders, windows or experts' capacities depend on
 # the length of the sequence, which a short probe would not show.
@@ -26,7 +30,8 @@ FIRST, OTHER_FIRST, SECOND = [4, 5, 6, 7], [4, 5, 9, 9], [9, 7, 5]
 def use_row_attention(model: Any) -> bool:
     """Let the model take its rows end to end if it then gives the same results. Say which it does, and return that.
 
-    Call it before sharding. The model's ordinary forward, `generate` and saved files stay as they were.
+    Call it before sharding. The model's ordinary forward, `generate` and saved files stay as they were. It also turns
+    off cuDNN's attention in this process, because that is slow whenever the rows' lengths change.
     """
     if obstacle := try_row_attention(model):
         say(f"Rows are sorted by length and padded, because {type(stock_model(model)).__name__} {obstacle}.")
@@ -38,6 +43,8 @@ def use_row_attention(model: Any) -> bool:
 def try_row_attention(model: Any) -> str | None:
     """As `use_row_attention`, but silent: return what stands in the way, or None if the model has been switched."""
     model = stock_model(model)
+    # For good, and not around each forward: a layer that is recomputed must find the same kernel in the backward pass.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     with _probing(model):
         return None if is_flat(model) else _try_flat(model)
 
@@ -45,7 +52,7 @@ def try_row_attention(model: Any) -> str | None:
 def refuse_non_causal(model: Any) -> None:
     with _probing(model):
         first, other = (hidden_states(model, _batch(model, row)) for row in (FIRST, OTHER_FIRST))
-    if not _is_unchanged(first[:2], other[:2]):
+    if not _is_unchanged(model, first[:2], other[:2]):
         raise UsageError(f"{type(model).__name__} lets tokens see later ones: it is not a causal model.")
 
 
@@ -68,8 +75,8 @@ def output_head(model: Any) -> Head:
     with _probing(model), layer.register_forward_hook(feed_known_values):
         logits = run_language_model(model, _batch(model, FIRST)).logits.flatten(0, -2).float()
     if logits.shape == fed[0].shape:
-        shift = model.final_logits_bias if hasattr(model, "final_logits_bias") else 0
-        scale = float(f"{(logits[1, 0] - logits[0, 0]) / fed[0][1, 0]:.7g}")
+        shift = model.final_logits_bias.to(logits.device) if hasattr(model, "final_logits_bias") else 0
+        scale = float(f"{float((logits[1, 0] - logits[0, 0]) / fed[0][1, 0]):.7g}")
         cap = float(logits[2, 0]) if logits[2, 0] == logits[2, -1] else None
         if cap and abs(small := scale * 2**-6 / cap) < 1:
             scale = cap * math.atanh(small) * 2**6  # without the little that the cap took off
@@ -118,12 +125,16 @@ def _probing(model: Any) -> Iterator[None]:
     settings = {m: {name: v for name, v in vars(m).items() if isinstance(v, int | float)} for m in model.modules()}
     model.eval()
     layers, kept = _layers_and_samples(model)
-    everything, half = layers._modules, model.dtype in (torch.bfloat16, torch.float16)
+    everything = layers._modules
     try:
         layers._modules = dict(list(everything.items())[:kept])
-        # Beside a 16-bit base, an adapter or a new head may be in fp32.
-        autocast = torch.autocast(model.device.type, model.dtype if half else None, enabled=half)
-        with torch.no_grad(), autocast, torch.compiler.set_stance("force_eager"):  # no probe is worth compiling
+        with (
+            on_the_accelerator(model),
+            autocast_to_fit(model.parameters(), model.device),
+            without_cudnn_attention(),
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),  # no probe is worth compiling
+        ):
             yield
     finally:
         layers._modules = everything
@@ -152,11 +163,14 @@ def may_skip_weights(model: Any) -> bool:
     That is so for experts, for layers that are dropped at random, and for parts such as a vision tower or a pooler.
     """
     model, head = stock_model(model), model.get_output_embeddings()
-    if any(vars(part).get("layerdrop") or "expert" in name for name, part in model.named_modules()):
+    if _has_experts(model) or any(vars(part).get("layerdrop") for part in model.modules()):
         return True
-    with _probing(model), torch.enable_grad():
+    layers, kept = _layers_and_samples(model)
+    unprobed = [weight for layer in [*layers.children()][kept:] for weight in layer.parameters()]
+    unused = {weight for weight in model.parameters() if weight.requires_grad} - set(unprobed)
+    # Only the graph's shape is wanted, so it need not hold on to any tensor.
+    with _probing(model), torch.enable_grad(), saved_tensors_hooks(lambda _: None, torch.as_tensor):
         output = (label_logits if head is None else hidden_states)(model, _batch(model, FIRST))
-        unused = {weight for weight in model.parameters() if weight.requires_grad}
     return bool(unused - leaves_of(output) - set(head.parameters() if head else ()))
 
 
@@ -169,9 +183,24 @@ def _batch(model: Any, *rows: list[int]) -> Packed:
     return batch.to(model.device)
 
 
-def _is_unchanged(before: Tensor, after: Tensor) -> bool:
+def _has_experts(model: Any) -> bool:
+    return any("expert" in name for name, _ in model.named_modules())
+
+
+def _rounding(model: Any, result: Tensor) -> float:
+    """Return how far two ways of computing `result` may differ. With TF32, products are only as exact as in fp16."""
+    dtype = narrowest_type(model.parameters())
+    if dtype == torch.float32 and result.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtype = torch.float16
+    return max(4e-4, 8 * torch.finfo(dtype).eps) * float(result.abs().max())
+
+
+def _is_unchanged(model: Any, before: Tensor, after: Tensor) -> bool:
     """In 16 bits a leak could pass for rounding, so it is sought by changing tokens that should not be seen."""
-    return torch.allclose(before, after, atol=1e-4 * float(before.abs().max()))
+    # Other tokens change how many an expert gets, and with that a GPU's choice of kernel.
+    rounds_anew = not before.is_cpu and _has_experts(model)
+    tolerance = _rounding(model, before) if rounds_anew else 1e-4 * float(before.abs().max())
+    return torch.allclose(before, after, atol=tolerance)
 
 
 def _try_flat(model: Any) -> str | None:
@@ -190,10 +219,9 @@ def _try_flat(model: Any) -> str | None:
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
         obstacle = f"fails on rows that lie end to end ({type(error).__name__}: {str(error).splitlines()[0][:120]})"
     else:
-        rounding = max(4e-4, 8 * torch.finfo(model.dtype).eps) * float(first.abs().max())
-        if not _is_unchanged(together[len(first) :], other[len(first) :]):
+        if not _is_unchanged(model, together[len(first) :], other[len(first) :]):
             obstacle = "lets a row see the one before it"
-        elif not torch.allclose(together, torch.cat([first, second]), atol=rounding):
+        elif not torch.allclose(together, torch.cat([first, second]), atol=_rounding(model, first)):
             obstacle = "gives other results for rows that lie end to end"
         elif _has_window(model.config.get_text_config()) and not any(batch.layout.windows):
             obstacle = "does not tell its attention function about its sliding window"

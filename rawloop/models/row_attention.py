@@ -11,6 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from rawloop.attention import RowLayout, attend_by_row
+from rawloop.models.compiling import attend_as_one_operator
 from rawloop.packing import Packed
 
 # For each implementation that a model may have, the one that stands in for it. Outside a flat forward, as in
@@ -57,9 +58,10 @@ def bias_one_group(attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> A
         return None
     layer: Any = attention
     if kwargs.get("position_bias") is None:
-        size = max(kwargs["row_layout"].query_counts)
+        size = kwargs["row_layout"].largest_group
         bias = layer.compute_bias(size, size) if layer.has_relative_attention_bias else torch.zeros(0)
-        kwargs = kwargs | {"position_bias": bias}
+        # It comes with the heads innermost in memory, and no fused CUDA kernel takes such a mask.
+        kwargs = kwargs | {"position_bias": bias.contiguous()}
     return args, kwargs | {"bias_is_relative": True}
 
 
@@ -76,7 +78,6 @@ def _attention(
     return stock(module, query, key, value, *args, **options)
 
 
-@torch.compiler.disable  # every micro-batch has other groups, and each would be compiled again
 def _by_row(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Tensor:
     bias = options.pop("position_bias") if options.get("bias_is_relative") else None
     if unknown := [name for name, item in options.items() if isinstance(item, Tensor) and name not in HARMLESS_TENSORS]:
@@ -87,8 +88,13 @@ def _by_row(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
     if options.get("sliding_window") and not causal:
         raise NotImplementedError("its attention has a window that looks both ways")
     layout = options["row_layout"] if causal else options.get("cross_layout", options["row_layout"])
-    # While sampling, a cache of keys and values stands in for the layout.
-    attend = partial(attend_by_row, layout=layout) if isinstance(layout, RowLayout) else layout.attend
+    if not isinstance(layout, RowLayout):  # while sampling, a cache of keys and values stands in for it
+        attend = layout.attend
+    elif torch.compiler.is_compiling():
+        attend = partial(attend_by_row, layout=layout, without_flash=attend_as_one_operator)
+    else:
+        layout.windows.add(options.get("sliding_window"))
+        attend = partial(attend_by_row, layout=layout)
     return attend(
         query,
         key,

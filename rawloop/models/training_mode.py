@@ -8,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 from rawloop.distributed import repeated_blocks
 from rawloop.errors import UsageError
+from rawloop.models.compiling import compile_forward
+from rawloop.models.experts import autocast_experts
 
 
 def start_training(model: Any, *, dropout: bool) -> None:
@@ -15,6 +17,7 @@ def start_training(model: Any, *, dropout: bool) -> None:
     if getattr(model, "use_kernels", False):
         model.use_kernels = False  # one that the user's own code loaded
     model.train()
+    autocast_experts(model)
     for module in model.modules():
         for name, value in list(vars(module).items()):
             is_rate = "drop" in name or (name == "p" and isinstance(module, nn.modules.dropout._DropoutNd))
@@ -27,7 +30,7 @@ def start_training(model: Any, *, dropout: bool) -> None:
 
 def compile_blocks(model: nn.Module) -> None:
     for block in repeated_blocks(model):
-        block.compile(dynamic=True)
+        compile_forward(block)
 
 
 def recompute_layers(model: Any, share: float | None) -> None:

@@ -11,11 +11,12 @@ from torch import Tensor
 from rawloop.attention import attend_by_row
 from rawloop.distributed import any_rank
 from rawloop.errors import UsageError
-from rawloop.models.decoder import padded_prompts
+from rawloop.models.decoder import generating, padded_prompts
 from rawloop.models.row_attention import flat_inputs, is_flat
 from rawloop.packing import pack_aligned, to_device
 
 UNUSUAL_ATTENTION = ("attn_logit_softcapping", "v_head_dim")  # capped scores, and values of another size than keys
+BELOW_ONE = 1 - 2**-24  # in fp32, a draw above this would become 1, which lies beyond every token's share
 
 
 @torch.no_grad()
@@ -39,26 +40,30 @@ def sample_groups(
         return sample_groups(model, [[0]], [[0]], count=1, max_new_tokens=1, synced=synced)[:0]
     device, stops = model.device, set(np.atleast_1d(model.generation_config.eos_token_id).tolist())
     draws = [np.random.RandomState([*seed, n]).random_sample(max_new_tokens) for seed in seeds for n in range(count)]
-    uniform = to_device(torch.tensor(np.array(draws), dtype=torch.float32), device)
+    uniform = to_device(torch.tensor(np.minimum(draws, BELOW_ONE), dtype=torch.float32), device)
     is_plain = not any(getattr(model.config.get_text_config(), name, None) for name in UNUSUAL_ATTENTION)
     decoder = (
         _FlatDecoder(model, count, max_new_tokens) if is_flat(model) and is_plain else _PaddedDecoder(model, count)
     )
-    logits = decoder.start(prompts).repeat_interleave(count, 0)
     replies: list[list[int]] = [[] for _ in draws]
     live = list(range(len(draws)))  # the reply in each row of the batch
-    for place in range(max_new_tokens):
-        tokens = _draw(logits, uniform[live, place], temperature)
-        for reply, token in zip(live, tokens.tolist(), strict=True):
-            replies[reply].append(token)
-        kept = _without_gaps([replies[reply][-1] not in stops and place + 1 < max_new_tokens for reply in live])
-        if not kept:
-            break
-        if synced:
-            any_rank(True)
-        logits, live = decoder.step(tokens[kept], kept), [live[row] for row in kept]
-    while synced and any_rank(False)[0]:
-        model(input_ids=tokens[None, :1], use_cache=False)  # the other ranks still need this one's shards
+    with generating(model):
+        logits = decoder.start(prompts).repeat_interleave(count, 0)
+        for place in range(max_new_tokens):
+            tokens = _draw(logits, uniform[:, place], temperature)
+            for reply, token in zip(live, tokens.tolist(), strict=True):  # the only host read for a token
+                replies[reply].append(token)
+            kept = _without_gaps([replies[reply][-1] not in stops and place + 1 < max_new_tokens for reply in live])
+            if not kept:
+                break
+            if synced:
+                any_rank(True)
+            if len(kept) < len(live):
+                tokens, uniform, live = _take(tokens, kept), _take(uniform, kept), [live[row] for row in kept]
+                decoder.keep(kept)
+            logits = decoder.step(tokens)
+        while synced and any_rank(False)[0]:
+            model(input_ids=tokens[None, :1], use_cache=False)  # the other ranks still need this one's shards
     return [replies[start : start + count] for start in range(0, len(replies), count)]
 
 
@@ -68,6 +73,11 @@ def _draw(logits: Tensor, uniform: Tensor, temperature: float) -> Tensor:
     cumulative = (logits.float() / temperature).softmax(-1).cumsum(-1)
     drawn = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
     return drawn[:, 0].clamp(max=logits.shape[1] - 1)
+
+
+def _take(tensor: Tensor, rows: list[int]) -> Tensor:
+    """Indexing with the list itself would make the host wait for the device."""
+    return tensor[to_device(torch.tensor(rows), tensor.device)]
 
 
 def _without_gaps(goes_on: list[bool]) -> list[int]:
@@ -98,12 +108,16 @@ class _FlatDecoder:
         self.filled = max(self.batch.lengths)
         return logits
 
-    def step(self, tokens: Tensor, kept: list[int]) -> Tensor:
-        """Return the logits after one more token for each of the `kept` rows."""
+    def keep(self, kept: list[int]) -> None:
+        """Go on with only these rows, in this order."""
         for row, source in ((row, source) for row, source in enumerate(kept) if row != source):
             for cache in self.caches.values():
                 cache[:, row, :, : self.filled] = cache[:, source, :, : self.filled]
-        self.first_places, self.masks = self.first_places[kept], {}
+        self.first_places = _take(self.first_places, kept)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Return the logits after one more token for each row."""
+        self.masks = {}
         inputs = {"input_ids": tokens[None], "position_ids": (self.filled - self.first_places)[None]}
         logits = self._forward(flat_inputs(self.batch) | inputs, None)
         self.filled += 1
@@ -151,13 +165,17 @@ class _PaddedDecoder:
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         inputs = to_device(padded_prompts(prompts, 0, "left"), self.model.device)
         self.mask = inputs["attention_mask"]
-        self.sources = torch.arange(len(prompts), device=self.mask.device).repeat_interleave(self.count)
-        return self._forward(inputs["input_ids"])
+        logits = self._forward(inputs["input_ids"])
+        self.keep([row for row in range(len(prompts)) for _ in range(self.count)])
+        return logits
 
-    def step(self, tokens: Tensor, kept: list[int]) -> Tensor:
-        if not torch.equal(rows := self.sources[kept], torch.arange(len(self.mask), device=tokens.device)):
-            self.cache.reorder_cache(rows)
-        self.mask, self.sources = F.pad(self.mask[rows], (0, 1), value=1), torch.arange(len(kept), device=tokens.device)
+    def keep(self, kept: list[int]) -> None:
+        rows = to_device(torch.tensor(kept), self.mask.device)
+        self.cache.reorder_cache(rows)
+        self.mask = self.mask[rows]
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self.mask = F.pad(self.mask, (0, 1), value=1)
         return self._forward(tokens[:, None])
 
     def _forward(self, tokens: Tensor) -> Tensor:

@@ -1,0 +1,134 @@
+"""Compile a layer as one graph that serves rows of any lengths.
+
+Flash attention is one operator already. Attention in groups has other groups in every micro-batch, so here it becomes
+an operator too, which the compiler calls without looking inside.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rawloop.attention import RowLayout, Segments, attend_in_groups
+from rawloop.packing import to_device
+
+# All layers share one function. It needs a graph for each kind of layer, in training and in evaluation.
+MAX_GRAPHS = 64
+
+
+def compile_forward(block: nn.Module) -> None:
+    """The block's hooks, such as FSDP's, stay outside the graph."""
+    dynamo, shapes = torch._dynamo.config, torch.fx.experimental._config
+    dynamo.recompile_limit = max(dynamo.recompile_limit, MAX_GRAPHS)
+    # transformers notes things down as a layer runs, which would otherwise leave a checkpointed layer uncompiled.
+    if hasattr(dynamo, "skip_fwd_side_effects_in_bwd_under_checkpoint"):  # not in torch 2.9
+        dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    shapes.use_duck_shape = False  # or sizes that happen to be equal in the first batch are taken to be so always
+    block.forward = partial(_compiled_or_eager, block)
+
+
+def _compiled_or_eager(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Compile training, and the evaluation of flat rows. Generation and a filler's one token are not worth it."""
+    layout = kwargs.get("row_layout")
+    is_worth_it = len(layout.query_rows) > 1 if isinstance(layout, RowLayout) else torch.is_grad_enabled()
+    return (_compiled() if is_worth_it else _forward)(block, *args, **kwargs)
+
+
+def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(block).forward(block, *args, **kwargs)  # looked up now, because FSDP changes the block's class
+
+
+@cache
+def _compiled() -> Any:
+    return torch.compile(_forward, dynamic=True)
+
+
+def attend_as_one_operator(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    layout: RowLayout,
+    dtype: torch.dtype,
+    causal: bool,
+    scale: float | None,
+    dropout: float,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    """As `attend_in_groups`. The backward pass computes the attention again, with the same dropout."""
+    inputs = [tensor.to(dtype) for tensor in (query, key, value, bias) if tensor is not None]
+    seed = torch.randint(2**31, (), device="cpu") if dropout else None
+    return torch.ops.rawloop.attend(inputs, layout.lengths, seed, causal, scale, dropout, window, softcap)
+
+
+@lru_cache(maxsize=3)  # an encoder's, a decoder's and the one between them, whose masks all layers share
+def _layout_of(lengths: tuple[int, ...], device: torch.device) -> RowLayout:
+    """Positions count back from each row's end, which is where its queries and its keys line up."""
+    sides = []
+    for counts in torch.tensor(lengths).view(2, -1):
+        rows = torch.repeat_interleave(counts)
+        positions = torch.arange(len(rows)) - counts.cumsum(0)[rows]
+        sides.append(Segments(counts.tolist(), to_device(rows, device), to_device(positions, device)))
+    return RowLayout(sides[0], sides[1])
+
+
+@contextmanager
+def _attention(query: Tensor, lengths: Tensor, seed: Tensor | None, *options: Any) -> Iterator[Any]:
+    """Yield the attention as a function of its inputs alone."""
+    device, (causal, _, _, window, _) = query.device, options
+    layout = _layout_of(tuple(lengths.tolist()), device)
+    layout.group_masks(causal, window, query.dtype)  # they are kept, so they must not be made inside `vjp`
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
+        return attend_in_groups(query, key, value, bias, layout, query.dtype, *options)
+
+    with (
+        torch.random.fork_rng([] if query.is_cpu else [device], seed is not None, device_type=device.type),
+        torch.autocast(device.type, enabled=False),
+    ):
+        if seed is not None:
+            torch.manual_seed(int(seed))
+        yield attend
+
+
+def _attend(inputs: list[Tensor], *rest: Any) -> Tensor:
+    with _attention(inputs[0], *rest) as attend:
+        return attend(*inputs)
+
+
+def _attend_backward(grad: Tensor, inputs: list[Tensor], *rest: Any) -> list[Tensor]:
+    with _attention(inputs[0], *rest) as attend:  # plain autograd is switched off inside an operator
+        grads = torch.func.vjp(attend, *inputs)[1](grad)
+    return [tensor.contiguous() for tensor in grads]
+
+
+def _empty_output(inputs: list[Tensor], *_: Any) -> Tensor:
+    query, _key, value = inputs[:3]
+    return query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+
+
+def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
+    tensors, lengths, seed, *ctx.options = inputs
+    ctx.save_for_backward(*tensors, lengths, seed)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    *tensors, lengths, seed = ctx.saved_tensors
+    grads = torch.ops.rawloop.attend_backward(grad, tensors, lengths, seed, *ctx.options)
+    return grads, None, None, *[None] * len(ctx.options)
+
+
+_ARGUMENTS = (
+    "Tensor[] inputs, Tensor lengths, Tensor? seed, "
+    "bool causal, float? scale, float dropout, SymInt? window, float? softcap"
+)
+_operator = torch.library.custom_op("rawloop::attend", _attend, mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor")
+_operator.register_fake(_empty_output)
+_operator.register_autograd(_backward, setup_context=_save)
+torch.library.custom_op(
+    "rawloop::attend_backward", _attend_backward, mutates_args=(), schema=f"(Tensor grad, {_ARGUMENTS}) -> Tensor[]"
+).register_fake(lambda grad, inputs, *_: [tensor.new_empty(tensor.shape) for tensor in inputs])
