@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from harness import compare, options, read_jsonl, run_peer, run_recipe, write_jsonl
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, logging
 
 from rawloop.text.scratch_text import train_tokenizer
 
@@ -34,6 +34,7 @@ def save_model(folder, args):
 def main():
     args = options(__doc__, layers=16, width=2048, steps=12, threads=8)
     draw = random.Random(0)
+    logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         save_model(folder / "model", args)

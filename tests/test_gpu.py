@@ -1,4 +1,7 @@
-"""Every torch.distributed recipe on CUDA, against the same run on the CPU. Other tests never see a GPU."""
+"""Every torch.distributed recipe on CUDA, against the same run on the CPU. Other tests never see a GPU.
+
+With RAWLOOP_TEST_DEVICE=cpu the CPU plays two GPUs, which tries these tests themselves.
+"""
 
 import os
 import shutil
@@ -13,6 +16,7 @@ from launch import (
     DPO,
     GRPO,
     LOMO,
+    MINIMAL_LM,
     REWARD_MODEL,
     TRANSLATE,
     VIDEO,
@@ -24,23 +28,30 @@ from launch import (
     train,
     weights,
 )
+from sixteen_bits import RECIPES as STORED_IN_16_BITS
+from sixteen_bits import train_resume_and_export
+from test_lomo import assert_rounds_without_bias
 from text_cases import CASES, prepare_case
 
-from rawloop import pack_continuations
+from rawloop import pack_continuations, vocab_loss
 from rawloop.attention import attend_by_row
-from rawloop.flash import varlen_kernel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+DEVICE = os.environ.get("RAWLOOP_TEST_DEVICE", "cuda")
 RECIPES = ["mbart_translate", *CASES, "lomo", "adalomo", "video_diffusion", "vision_language", "dpo", "reward_model"]
 
 
 def gpu_env():
+    if DEVICE == "cpu":
+        return dict(os.environ)
     env = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ["RAWLOOP_TEST_GPUS"], "NCCL_SOCKET_IFNAME": "lo"}
     return {name: value for name, value in env.items() if (name, value) != ("CUDA_VISIBLE_DEVICES", "all")}
 
 
 @cache
 def gpus():
+    if DEVICE == "cpu":
+        return 2
     count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
     return int(run(count, env=gpu_env()).split()[-1]) if torch.version.cuda else 0
 
@@ -50,7 +61,13 @@ def on_gpu(script, flags, ranks=1):
     if gpus() < ranks:
         pytest.skip(f"needs {ranks} GPU(s)")
     command = torchrun_command(script, flags, ranks) if ranks > 1 else [sys.executable, script, *as_argv(flags)]
-    assert f"{ranks} x cuda" in run(command, env=gpu_env())
+    output = run(command, env=gpu_env())
+    assert f"{ranks} x {DEVICE}" in output or script == MINIMAL_LM
+    return output
+
+
+def call_on_gpu(function):
+    return run([sys.executable, "-c", f"import test_gpu; test_gpu.{function.__name__}()"], env=gpu_env())
 
 
 @pytest.fixture(autouse=True)
@@ -82,8 +99,61 @@ def exact_flags(script):
     return {"disable_dropout": True} | ({} if script == LOMO else {"optim": "sgd"})
 
 
+# .ci/gpu takes the tests in this order until its time is up, so those that say most come first.
+
+
+def compare_flash_with_the_cpu():
+    batch = pack_continuations([[1] * 70, [1] * 3], [[[2] * 50, [3] * 3], [[4] * 200]], [0, 1])
+    inputs = [torch.randn(1, heads, len(batch.input_ids), 64).bfloat16() for heads in (4, 2, 2)]
+    for causal, window in ((True, None), (True, 16), (False, None)):
+        results = []
+        for device, dtype in (("cpu", torch.float32), (DEVICE, torch.bfloat16)):
+            tensors, layout = [one.to(device, dtype).requires_grad_() for one in inputs], batch.to(device).layout
+            output = attend_by_row(*tensors, layout, causal=causal, window=window)
+            results.append(
+                [one.float().cpu() for one in (output, *torch.autograd.grad(output.square().sum(), tensors))]
+            )
+        torch.testing.assert_close(*results, atol=0.15, rtol=0.05)
+        assert bool(layout.masks) == (layout.kernel is None)
+    print("row by row" if layout.masks else "flash")
+
+
+def test_the_flash_kernel_gives_the_cpus_attention_and_gradients():
+    if "row by row" in call_on_gpu(compare_flash_with_the_cpu):
+        pytest.skip("no varlen_attn with windows for this torch and GPU; the row-by-row path was right")
+
+
+def check_16_bit_arithmetic():
+    for dtype in (torch.bfloat16, torch.float16):
+        assert_rounds_without_bias(dtype, DEVICE)
+    # Each slice's share of the head's gradient passes fp16's largest number.
+    weight, hidden = torch.zeros(8, 8, device=DEVICE, requires_grad=True), torch.full((512, 8), 500.0, device=DEVICE)
+    with torch.autocast(DEVICE, torch.float16):
+        loss = vocab_loss(hidden, weight, hidden.new_zeros(512, dtype=torch.long), chunk_rows=256)
+    (loss / 512).backward()
+    torch.testing.assert_close(weight.grad[:, 0].cpu(), torch.tensor([-437.5, *[62.5] * 7]))
+
+
+def test_lomos_rounding_and_the_heads_fp16_gradient():
+    call_on_gpu(check_16_bit_arithmetic)
+
+
+def test_compiled_layers_stay_near_eager_ones(translate_flags, tmp_path):
+    _, flags = recipe("causal_lm", translate_flags, tmp_path)
+    flags |= {"mixed_precision": "auto", "disable_dropout": True, "optim": "sgd", "gradient_checkpointing": True}
+    on_gpu(CAUSAL_LM, flags | {"output_dir": tmp_path / "eager"})
+    on_gpu(CAUSAL_LM, flags | {"torch_compile": True})
+    for metric in ("loss", "grad_norm", "eval_loss"):
+        torch.testing.assert_close(*(logged(tmp_path / name, metric) for name in ("run", "eager")), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("name", STORED_IN_16_BITS)
+def test_the_defaults_on_a_model_stored_in_bf16(name, tmp_path):
+    train_resume_and_export(on_gpu, name, "bf16", "auto", name not in ("minimal_lm", "director", "mixture"), tmp_path)
+
+
 @pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), (1, True), (2, False), (2, True)])
+@pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), (2, True), (2, False), (1, True)])
 def test_a_stopped_and_resumed_run_equals_the_cpus(name, ranks, fsdp, translate_flags, tmp_path):
     script, flags = recipe(name, translate_flags, tmp_path)
     flags |= exact_flags(script)
@@ -108,6 +178,7 @@ def test_sixteen_bits_stay_near_fp32(name, precision, translate_flags, tmp_path)
     assert not logged(tmp_path / "run", "skipped")[-1][1]
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA can say when the host waits")
 @pytest.mark.parametrize("name", ["mbart_translate", *CASES])
 def test_a_step_waits_for_the_gpu_only_where_it_says_so(name, translate_flags, tmp_path):
     script, flags = recipe(name, translate_flags, tmp_path)
@@ -133,30 +204,7 @@ def test_8_bit_adam_resumes(translate_flags, tmp_path):
 
 
 def test_torchrun_trains_on_the_gpu(translate_flags, tmp_path):
-    assert "1 x cuda" in run(torchrun_command(*recipe("causal_lm", translate_flags, tmp_path)), env=gpu_env())
-
-
-def compare_flash_with_the_cpu():
-    batch = pack_continuations([[1] * 70, [1] * 3], [[[2] * 50, [3] * 3], [[4] * 200]], [0, 1])
-    inputs = [torch.randn(1, heads, len(batch.input_ids), 64).bfloat16() for heads in (4, 2, 2)]
-    for causal, window in ((True, None), (True, 16), (False, None)):
-        results = []
-        for device, dtype in (("cpu", torch.float32), ("cuda", torch.bfloat16)):
-            tensors, layout = [one.to(device, dtype).requires_grad_() for one in inputs], batch.to(device).layout
-            output = attend_by_row(*tensors, layout, causal=causal, window=window)
-            results.append(
-                [one.float().cpu() for one in (output, *torch.autograd.grad(output.square().sum(), tensors))]
-            )
-        torch.testing.assert_close(*results, atol=0.15, rtol=0.05)
-        assert bool(layout.masks) == (varlen_kernel(tensors[0], tensors[2], dtype) is None)
-    print("row by row" if layout.masks else "flash")
-
-
-def test_the_flash_kernel_gives_the_cpus_attention_and_gradients():
-    if "row by row" in run(
-        [sys.executable, "-c", "import test_gpu; test_gpu.compare_flash_with_the_cpu()"], env=gpu_env()
-    ):
-        pytest.skip("no varlen_attn with windows for this torch and GPU; the row-by-row path was right")
+    assert f"1 x {DEVICE}" in run(torchrun_command(*recipe("causal_lm", translate_flags, tmp_path)), env=gpu_env())
 
 
 @pytest.mark.parametrize(

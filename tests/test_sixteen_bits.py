@@ -1,0 +1,28 @@
+"""A GPU's defaults on the CPU: weights stored in 16 bits, computed in 16 bits, with LoRA and without."""
+
+import pytest
+from launch import ROOT, train
+from sixteen_bits import RECIPES, train_resume_and_export
+
+# The stored type, the type to compute in, and whether there is LoRA. Each recipe meets both stored types, and LoRA on
+# and off if it has that; causal_lm meets every combination.
+EVERY = [(stored, compute, lora) for stored in ("bf16", "fp16") for compute in ("bf16", "fp16") for lora in (0, 1)]
+ONE, OTHER = [("bf16", "bf16", 1), ("fp16", "fp16", 0)], [("fp16", "bf16", 1), ("bf16", "bf16", 0)]
+MATRIX = dict.fromkeys(RECIPES, ONE) | {
+    "causal_lm": EVERY,
+    "mixture": OTHER,
+    "t5": OTHER,
+    "tag_tokens": [("fp16", "fp16", 1), ("bf16", "bf16", 0)],
+    "minimal_lm": [("bf16", "bf16", 0), ("fp16", "bf16", 0)],
+    "director": [("bf16", "bf16", 0), ("fp16", "fp16", 0)],
+}
+
+
+@pytest.mark.parametrize(("name", "stored", "compute", "lora"), [(n, *one) for n in MATRIX for one in MATRIX[n]])
+def test_a_recipe_trains_evaluates_samples_resumes_and_exports(name, stored, compute, lora, tmp_path):
+    train_resume_and_export(train, name, stored, compute, lora, tmp_path)
+
+
+def test_no_training_recipe_is_left_out():
+    others = {path.stem for path in ROOT.glob("recipes/[a-z]*.py")} - {script.stem for script, *_ in RECIPES.values()}
+    assert others == {"generate", "xla_finetune"}
