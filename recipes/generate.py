@@ -20,6 +20,7 @@ from rawloop import UsageError, ddp_setup, say
 from rawloop.data.prepare import read_texts
 from rawloop.data.templates import fill
 from rawloop.folders import write_atomically
+from rawloop.models.decoder import generating
 from rawloop.run import clean_exit, flag, json_line, load_named, parse_settings, positions_of, refuse_unused
 from rawloop.text import continue_prompts, prompt_tokens
 from rawloop.text.steering import HEAD_NAME, dexperts_decoding, director_decoding, director_head
@@ -146,7 +147,8 @@ def translation(args: Args, model: Any, tokenizer: Any) -> Answer:
         options |= {"max_new_tokens": args.max_new_tokens, "max_length": None}
 
     def answer(texts: list[str]) -> list[dict[str, Any]]:
-        generated = model.generate(**padded(texts, model, tokenizer), **options)
+        with generating(model):
+            generated = model.generate(**padded(texts, model, tokenizer), **options)
         return [{"text": text.strip()} for text in tokenizer.batch_decode(generated, skip_special_tokens=True)]
 
     return answer

@@ -159,12 +159,12 @@ def attention_inputs(device="cpu"):
 @pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 4), (False, None)])
 def test_the_flash_path_hands_the_kernel_the_right_rows_and_builds_no_mask(causal, window, monkeypatch):
     *tensors, layout = attention_inputs()
-    monkeypatch.setattr(flash, "_torch_function", lambda: plain_varlen)
-    with monkeypatch.context() as patch:
-        patch.setattr(flash, "_has_flash", lambda device: True)
-        actual = attention.attend_by_row(*tensors, layout, causal=causal, window=window, scale=0.3)
-    assert not layout.masks
     expected = attention.attend_by_row(*tensors, layout, causal=causal, window=window, scale=0.3)
+    monkeypatch.setattr(flash, "_torch_function", lambda: plain_varlen)
+    monkeypatch.setattr(flash, "_has_flash", lambda device: True)
+    layout = attention_inputs()[-1]  # a layout chooses its kernel when it is made
+    actual = attention.attend_by_row(*tensors, layout, causal=causal, window=window, scale=0.3)
+    assert not layout.masks
     torch.testing.assert_close(actual, expected, atol=2e-2, rtol=2e-2)
 
 

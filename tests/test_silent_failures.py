@@ -264,11 +264,12 @@ def first_loss(script, flags, folder, weight):
     return float(train(script, flags | {"max_steps": 1}).partition(" loss ")[2].split()[0])
 
 
-@pytest.mark.parametrize("script", [DPO, GRPO, MINIMAL_LM], ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", [CAUSAL_LM, DPO, GRPO, MINIMAL_LM], ids=lambda path: path.stem)
 def test_the_router_loss_is_added(script, flags, tmp_path):
     if script == GRPO:
         script, flags = edited(GRPO, tmp_path, prelude(OWN_REWARD)), flags | SAMPLING | {"beta": 0.1}
     flags |= ONLY_IN_FULL_RECIPES if script == MINIMAL_LM else {}
+    flags |= {"eval_fraction": 0.3, "max_new_tokens": 3} if script == CAUSAL_LM else {}  # it samples too
     without, added = (first_loss(script, flags | {"disable_dropout": True}, tmp_path, weight) for weight in (0.0, 0.5))
     # Mixtral's measure is the two experts that a token takes when the load is even, and at most all four.
     assert 0.5 * 1.9 < added - without < 0.5 * 4

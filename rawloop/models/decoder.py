@@ -1,7 +1,7 @@
 """Load a causal language model, and continue prompts with it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from rawloop.attention import without_cudnn_attention
 from rawloop.errors import UsageError
 from rawloop.models.experts import autocast_experts
+from rawloop.models.forward import wants_router_loss
 from rawloop.models.loading import load_model, positions_of
 from rawloop.models.probes import refuse_non_causal
 from rawloop.packing import to_device
@@ -72,8 +73,14 @@ def generating(model: Any) -> Iterator[None]:
     LoRA keeps a frozen 16-bit base beside fp32 norms, and the two run together only under autocast.
     """
     frozen = (weight for weight in model.parameters() if not weight.requires_grad)
-    with without_cudnn_attention(), autocast_to_fit(frozen, model.device):
+    with without_cudnn_attention(), autocast_to_fit(frozen, model.device), ExitStack() as hooks:
+        if wants_router_loss(model):  # it would be computed for each token, from a mask that does not fit
+            hooks.enter_context(model.register_forward_pre_hook(_without_router_loss, with_kwargs=True))
         yield
+
+
+def _without_router_loss(model: Any, inputs: Any, options: dict[str, Any]) -> Any:
+    return inputs, options | {"output_router_logits": False}
 
 
 def continue_prompts(model: Any, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[int]]:

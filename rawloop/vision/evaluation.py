@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rawloop.models.decoder import generating
 from rawloop.packing import to_device
 from rawloop.text.chat.encoding import restored
 from rawloop.text.chat.messages import PICTURE
@@ -21,7 +22,8 @@ def answer_row(model: Any, processor: Any, mix: Mix, row: int, max_new_tokens: i
     last = texts["reply"]
     images = images_of(source, index)[: count_images(messages[:last])]
     inputs = to_device(process(processor, [texts["asked"]], [images]), model.device)
-    tokens = model.generate(**inputs, max_new_tokens=max_new_tokens, max_length=None, do_sample=False)
+    with generating(model):
+        tokens = model.generate(**inputs, max_new_tokens=max_new_tokens, max_length=None, do_sample=False)
     text = processor.tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     prompt = messages[last - 1]["content"].replace(PICTURE, MARKER)
     return {"prompt": prompt, "text": text.strip(), "answer": messages[last]["content"]}
