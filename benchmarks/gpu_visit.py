@@ -31,8 +31,8 @@ import transformers  # noqa: E402
 from harness import write_jsonl  # noqa: E402
 
 import rawloop  # noqa: E402
-from rawloop.text.scratch_text import train_tokenizer  # noqa: E402
-from rawloop.text.template import PLAIN_TEMPLATE  # noqa: E402
+from rawloop.models.scratch import train_tokenizer  # noqa: E402
+from rawloop.text.chat.template import PLAIN_TEMPLATE  # noqa: E402
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "diffusers", "triton", "pytest")

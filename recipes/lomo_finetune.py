@@ -150,9 +150,8 @@ def main(args: Args) -> None:
     torch.manual_seed(args.seed)  # nothing broadcasts the weights, so every rank must build the same ones
     # In the type that they are stored in, weights stay mapped from their file until their block is sharded.
     loading: Any = run.load_options(args) | ({} if args.fsdp else {"dtype": dtype})
-    model = load_decoder(
-        args.model_name_or_path, config, tokenizer, revision=args.revision, will_train=args.do_train, **loading
-    )
+    loading |= {"revision": args.revision, "will_train": args.do_train}
+    model = load_decoder(args.model_name_or_path, config, tokenizer, **loading)
     adapters = run.add_lora_to_trained_base(model, args)  # the adapters' names; none without --lora_r
     use_row_attention(model)
     objective = Loss(model, cap=args.clip_loss_value or math.inf)

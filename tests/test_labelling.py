@@ -123,7 +123,7 @@ def test_a_decoder_without_padding_trains_and_its_export_keeps_the_label_map(gpt
     rows = [{"text": "ko " * n + word, "label": word.upper()} for n in range(6) for word in ("ba", "fi", "du")]
     flags = {"model_name_or_path": tmp_path / "start", "data_path": write_jsonl(tmp_path / "rows.jsonl", rows)}
     flags |= {"label_names": "FI,DU,BA", "max_steps": 60, "learning_rate": 1e-2, "output_dir": tmp_path / "run"}
-    assert "start from random ones: score.weight" in train(CLASSIFY, flags)
+    assert "start from random values: score.weight" in train(CLASSIFY, flags)
 
     # The evaluation file has only one of the classes, so a map rebuilt from it would differ.
     evaluate = {"model_name_or_path": tmp_path / "run/model", "do_train": False, "output_dir": tmp_path / "eval"}

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from edits import before, edited
-from launch import CAUSAL_LM, GENERATE, LOMO, ROOT, TRANSLATE, assert_same_run, check, logged, refused, train, weights
+from launch import CAUSAL_LM, GENERATE, LOMO, TRANSLATE, assert_same_run, check, logged, refused, train, weights
 from safetensors.torch import load_file
 from test_gpu import recipe
 from text_cases import ROWS, causal_terms, mean_loss, prepare_case
@@ -192,9 +192,9 @@ def test_lomo_with_lora_is_sgd_on_the_base_and_adamw_on_the_adapters(ranks, chan
     assert not (run / "adapter").exists()
 
 
-def test_the_released_recipe_with_get_peft_model_added_exports_a_model_that_works(flags, tmp_path):
+def test_a_recipe_with_get_peft_model_added_exports_a_model_that_works(flags, tmp_path):
     add = "import peft; model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules='all-linear'))"
-    script = edited(ROOT / "tests/released/recipes/causal_lm.py", tmp_path, before("CausalLoss", add))
+    script = edited(CAUSAL_LM, tmp_path, before("use_row_attention", add))
     flags |= dict.fromkeys(LORA)
     train(script, flags | {"stop_after_step": 3})
     train(script, flags)

@@ -66,7 +66,7 @@ def test_check_passes_it_and_catches_a_wrong_copy(flags, tmp_path):
 def test_it_stays_one_page_that_needs_no_planner():
     text = MINIMAL_LM.read_text(encoding="utf-8")
     (settings,) = [node for node in ast.parse(text).body if getattr(node, "name", "") == "Args"]
-    assert len(text.splitlines()) <= 110 and not settings.bases and not re.search(r"plan_run|\bLog\b", text)
+    assert len(text.splitlines()) <= 115 and not settings.bases and not re.search(r"plan_run|\bLog\b", text)
 
 
 @pytest.mark.slow

@@ -70,8 +70,10 @@ def test_the_loss_scale_is_restored(flags, tmp_path):
     script = edited(TRANSLATE, tmp_path, arguments("GradScaler", {"init_scale": "2.0**60"}))
     flags |= {"mixed_precision": "fp16", "max_steps": 14}
     train(script, flags | {"stop_after_step": 2})
-    assert f"step 3: fp16 overflow at loss scale {2.0**58:g}" in train(script, flags)
-    assert [skipped for _, skipped in logged(flags["output_dir"], "skipped")] == [True] * 14  # and the run goes on
+    assert f"step 3: fp16 overflow at loss scale {2.0**58:g}" in (output := train(script, flags, succeeds=False))
+    # Backing off does not count as skipping in a row, so the run fails only at its end.
+    assert [skipped for _, skipped in logged(flags["output_dir"], "skipped")] == [True] * 14
+    assert "Nothing has been learnt" in output
 
 
 @pytest.mark.slow

@@ -53,11 +53,11 @@ def test_a_checkpoint_in_parts_is_ordinary_and_resumes_on_any_ranks(fsdp, flags,
 
 def test_a_rank_that_cannot_write_its_part_stops_the_run_and_leaves_no_checkpoint(flags, tmp_path):
     fail = """
-def failing(path, *args, write=rawloop.checkpoint.writer.write_tensors):
+def failing(path, *args, write=writer.write_tensors):
     if rl.rank_and_world()[0] == 1 and "checkpoint-4" in str(path):
         raise OSError(28, "No space left on device")
     return write(path, *args)
-rawloop.checkpoint.writer.write_tensors = failing
+writer.write_tensors = failing
 """
     script = edited(CAUSAL_LM, tmp_path, AS_IF_LARGE, prelude(fail))
     assert "checkpoint-4: No space left" in refused(script, flags | {"save_steps": 2, "save_total_limit": 1}, ranks=2)
