@@ -84,7 +84,16 @@ def _nearest(value: Fraction) -> int:
 
 
 def cut_step(
-    rows: list[int], lengths: np.ndarray, *, rank: int, world: int, max_rows: int, packed: bool, device: torch.device
+    rows: list[int],
+    lengths: np.ndarray,
+    *,
+    rank: int,
+    world: int,
+    max_rows: int,
+    packed: bool,
+    device: torch.device,
+    max_tokens: int | None = None,
+    tokens: Any = None,
 ) -> list[list[int]]:
     """Return this rank's micro-batches for a step. Every rank gets equally many; a short rank's may be empty."""
     longest_first = sorted(rows, key=lambda row: -int(lengths[row]))
@@ -129,6 +138,8 @@ def step_batches(
     packed: bool = False,
     workers: int = 0,
     rows_of: Callable[[int], list[int]] | None = None,
+    max_tokens: int | None = None,
+    tokens: Any = None,
 ) -> Iterator[tuple[int, list[int], list[T]]]:
     """Yield `(step, the step's row numbers on all ranks, this rank's micro-batches on the device)`.
 
@@ -147,7 +158,9 @@ def step_batches(
         yield step, rows, [to_device(batch, device) for batch in micro_batches]
 
 
-def eval_rows(lengths: np.ndarray, *, max_rows: int, rank: int, world: int) -> list[list[int]]:
+def eval_rows(
+    lengths: np.ndarray, *, max_rows: int, rank: int, world: int, max_tokens: int | None = None
+) -> list[list[int]]:
     """Return this rank's evaluation batches: each row once over all ranks, and equally many batches on each.
 
     The batches do not depend on the number of ranks, so neither do the predictions. A short rank's last is empty.

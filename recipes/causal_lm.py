@@ -31,7 +31,7 @@ from rawloop.text import (
 
 
 @dataclass
-class Args(run.LoraFlags, run.LoopFlags, run.SampleFlags, lm_data.LanguageDataFlags, run.TrainingFlags):
+class Args(run.LoraFlags, run.LoopFlags, run.BatchFlags, run.SampleFlags, lm_data.LanguageDataFlags, run.TrainingFlags):
     objective: Literal["causal_lm"] = flag("causal_lm", "Lets a preset say which recipe it is for.")
 
 
@@ -60,12 +60,11 @@ class Loss(nn.Module):
 @torch.no_grad()
 def evaluate(objective: Loss, valid: Rows, tokenizer: Any, args: Args, device: Any, dtype: Any) -> tuple[Any, ...]:
     """Return the metrics, the predictions in input order, and a few samples. Every rank must call it."""
-    (rank, world), lengths = rl.rank_and_world(), valid["input_ids"].lengths()
     stops = objective.model.generation_config.eos_token_id
     losses: dict[int, float] = {}
     objective.eval()
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        for rows in rl.eval_rows(lengths, max_rows=args.per_device_eval_batch_size, rank=rank, world=world):
+        for rows in run.eval_batches(args, valid["input_ids"].lengths()):
             losses.update(zip(rows, objective(rl.pack(valid, rows).to(device)).tolist(), strict=True))
         samples = sample_replies(objective.generate, valid, tokenizer, stops=stops, **args.sampling())
     objective.train()
@@ -97,8 +96,8 @@ def main(args: Args) -> None:
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     run.resume(plan, model, optimizer, state)
 
-    lengths, target_counts = data["input_ids"].lengths(), data["targets"].scalars()
-    batches = run.planned_batches(args, plan, lengths, partial(rl.pack, data), device, packed=packed)
+    tokens, target_counts, collate = data["input_ids"], data["targets"].scalars(), partial(rl.pack, data)
+    batches = run.planned_batches(args, plan, tokens.lengths(), collate, device, packed=packed, tokens=tokens)
     validate = partial(evaluate, objective, valid, tokenizer, args, device, dtype)
     stop_requested = rl.watch_signals()
     if plan.eval_first:

@@ -23,7 +23,7 @@ from rawloop.text import classify, label_logits, labels_of, may_skip_weights, pa
 
 
 @dataclass
-class Args(run.LoraFlags, run.LoopFlags, classify.ClassifyFlags):
+class Args(run.LoraFlags, run.LoopFlags, run.BatchFlags, classify.ClassifyFlags):
     objective: Literal["classify"] = flag("classify", "Lets a preset say which recipe it is for.")
 
 
@@ -49,11 +49,10 @@ class Loss(nn.Module):
 @torch.no_grad()
 def evaluate(objective: Loss, valid: Rows, args: Args, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     """Return the metrics, and the predictions in input order. Every rank must call it."""
-    (rank, world), lengths = rl.rank_and_world(), valid["input_ids"].lengths()
     objective.eval()
     total = torch.zeros((), device=device)
     outputs: dict[int, list[float]] = {}
-    for rows in rl.eval_rows(lengths, max_rows=args.per_device_eval_batch_size, rank=rank, world=world):
+    for rows in run.eval_batches(args, valid["input_ids"].lengths()):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             loss, logits = objective(pack_labelled(valid, rows).to(device))
         total += loss

@@ -32,7 +32,7 @@ from rawloop.text.steering import HEAD_NAME, continue_steered, director_head
 
 
 @dataclass
-class Args(run.LoopFlags, director.DirectorFlags):
+class Args(run.LoopFlags, run.BatchFlags, director.DirectorFlags):
     objective: Literal["director"] = flag("director", "Lets a preset say which recipe it is for.")
 
 
@@ -81,12 +81,11 @@ def classes_of(data: Rows, rows: list[int], device: torch.device) -> Tensor:
 @torch.no_grad()
 def evaluate(objective: Loss, valid: Rows, judge: Any, tokenizer: Any, args: Args, device: Any, dtype: Any) -> Any:
     """Return the metrics, the predictions in input order, and samples steered each way. Every rank must call it."""
-    (rank, world), lengths = rl.rank_and_world(), valid["input_ids"].lengths()
     generate = partial(objective.generate, gamma=args.director_gamma_generate)
     outputs: dict[int, list[float]] = {}
     objective.eval()
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        for rows in rl.eval_rows(lengths, max_rows=args.per_device_eval_batch_size, rank=rank, world=world):
+        for rows in run.eval_batches(args, valid["input_ids"].lengths()):
             terms = objective(rl.pack(valid, rows).to(device), classes_of(valid, rows, device))
             outputs.update(zip(rows, terms.tolist(), strict=True))
         samples = sample_steered(generate, judge, tokenizer, **args.sampling())
@@ -122,8 +121,8 @@ def main(args: Args) -> None:
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     run.resume(plan, model, optimizer, state, beside=beside)
 
-    lengths, target_counts = data["input_ids"].lengths(), data["targets"].scalars()
-    batches = run.planned_batches(args, plan, lengths, partial(rl.pack, data), device, packed=packed)
+    tokens, target_counts, collate = data["input_ids"], data["targets"].scalars(), partial(rl.pack, data)
+    batches = run.planned_batches(args, plan, tokens.lengths(), collate, device, packed=packed, tokens=tokens)
     validate = partial(evaluate, objective, valid, judge, tokenizer, args, device, dtype)
     stop_requested = rl.watch_signals()
     if plan.eval_first:

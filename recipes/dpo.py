@@ -32,7 +32,7 @@ from rawloop.text.reference import choose_reference
 
 
 @dataclass
-class Args(run.LoraFlags, run.LoopFlags, preferences.PreferenceFlags):
+class Args(run.LoraFlags, run.LoopFlags, run.BatchFlags, preferences.PreferenceFlags):
     USUAL_RATES = (1e-6, 1e-3)
     learning_rate: float = flag(None, "The peak rate. By default 1e-6; with LoRA 1e-5.", fixed=True, low=0)
     loss_type: Literal["sigmoid", "ipo", "simpo"] = flag("sigmoid", "sigmoid is DPO's own.", fixed=True)
@@ -88,11 +88,10 @@ def score_pairs(
     objective: Loss, data: Rows, rows: Sequence[int], reference: Tensor | None, args: Args, device: Any, dtype: Any
 ) -> list[list[float]]:
     """Return the loss module's two results for each of these rows, in order. Every rank must call it."""
-    rank, world = rl.rank_and_world()
     outputs: dict[int, list[float]] = {}
     lengths = data["input_ids"].lengths()[rows]
     objective.eval()
-    for places in rl.eval_rows(lengths, max_rows=args.per_device_eval_batch_size, rank=rank, world=world):
+    for places in run.eval_batches(args, lengths):
         mine = [rows[place] for place in places]
         known = None if reference is None else rl.to_device(reference[mine], device)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -147,8 +146,8 @@ def main(args: Args) -> None:
         results = score_pairs(objective, valid, range(len(valid)), reference["valid"], args, device, dtype)
         return preferences.score(results)
 
-    lengths = data["input_ids"].lengths()
-    batches = run.planned_batches(args, plan, lengths, partial(preferences.pack_pairs, data), device, packed=True)
+    tokens, collate = data["input_ids"], partial(preferences.pack_pairs, data)
+    batches = run.planned_batches(args, plan, tokens.lengths(), collate, device, packed=True, tokens=tokens)
     stop_requested = rl.watch_signals()
     if plan.eval_first:
         log.evaluation(0, *evaluate())

@@ -38,7 +38,7 @@ def reward(reply: str, row: dict[str, Any]) -> float:
 
 
 @dataclass
-class Args(run.LoraFlags, run.LoopFlags, prompts.PromptFlags):
+class Args(run.LoraFlags, run.LoopFlags, run.BatchFlags, prompts.PromptFlags):
     USUAL_RATES = (1e-6, 1e-3)
     learning_rate: float = flag(None, "The peak rate. By default 1e-6; with LoRA 1e-5.", fixed=True, low=0)
     num_generations: int = flag(8, "Replies to sample for each prompt.", fixed=True, low=2)
@@ -143,7 +143,7 @@ def main(args: Args) -> None:
 
     for step in range(plan.start, plan.total):
         rl.seed_step(args.seed, step, rank)
-        rows = rl.step_rows(step, size=len(data), batch_size=plan.batch_size, seed=args.seed)
+        rows = plan.rows_at(step)
         groups = sample(data, rows, step, step, count=args.num_generations, temperature=args.temperature)
         scores = torch.tensor([[reply["reward"] for reply in group] for group in groups])
         advantages = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)
@@ -152,7 +152,7 @@ def main(args: Args) -> None:
         # A group with equal rewards has no advantage, and so no gradient but the KL term's.
         varied = scores.amin(1) < scores.amax(1)
         useful = [at for at in range(len(rows)) if args.beta or varied[at]]
-        parts = rl.cut_step(useful, lengths.numpy(), max_rows=args.per_device_train_batch_size, **ranks) or [[]]
+        parts = rl.cut_step(useful, lengths.numpy(), **run.ceilings(args), **ranks) or [[]]
         for part in parts:
             starts = [data["input_ids"][rows[at]] for at in part]
             replies = [[reply["tokens"] for reply in groups[at]] for at in part]

@@ -30,7 +30,7 @@ from rawloop.text import (
 
 
 @dataclass
-class Args(run.LoraFlags, run.LoopFlags, translation.TranslationFlags):
+class Args(run.LoraFlags, run.LoopFlags, run.BatchFlags, translation.TranslationFlags):
     label_smoothing_factor: float = flag(0.0, "Applied to the training loss only.", fixed=True, low=0, high=1)
 
 
@@ -72,16 +72,15 @@ class Loss(nn.Module):
 @torch.no_grad()
 def evaluate(objective: Loss, valid: Rows, tokenizer: Any, args: Args, device: Any, dtype: Any) -> tuple[Any, Any]:
     """Return the metrics, and the predictions in input order. Every rank must call it."""
-    (rank, world), lengths = rl.rank_and_world(), valid["input_ids"].lengths()
     objective.eval()
     total, start_id = torch.zeros((), device=device), objective.model.generation_config.decoder_start_token_id
     outputs: dict[int, str] = {}
-    for rows in rl.eval_rows(lengths, max_rows=args.per_device_eval_batch_size, rank=rank, world=world):
+    for rows in run.eval_batches(args, valid["input_ids"].lengths()):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             total += objective(translation.pack_pairs(valid, rows, start_id=start_id).to(device))
             if args.predict_with_generate:
                 sources = [valid["input_ids"][row] for row in rows]
-                generated = objective.generate(sources, synced_gpus=args.fsdp and world > 1)
+                generated = objective.generate(sources, synced_gpus=args.fsdp and dist.get_world_size() > 1)
                 outputs.update(zip(rows, tokenizer.batch_decode(generated, skip_special_tokens=True), strict=False))
     objective.train()
 

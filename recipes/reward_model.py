@@ -22,7 +22,7 @@ from rawloop.text import label_logits, may_skip_weights, preferences, use_row_at
 
 
 @dataclass
-class Args(run.LoraFlags, run.LoopFlags, preferences.PreferenceFlags):
+class Args(run.LoraFlags, run.LoopFlags, run.BatchFlags, preferences.PreferenceFlags):
     USUAL_RATES = (1e-4, 1e-3)
     learning_rate: float = flag(None, "The peak rate. By default 1e-4; with LoRA 1e-3.", fixed=True, low=0)
 
@@ -43,10 +43,9 @@ class Loss(nn.Module):
 @torch.no_grad()
 def evaluate(objective: Loss, valid: Rows, args: Args, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     """Return the metrics, and the predictions in input order. Every rank must call it."""
-    (rank, world), lengths = rl.rank_and_world(), valid["input_ids"].lengths()
     outputs: dict[int, list[float]] = {}
     objective.eval()
-    for rows in rl.eval_rows(lengths, max_rows=args.per_device_eval_batch_size, rank=rank, world=world):
+    for rows in run.eval_batches(args, valid["input_ids"].lengths()):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             results = objective(preferences.pack_pairs(valid, rows, one_target=True).to(device))
         outputs.update(zip(rows, torch.stack(results, dim=1).tolist(), strict=True))
@@ -79,8 +78,8 @@ def main(args: Args) -> None:
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     run.resume(plan, model, optimizer, state)
 
-    collate = partial(preferences.pack_pairs, data, one_target=True)
-    batches = run.planned_batches(args, plan, data["input_ids"].lengths(), collate, device, packed=True)
+    tokens, collate = data["input_ids"], partial(preferences.pack_pairs, data, one_target=True)
+    batches = run.planned_batches(args, plan, tokens.lengths(), collate, device, packed=True, tokens=tokens)
     validate = partial(evaluate, objective, valid, args, device, dtype)
     stop_requested = rl.watch_signals()
     if plan.eval_first:

@@ -1,7 +1,8 @@
 """What stands around a recipe's loop and is written once: flags, the plan of a run, model loading and the log."""
 
 from rawloop.models.loading import load_named, positions_of
-from rawloop.run.bookkeeping import choose_optimizer, planned_batches, resume, save
+from rawloop.run.batching import BatchFlags, ceilings, eval_batches, planned_batches
+from rawloop.run.bookkeeping import choose_optimizer, resume, save
 from rawloop.run.exits import clean_exit
 from rawloop.run.flags import (
     LoopFlags,
@@ -31,6 +32,7 @@ from rawloop.run.sections import parse_sections
 from rawloop.run.settings import flag, parse_settings
 
 __all__ = [
+    "BatchFlags",
     "Log",
     "LoopFlags",
     "LoraFlags",
@@ -42,11 +44,13 @@ __all__ = [
     "add_lora_to_trained_base",
     "apply_model_flags",
     "best_score",
+    "ceilings",
     "choose_optimizer",
     "claim_folder",
     "clean_exit",
     "data_sources",
     "due",
+    "eval_batches",
     "export_model",
     "finish",
     "finish_run",

@@ -1,21 +1,17 @@
-"""What a loop needs from its flags and its plan: an optimizer, its batches, resuming and saving. None of it steps."""
+"""What a loop needs from its flags and its plan: an optimizer, resuming and saving. None of it steps."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from rawloop.batches import step_batches
 from rawloop.checkpoint.loading import load_checkpoint
 from rawloop.checkpoint.optimizer_state import Optimizers
 from rawloop.checkpoint.saving import save_checkpoint
-from rawloop.distributed import rank_and_world
 from rawloop.optimizers import MuonWithAdamW, adamw_8bit
 from rawloop.run.plan import Plan
 
-T = TypeVar("T")
 Modules = Mapping[str, nn.Module] | None
 
 
@@ -29,26 +25,6 @@ def choose_optimizer(args: Any, groups: list[dict[str, Any]], model: nn.Module) 
     if args.optim == "adamw_8bit":
         return adamw_8bit(groups, **adam)
     return torch.optim.AdamW(groups, fused=groups[0]["params"][0].device.type != "xla" or None, **adam)
-
-
-def planned_batches(
-    args: Any, plan: Plan, lengths: np.ndarray, collate: Callable[[list[int]], T], device: torch.device, *, packed: bool
-) -> Iterator[tuple[int, list[int], list[T]]]:
-    """Return `step_batches` for the steps that are left, cut as the flags ask."""
-    rank, world = rank_and_world()
-    return step_batches(
-        lengths,
-        collate,
-        range(plan.start, plan.total),
-        batch_size=plan.batch_size,
-        max_rows=args.per_device_train_batch_size,
-        seed=args.seed,
-        rank=rank,
-        world=world,
-        device=device,
-        packed=packed,
-        workers=args.dataloader_num_workers,
-    )
 
 
 def resume(

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from rawloop.batches import mixed_rows
 from rawloop.checkpoint.folders import ADAPTER, EXPORT, LOCK, MARK, RESULTS, RUN_FILE, find_checkpoint, list_checkpoints
 from rawloop.checkpoint.manifest import changes, damage, read_manifest
 from rawloop.data.cache import short_hash
@@ -55,6 +56,13 @@ class Plan:
     keep: int | None = None  # how many checkpoints, besides the best
     is_ranked: bool = False  # whether the best checkpoint is exported, so that every evaluated step must be saved
     saves_in_background: bool = False
+    seed: int = 0
+    sizes: tuple[int, ...] = ()  # the rows in each source of training data
+    weights: tuple[float, ...] | None = None  # their shares of a step, if they are mixed by weight
+
+    def rows_at(self, step: int) -> list[int]:
+        """Return the row numbers of a step, for all ranks together."""
+        return mixed_rows(step, sizes=self.sizes, weights=self.weights, batch_size=self.batch_size, seed=self.seed)
 
     def logs_at(self, done: int) -> bool:
         return due(done, self.log_every, self.total)
@@ -195,6 +203,8 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         keep=args.save_total_limit,
         is_ranked=evaluating and args.metric_for_best_model is not None,
         saves_in_background=getattr(args, "save_in_background", False),
+        seed=args.seed,
+        sizes=(len(train),),
     )
 
 
