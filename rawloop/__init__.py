@@ -1,9 +1,10 @@
 """Explicit helpers for people who write their own PyTorch training loop."""
 
-from rawloop.batches import cut_step, eval_rows, mixed_rows, prefetch, seed_step, step_batches, step_rows
+from rawloop.batches import mixed_rows, prefetch, seed_step, step_batches, step_rows
 from rawloop.checkpoint.loading import load_checkpoint
 from rawloop.checkpoint.saving import save_checkpoint
 from rawloop.checkpoint.writer import wait_for_save
+from rawloop.cutting import cut_step, eval_rows
 from rawloop.distributed import (
     any_rank,
     ddp_setup,

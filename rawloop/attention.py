@@ -71,7 +71,8 @@ class RowLayout:
 def _mask(
     queries: Tensor, keys: Tensor, rows: int, causal: bool, window: int | None, dtype: torch.dtype
 ) -> Tensor | None:
-    is_triangle = queries.shape == keys.shape and keys.shape[1] <= (window or keys.shape[1])
+    # After a prefix that is shorter than the row, queries of zeros fill the triangle for less than a mask would cost.
+    is_triangle = queries.shape[1] <= keys.shape[1] <= min(2 * queries.shape[1], window or keys.shape[1])
     if rows == 1 and (is_triangle or not causal):
         return None
     (query_rows, query_positions), (key_rows, key_positions) = queries[:, :, None], keys
@@ -142,6 +143,8 @@ def attend_in_groups(
     outputs = []
     groups = split(query, layout.query_counts), split(key, layout.key_counts), split(value, layout.key_counts)
     for q, k, v, mask in zip(*groups, layout.group_masks(causal, window, dtype), strict=True):
+        if filled := k.shape[2] - q.shape[2] if mask is None and causal else 0:
+            q = F.pad(q, (0, 0, filled, 0))
         if mask is None and causal and (by_formula or relative_bias is not None):
             mask = torch.full((q.shape[2], k.shape[2]), -torch.inf, dtype=dtype, device=q.device).triu(1)
         if relative_bias is not None:
@@ -151,7 +154,7 @@ def attend_in_groups(
         else:
             is_causal, grouped = causal and mask is None, q.shape[1] != k.shape[1]
             output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=grouped)
-        outputs.append(output.transpose(1, 2))
+        outputs.append((output[:, :, filled:] if filled else output).transpose(1, 2))
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
 
 

@@ -6,21 +6,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from rawloop.cutting import cut_step
 from rawloop.errors import UsageError
 from rawloop.packing import to_device
 
 T = TypeVar("T")
 Batch = dict[str, Any]  # a micro-batch as tensors by name
-
-# On a CPU one more forward and backward costs about as much as this many tokens: every weight is read again, and
-# every gradient added to. On an accelerator, fewer and larger calls always win.
-CPU_CALL_COST_IN_TOKENS = 128
 
 
 def seed_step(seed: int, step: int, rank: int = 0) -> None:
@@ -83,47 +80,6 @@ def _nearest(value: Fraction) -> int:
     return math.floor(value + Fraction(1, 2))
 
 
-def cut_step(
-    rows: list[int],
-    lengths: np.ndarray,
-    *,
-    rank: int,
-    world: int,
-    max_rows: int,
-    packed: bool,
-    device: torch.device,
-    max_tokens: int | None = None,
-    tokens: Any = None,
-) -> list[list[int]]:
-    """Return this rank's micro-batches for a step. Every rank gets equally many; a short rank's may be empty."""
-    longest_first = sorted(rows, key=lambda row: -int(lengths[row]))
-    # Dealing like cards gives each rank much the same lengths, so cuts chosen for rank 0 suit them all.
-    mine, largest_share = longest_first[rank::world], longest_first[::world]
-    fewest = math.ceil(len(largest_share) / max_rows)
-    if packed:
-        return [mine[start::fewest] for start in range(fewest)]
-    if device.type == "cpu":
-        ends = _cheapest_cuts(lengths[largest_share].astype(np.int64), max_rows)
-    else:
-        ends = [len(largest_share) * (piece + 1) // fewest for piece in range(fewest)]
-    return [mine[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-
-
-def _cheapest_cuts(descending: np.ndarray, max_rows: int) -> list[int]:
-    """Return the ends of the pieces that cost least, a piece costing one call plus its padded size."""
-    cost = np.zeros(len(descending) + 1, np.int64)
-    last_start = [0]
-    for end in range(1, len(cost)):
-        starts = np.arange(max(0, end - max_rows), end)
-        options = cost[starts] + CPU_CALL_COST_IN_TOKENS + descending[starts] * (end - starts)
-        cost[end] = options.min()
-        last_start.append(int(starts[options.argmin()]))
-    ends = [len(descending)]
-    while last_start[ends[0]] > 0:
-        ends.insert(0, last_start[ends[0]])
-    return ends
-
-
 def step_batches(
     lengths: np.ndarray,
     collate: Callable[[list[int]], T],
@@ -146,28 +102,17 @@ def step_batches(
     `lengths` has one entry for each row of the data. `collate` turns at most `max_rows` row numbers into a `Packed` or
     a dict of tensors; given none, it must return a filler of zero weight. Say `packed` if the model needs no
     padding. `workers` threads collate the coming steps. `rows_of(step)`, such as `mixed_rows`, replaces `step_rows`.
+    `max_tokens` and `tokens` are those of `cut_step`.
     """
-    lengths = np.asarray(lengths)
+    lengths, cut = np.asarray(lengths), partial(cut_step, max_rows=max_rows, max_tokens=max_tokens, tokens=tokens)
 
     def prepare(step: int) -> tuple[int, list[int], list[T]]:
         rows = rows_of(step) if rows_of else step_rows(step, size=len(lengths), batch_size=batch_size, seed=seed)
-        pieces = cut_step(rows, lengths, rank=rank, world=world, max_rows=max_rows, packed=packed, device=device)
+        pieces = cut(rows, lengths, rank=rank, world=world, packed=packed, device=device)
         return step, rows, [collate(piece) for piece in pieces]
 
     for step, rows, micro_batches in prefetch(prepare, steps, workers):
         yield step, rows, [to_device(batch, device) for batch in micro_batches]
-
-
-def eval_rows(
-    lengths: np.ndarray, *, max_rows: int, rank: int, world: int, max_tokens: int | None = None
-) -> list[list[int]]:
-    """Return this rank's evaluation batches: each row once over all ranks, and equally many batches on each.
-
-    The batches do not depend on the number of ranks, so neither do the predictions. A short rank's last is empty.
-    """
-    order = np.argsort(-np.asarray(lengths), kind="stable").tolist()
-    starts = range(0, len(order), max_rows * world)
-    return [order[start + rank * max_rows : start + (rank + 1) * max_rows] for start in starts]
 
 
 def prefetch(prepare: Callable[[int], T], steps: Iterable[int], workers: int) -> Iterator[T]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from rawloop.attention import RowLayout, Segments
 from rawloop.errors import UsageError
+from rawloop.trees import COST_OF_SHARING, branch_positions, merge_paths
 
 IGNORE = -100  # the label of a token that is not trained
 T = TypeVar("T")
@@ -22,11 +22,11 @@ class Packed:
     """Rows end to end. A target is what the model must predict at one position: the next token, or a class."""
 
     rows: list[int]  # their numbers in the data; empty for a filler
-    lengths: list[int]  # the tokens in each; after `pack_continuations`, in each prompt with its continuations
+    lengths: list[int]  # the tokens in each
     # One entry for each token:
     input_ids: Tensor
     position_ids: Tensor  # they start again from 0 in each row
-    token_rows: Tensor  # the token's row, as an index into `lengths`
+    token_rows: Tensor  # the token's row, as an index into `rows`
     # One entry for each target:
     targets: Tensor
     target_positions: Tensor  # where in `input_ids` it is predicted
@@ -38,6 +38,8 @@ class Packed:
     # For each branch, the number of its own tokens and of all that it sees:
     branch_lengths: list[tuple[int, int]] | None = field(default=None, kw_only=True)
     path_tokens: Tensor | None = field(default=None, kw_only=True)  # `paths` end to end, without the -1
+    # Only if rows start alike:
+    tree: "Tree | None" = field(default=None, kw_only=True)
     # Only for some models:
     source: "Packed | None" = None  # what the encoder of an encoder-decoder reads
     token_type_ids: Tensor | None = None
@@ -45,7 +47,15 @@ class Packed:
 
     def to(self, device: torch.device | str) -> "Packed":
         device = torch.device(device)
-        return replace(self, **{part.name: to_device(getattr(self, part.name), device) for part in fields(self)})
+        moved = replace(self, **{part.name: to_device(getattr(self, part.name), device) for part in fields(self)})
+        if tree := self.fitting_tree():
+            moved.tree = Tree(tree.tokens.to(device), to_device(tree.places, device), _inputs_of(moved))
+        return moved
+
+    def fitting_tree(self) -> "Tree | None":
+        """Return the prefix tree, unless the tokens or their positions were edited after it was made."""
+        pairs = zip(self.tree.made_from, _inputs_of(self), strict=True) if self.tree else ()
+        return self.tree if all(then[0] is now[0] and then[1] == now[1] for then, now in pairs) else None
 
     @cached_property
     def layout(self) -> RowLayout:
@@ -73,6 +83,20 @@ class Packed:
         return values.new_full(shape, fill).flatten(0, 1).index_copy(0, self.padded_index(), values).view(shape)
 
 
+@dataclass
+class Tree:
+    """A batch's tokens with every start that its rows have in common laid out once. A causal model runs on these."""
+
+    tokens: Packed  # as one row with branches
+    places: Tensor  # for each of the batch's tokens, where it is among those
+    made_from: list[tuple[Tensor, int]]
+
+
+def _inputs_of(batch: Packed) -> list[tuple[Tensor, int]]:
+    """Each tensor comes with the count of its changes in place, which inference mode does not keep."""
+    return [(one, 0 if one.is_inference() else one._version) for one in (batch.input_ids, batch.position_ids)]
+
+
 def pack(data: Any, rows: Sequence[int]) -> Packed:
     """Return these rows, laid out so that each position predicts the next token.
 
@@ -82,6 +106,10 @@ def pack(data: Any, rows: Sequence[int]) -> Packed:
     A row may be a tree. `data["branches"][row]` then lists pairs of numbers: the index of a token that starts a branch,
     and the position that it has, which is how many tokens it sees before itself. That token is never a target.
     """
+    return _with_tree(_next_tokens(data, rows), COST_OF_SHARING)
+
+
+def _next_tokens(data: Any, rows: Sequence[int]) -> Packed:
     inputs, targets, branches = [], [], []
     for row in rows:
         tokens, labels = data["input_ids"][row], np.asarray(data["labels"][row])
@@ -96,8 +124,10 @@ def pack(data: Any, rows: Sequence[int]) -> Packed:
         inputs.append(tokens[:end])
         targets.append(labels[1 : end + 1])
         branches.append(forks[forks[:, 0] < end])
-    batch = pack_aligned(inputs, targets, rows)
-    return _with_branches(batch, branches) if any(map(len, branches)) else batch
+    batch = _end_to_end(inputs, targets, rows)
+    if not any(map(len, branches)):
+        return batch
+    return _with_branches(batch, np.concatenate([*map(branch_positions, batch.lengths, branches)]))
 
 
 def pack_continuations(
@@ -108,50 +138,44 @@ def pack_continuations(
     scored: Sequence[Sequence[Any]] | None = None,
     forks: Sequence[Sequence[Any]] | None = None,
 ) -> Packed:
-    """Return each prompt once, followed by its continuations. Each of those sees the prompt and itself, and no other.
+    """Return a row for each continuation of each prompt. A causal model then computes each prompt only once.
 
-    The targets are the continuations' tokens. Each continuation counts as a row of its own, so `sum_by_row` gives a
-    value for each, in order, and `rows` repeats its prompt's number. Given no prompts, it returns a filler.
+    The targets are the continuations' tokens. `sum_by_row` gives a value for each continuation, in order, and `rows`
+    repeats its prompt's number. Given no prompts, it returns a filler.
 
     For each continuation, `scored` may say which of its tokens are targets, and `forks` may give its branches as `pack`
-    takes them, counted from its own first token. None of those may leave from within the prompt.
+    takes them, counted from its own first token.
     """
-    inputs, branches, places, numbers = [], [], [], []
-    start = 0
+    data: dict[str, list[Any]] = {"input_ids": [], "labels": [], "branches": []}
+    numbers = []
     for number, (row, prompt, replies) in enumerate(zip(rows, prompts, continuations, strict=True)):
         if not len(prompt) or not all(map(len, replies)):
             raise UsageError(f"Row {row} has an empty prompt or an empty continuation. Each needs at least one token.")
-        # The prompt's last token predicts every continuation's first. Nothing is predicted from a continuation's last.
-        starts = len(prompt) + np.cumsum([0, *(len(reply) - 1 for reply in replies)])
-        inputs.append(np.concatenate([prompt, *(reply[:-1] for reply in replies)]))
-        leaving = [(at, len(prompt)) for at in np.unique(starts)[1:-1]]
-        for first, own in zip(starts, forks[number] if forks else (), strict=False):
-            leaving += [(first + at, position) for at, position in np.reshape(own, (-1, 2))]
-        branches.append(np.array(sorted(leaving), int).reshape(-1, 2))
-        places += [start + np.append(len(prompt) - 1, np.arange(*ends)) for ends in pairwise(starts)]
-        numbers += [row] * len(replies)
-        start += starts[-1]
-    batch = pack_aligned(inputs, [[]] * len(inputs), numbers)
-    if not places:
-        return batch
-    kept = np.concatenate([mask for masks in scored for mask in masks]).astype(bool) if scored else slice(None)
-    targets = np.concatenate([reply for replies in continuations for reply in replies])
-    batch.targets = torch.from_numpy(targets[kept]).long()
-    batch.target_positions = torch.from_numpy(np.concatenate(places)[kept])
-    batch.target_rows = torch.from_numpy(np.repeat(np.arange(len(places)), [*map(len, places)])[kept])
-    return _with_branches(batch, branches) if any(map(len, branches)) else batch
+        for at, reply in enumerate(replies):
+            labels = np.where(scored[number][at] if scored else True, np.asarray(reply, np.int64), IGNORE)
+            data["input_ids"].append(np.concatenate([prompt, reply]))
+            data["labels"].append(np.concatenate([np.full(len(prompt), IGNORE), labels]))
+            branches = np.array(forks[number][at] if forks else [], int).reshape(-1, 2)
+            data["branches"].append(np.add(branches, [len(prompt), 0]))
+            numbers.append(row)
+    # However little it saves: a ceiling on tokens counts the prompt once.
+    return _with_tree(replace(_next_tokens(data, range(len(numbers))), rows=numbers), 0)
 
 
-def branch_positions(length: int, branches: Any) -> np.ndarray:
-    """Return the position of each token in a row with these `branches`."""
-    positions = np.arange(length)
-    for index, position in np.reshape(branches, (-1, 2)):
-        positions[index:] += position - positions[index]
-    return positions
+def _with_tree(batch: Packed, least_saving: float) -> Packed:
+    tokens = batch.input_ids.numpy()
+    if batch.path_tokens is None or batch.branch_lengths is None:
+        paths = np.split(np.arange(len(tokens)), np.cumsum(batch.lengths[:-1], dtype=int))
+    else:
+        paths = np.split(batch.path_tokens.numpy(), np.cumsum([seen for _, seen in batch.branch_lengths])[:-1])
+    kept, places = merge_paths(tokens, paths)
+    if len(kept) < (1 - least_saving) * len(tokens):
+        merged = _with_branches(_end_to_end([tokens[kept]], [[]], []), batch.position_ids.numpy()[kept])
+        batch.tree = Tree(merged, torch.from_numpy(places), _inputs_of(batch))
+    return batch
 
 
-def _with_branches(batch: Packed, branches: list[np.ndarray]) -> Packed:
-    positions = np.concatenate([branch_positions(*row) for row in zip(batch.lengths, branches, strict=True)])
+def _with_branches(batch: Packed, positions: np.ndarray) -> Packed:
     # The start of a row is just a branch that sees nothing before itself.
     starts = np.flatnonzero(np.diff(positions, prepend=0) != 1).tolist()
     ends, path, paths = np.full(len(positions), len(positions)), np.zeros(0, int), []
@@ -173,6 +197,10 @@ def _with_branches(batch: Packed, branches: list[np.ndarray]) -> Packed:
 
 def pack_aligned(inputs: Sequence[Any], targets: Sequence[Any], rows: Sequence[int]) -> Packed:
     """As `pack`, but `targets[r][t]` is predicted at `inputs[r][t]`. A row's targets may end before its inputs do."""
+    return _with_tree(_end_to_end(inputs, targets, rows), COST_OF_SHARING)
+
+
+def _end_to_end(inputs: Sequence[Any], targets: Sequence[Any], rows: Sequence[int]) -> Packed:
     lengths = [len(tokens) for tokens in inputs] or [1]
     starts = np.cumsum([0, *lengths])
     input_ids, labels = np.zeros(starts[-1], np.int64), np.full(starts[-1], IGNORE)

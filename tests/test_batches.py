@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rawloop import seed_step, step_batches, step_rows
-from rawloop.batches import CPU_CALL_COST_IN_TOKENS, cut_step, eval_rows
+from rawloop.cutting import CPU_CALL_COST_IN_TOKENS, cut_step, eval_rows
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -36,12 +36,46 @@ def test_every_cut_covers_the_step_once_with_equally_many_calls_on_each_rank(see
     draw = random.Random(seed)
     lengths = np.array([draw.choice([1, 5, 40, 600]) for _ in range(50)])
     rows = draw.choices(range(50), k=draw.randint(1, 40))
-    options = {"world": draw.randint(1, 9), "max_rows": draw.randint(1, 12), "packed": draw.random() < 0.3}
-    options["device"] = draw.choice([CPU, GPU])
+    options = {"world": draw.randint(1, 9), "max_rows": draw.randint(1, 12), "packed": draw.random() < 0.6}
+    options |= {"device": draw.choice([CPU, GPU]), "max_tokens": draw.choice([None, 3, 50, 700, 2000])}
+    options["tokens"] = draw.choice([None, [[draw.randint(0, 2)] * length for length in lengths]])
     cuts = [cut_step(rows, lengths, rank=rank, **options) for rank in range(options["world"])]
     assert len({len(cut) for cut in cuts}) == 1
     assert Counter(row for cut in cuts for piece in cut for row in piece) == Counter(rows)
     assert max(len(piece) for cut in cuts for piece in cut) <= options["max_rows"]
+    for piece in (piece for cut in cuts for piece in cut if len(piece) > 1):
+        size = lengths[piece].sum() if options["packed"] else lengths[piece].max() * len(piece)
+        assert size <= (options["max_tokens"] or size)
+
+
+def every_cut(lengths, world, **options):
+    options = {"max_rows": 10**9, "packed": True, "device": GPU} | options
+    rows = [*range(len(lengths))]
+    return [cut_step(rows, np.array(lengths), rank=rank, world=world, **options) for rank in range(world)]
+
+
+def test_ranks_are_balanced_by_tokens_and_by_attention():
+    lengths = np.array([900, 500, 400, 300, 300, 200, 100, 100])
+    assert [lengths[piece].sum() for (piece,) in every_cut(lengths, 2)] == [1400, 1400]
+    # The long row has a third of the tokens and half of the work.
+    assert every_cut([16384] + [64] * 512, 2)[0][0][0] == 0 and len(every_cut([16384] + [64] * 512, 2)[0][0]) < 4
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_ceiling_on_tokens_is_filled_and_a_longer_row_runs_alone(packed):
+    (cut,) = every_cut([500] + [25] * 12, 1, max_tokens=100, packed=packed)
+    assert [0] in cut and sorted(map(len, cut)) == [1, 4, 4, 4]
+    batches = eval_rows(np.array([500] + [25] * 6), max_rows=5, max_tokens=100, rank=0, world=1)
+    assert batches == [[0], [1, 2, 3, 4], [5, 6]]
+
+
+@pytest.mark.parametrize("world", [1, 2, 4])
+def test_rows_that_start_alike_are_cut_into_the_same_micro_batch(world):
+    draw = random.Random(0)
+    starts = draw.sample([*range(4)] * 4, 16)
+    tokens = [[start] * 100 + [draw.randint(5, 50) for _ in range(draw.randint(1, 20))] for start in starts]
+    cuts = every_cut([*map(len, tokens)], world, max_rows=4, tokens=tokens)
+    assert [len({starts[row] for row in piece}) for cut in cuts for piece in cut] == [1] * 4
 
 
 def test_a_cpu_gets_the_cheapest_cut_and_a_gpu_the_fewest_calls():

@@ -103,7 +103,7 @@ def exact_flags(script):
 
 
 def compare_flash_with_the_cpu():
-    batch = pack_continuations([[1] * 70, [1] * 3], [[[2] * 50, [3] * 3], [[4] * 200]], [0, 1])
+    batch = pack_continuations([[1] * 70, [1] * 3], [[[2] * 50, [3] * 3], [[4] * 200]], [0, 1]).tree.tokens
     inputs = [torch.randn(1, heads, len(batch.input_ids), 64).bfloat16() for heads in (4, 2, 2)]
     for causal, window in ((True, None), (True, 16), (False, None)):
         results = []

@@ -13,10 +13,10 @@ from tiny import WORDS, tiny_config
 import rawloop as rl
 from rawloop import UsageError, vision
 from rawloop.data.records import Source
-from rawloop.packing import branch_positions
 from rawloop.recipes import causal_lm, dpo, grpo
 from rawloop.text import hidden_states, lm_data, output_head, preferences, prompts, use_row_attention
 from rawloop.text.chat.template import ChatTemplate
+from rawloop.trees import branch_positions
 from rawloop.vision.data import read_chats, tokenize
 
 # One of each family, and by the seed a few of the rest. The `_training` ones only add tags that rawloop does not use.

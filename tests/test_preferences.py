@@ -172,7 +172,7 @@ def test_continuations_of_a_shared_prompt_equal_separate_rows(family, options, f
         [[[6, 7], [8]], [[4], [5, 6, 7, 8], [9], [*range(30)]], [[3]]],
     )
     batch = rl.pack_continuations(prompts, replies, [7, 8, 9])
-    assert len(batch.input_ids) == 2 + 76 + 2 and batch.rows == [7, 7, 8, 8, 8, 8, 9]
+    assert len(batch.tree.tokens.input_ids) == 2 + 76 + 2 and batch.rows == [7, 7, 8, 8, 8, 8, 9]
     ours = rl.sum_by_row(
         rl.token_logprobs(hidden_states(model, batch), output_head(model), batch.targets, temperature=2), batch
     )

@@ -151,7 +151,8 @@ def plain_varlen(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_s
 
 
 def attention_inputs(device="cpu"):
-    batch = rl.pack_continuations([[1] * 6, [1] * 3], [[[2] * 5, [3] * 3], [[4] * 9]], [0, 1]).to(device)
+    batch = rl.pack_continuations([[1] * 6, [1] * 3], [[[2] * 5, [3] * 3], [[4] * 9]], [0, 1])
+    batch = batch.to(device).tree.tokens
     tensors = [torch.randn(1, heads, len(batch.input_ids), 16).to(device, torch.bfloat16) for heads in (4, 2, 2)]
     return *tensors, batch.layout
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from rawloop.attention import RowLayout
 from rawloop.checkpoint.adapters import stock_model
 from rawloop.errors import UsageError
 from rawloop.models.row_attention import flat_arguments, flat_inputs, is_flat
-from rawloop.packing import Packed
+from rawloop.packing import Packed, Tree
 
 # For each family of encoders, the module that holds all its layers.
 LAYER_STACKS = dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert", "electra"], "encoder")
@@ -41,8 +42,21 @@ def wants_router_loss(model: Any) -> bool:
     return any(getattr(c, "output_router_logits", False) for c in (model.config, model.config.get_text_config()))
 
 
+def tree_for(model: Any, batch: Packed) -> Tree | None:
+    """Return the batch's prefix tree if the model is to run on that, in place of the separate rows."""
+    if batch.tree is None or batch.padded_inputs or batch.source is not None or batch.token_type_ids is not None:
+        return None
+    # A router's loss counts the tokens that it sees, so sharing them would change it.
+    if not is_flat(model) or model.config.model_type in LAYER_STACKS or wants_router_loss(model):
+        return None
+    is_causal = next((part.is_causal for part in model.get_decoder().modules() if hasattr(part, "is_causal")), False)
+    return batch.fitting_tree() if is_causal else None
+
+
 def _run_up_to_head(model: Any, batch: Packed, *, with_router_loss: bool) -> tuple[Tensor, Tensor | float]:
     model, seen = stock_model(model), list[Tensor]()
+    if tree := tree_for(model, batch):
+        batch = replace(tree.tokens, target_positions=tree.places[batch.target_positions])
     # Each family weighs its router losses in its own way, and adds them only to a loss of its own. So it is given two
     # labels and constant logits, and the constant is taken off again.
     labels = batch.input_ids.new_zeros((1, 2 * with_router_loss))
@@ -149,16 +163,17 @@ def _padded_with_mask(batch: Packed, pad_id: int | None) -> dict[str, Tensor]:
 @contextmanager
 def _body_on_flat_rows(model: Any, batch: Packed) -> Iterator[None]:
     """Only the costly middle of the model gets the flat sequence. Its pooling and its head expect padded rows."""
-    layers = LAYER_STACKS.get(model.config.model_type)
+    layers, tree = LAYER_STACKS.get(model.config.model_type), tree_for(model, batch)
 
     def flatten(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if layers is None:
-            return (), kwargs | flat_inputs(batch)
+            return (), kwargs | flat_inputs(tree.tokens if tree else batch)
         hidden = (args[0] if args else kwargs["hidden_states"]).flatten(0, 1).index_select(0, batch.padded_index())
         return (), kwargs | {"hidden_states": hidden[None], **flat_arguments(batch.layout)}
 
     def pad_again(module: nn.Module, args: Any, output: Any) -> None:
-        output.last_hidden_state = batch.pad(output.last_hidden_state[0])
+        hidden = output.last_hidden_state[0]
+        output.last_hidden_state = batch.pad(hidden.index_select(0, tree.places) if tree else hidden)
 
     body = getattr(model.base_model, layers) if layers else model.base_model
     with body.register_forward_pre_hook(flatten, with_kwargs=True), body.register_forward_hook(pad_again):

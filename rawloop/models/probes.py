@@ -216,6 +216,7 @@ def _try_flat(model: Any) -> str | None:
     try:
         batch = _batch(model, FIRST, SECOND)
         together, other = run(model, batch), run(model, _batch(model, OTHER_FIRST, SECOND))
+        branching = run(model, _batch(model, FIRST, OTHER_FIRST))  # these start alike, so they may run as a tree
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
         obstacle = f"fails on rows that lie end to end ({type(error).__name__}: {str(error).splitlines()[0][:120]})"
     else:
@@ -223,6 +224,8 @@ def _try_flat(model: Any) -> str | None:
             obstacle = "lets a row see the one before it"
         elif not torch.allclose(together, torch.cat([first, second]), atol=_rounding(model, first)):
             obstacle = "gives other results for rows that lie end to end"
+        elif not torch.allclose(branching, torch.cat([first, other[: len(first)]]), atol=_rounding(model, first)):
+            obstacle = "gives other results for rows that share their start"
         elif _has_window(model.config.get_text_config()) and not any(batch.layout.windows):
             obstacle = "does not tell its attention function about its sliding window"
     if obstacle:

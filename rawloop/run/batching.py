@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from rawloop.batches import eval_rows, step_batches
+from rawloop.batches import step_batches
+from rawloop.cutting import eval_rows
 from rawloop.distributed import rank_and_world
 from rawloop.run.mixing import MixFlags
 from rawloop.run.plan import Plan

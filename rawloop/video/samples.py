@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rawloop.batches import eval_rows
+from rawloop.cutting import eval_rows
 from rawloop.data.cache import Rows
 from rawloop.data.prepare import spread
 from rawloop.distributed import rank_and_world

@@ -1,0 +1,157 @@
+"""Rows that share their start are computed once, and give what separate rows give."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from launch import on_ranks
+from test_scale import plain_varlen
+from tiny import tiny_config
+
+import rawloop as rl
+from rawloop import flash
+from rawloop.models.probes import try_row_attention
+from rawloop.text import hidden_states, label_logits, output_head, pack_labelled
+
+FAMILIES = [("llama", {}), ("mistral", {"sliding_window": 6}), ("gpt2", {}), ("gemma2", {"sliding_window": 9})]
+
+
+def random_tree(seed):
+    """Each row goes on from any point of an earlier one, so some are equal and some are the start of another."""
+    draw, rows = random.Random(seed), [[]]
+    for _ in range(draw.randint(2, 9)):
+        parent = draw.choice(rows)
+        start = parent[: draw.choice([len(parent), draw.randint(0, len(parent))])]
+        rows.append(start + [draw.randint(3, 6) for _ in range(max(draw.choice([0, 1, 7, 70]), 2 - len(start)))])
+    rows = [*rows[1:], rows[1]]
+    labels = [[token if draw.random() < 0.7 else -100 for token in row[:-1]] + row[-1:] for row in rows]
+    return {"input_ids": rows, "labels": labels}
+
+
+class RowLosses(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.head = model, output_head(model)
+
+    def forward(self, batch):
+        return -rl.sum_by_row(rl.token_logprobs(hidden_states(self.model, batch), self.head, batch.targets), batch)
+
+
+def flat_and_stock(family, auto_class=transformers.AutoModelForCausalLM, **options):
+    torch.manual_seed(0)
+    model = auto_class.from_config(tiny_config(family, **options))
+    stock = copy.deepcopy(model)
+    assert try_row_attention(model) is None
+    return model, stock
+
+
+def separate_losses(stock, data):
+    pairs = zip(map(torch.tensor, data["input_ids"]), map(torch.tensor, data["labels"]), strict=True)
+    return torch.stack([F.cross_entropy(stock(x[None]).logits[0, :-1].float(), y[1:]) for x, y in pairs])
+
+
+def tokens_seen(model):
+    counts = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
+    return counts
+
+
+def check_random_steps(seeds):
+    (rank, world), device = rl.rank_and_world(), torch.device("cpu")
+    for seed in seeds:
+        (family, options), data = FAMILIES[seed % len(FAMILIES)], random_tree(seed)
+        model, stock = flat_and_stock(family, **options)
+        net, lengths = rl.replicate(RowLosses(model), device), np.array([*map(len, data["input_ids"])])
+        weights = torch.arange(1.0, len(lengths) + 1) / len(lengths)  # so that no two rows can be confused
+        counts = (torch.tensor([sum(label != -100 for label in row[1:]) for row in data["labels"]])).float()
+        expected = separate_losses(stock, data)
+        (expected @ weights).backward()
+        cut = {"max_rows": 3 + seed % 8, "packed": True, "device": device, "tokens": data["input_ids"]}
+        for rows in rl.cut_step([*range(len(lengths))], lengths, rank=rank, world=world, **cut):
+            losses = net(rl.pack(data, rows).to(device)) / counts[rows]
+            torch.testing.assert_close(losses, expected[rows], atol=1e-5, rtol=1e-4)
+            (losses @ weights[rows] * world).backward()
+        for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-5, rtol=1e-3)
+
+
+def test_random_trees_give_the_losses_and_gradients_of_separate_rows():
+    check_random_steps(range(24))
+
+
+def on_two_ranks():
+    rl.ddp_setup()
+    check_random_steps(range(24, 32))
+    dist.destroy_process_group()
+
+
+def test_and_so_they_do_on_two_ranks():
+    on_ranks(2, on_two_ranks)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_distinct_start_is_one_token_of_the_tree(seed):
+    data = random_tree(seed)
+    batch = rl.pack(data, range(len(data["input_ids"])))
+    starts = {tuple(row[:end]) for row in data["input_ids"] for end in range(1, len(row))}
+    assert len((batch.tree.tokens if batch.tree else batch).input_ids) == len(starts) or (
+        batch.tree is None and len(starts) >= 0.97 * len(batch.input_ids)
+    )
+
+
+@pytest.mark.parametrize("seed", [0, 1, 3, 4])
+def test_the_flash_kernel_takes_trees_in_bf16(seed, monkeypatch):
+    (family, options), data, calls = FAMILIES[seed % 2], random_tree(seed), []
+    model, stock = flat_and_stock(family, **options)
+    objective, batch = RowLosses(model), rl.pack(data, range(len(data["input_ids"])))
+    monkeypatch.setattr(flash, "_torch_function", lambda: lambda *a, **k: calls.append(a) or plain_varlen(*a, **k))
+    monkeypatch.setattr(flash, "_has_flash", lambda device: True)
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = objective(batch) / batch.target_rows.bincount()
+    assert len(calls[0][0]) == len(batch.tree.tokens.input_ids) < len(batch.input_ids)
+    torch.testing.assert_close(losses, separate_losses(stock, data), atol=2e-2, rtol=0)
+
+
+ALIKE = {"input_ids": [[3, 4, 5, 6, 7], [3, 4, 5, 8, 9]], "labels": [[3, 4, 5, 6, 7], [3, 4, 5, 8, 9]]}
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("moved_first", [True, False])
+def test_an_edit_of_a_packed_batch_is_trained_on(in_place, moved_first):
+    model, stock = flat_and_stock("llama")
+    batch = rl.pack(ALIKE, [0, 1]).to("cpu") if moved_first else rl.pack(ALIKE, [0, 1])
+    if not in_place:
+        batch.input_ids = batch.input_ids.clone()
+    batch.input_ids[1] = 20
+    edited = ALIKE | {"input_ids": [[3, 20, 5, 6, 7], [3, 4, 5, 8, 9]]}
+    torch.testing.assert_close(RowLosses(model)(batch.to("cpu")) / 4, separate_losses(stock, edited))
+
+
+@pytest.mark.parametrize(("family", "computed"), [("llama", 7), ("bert", 10)])
+def test_a_classifier_shares_only_if_it_is_causal(family, computed):
+    model, stock = flat_and_stock(family, transformers.AutoModelForSequenceClassification)
+    seen = tokens_seen(model)
+    logits = label_logits(model, pack_labelled(ALIKE | {"labels": [[0], [1]]}, [0, 1]))
+    torch.testing.assert_close(logits, stock(torch.tensor(ALIKE["input_ids"])).logits)
+    assert seen == [computed]
+
+
+def test_rows_that_share_next_to_nothing_get_no_tree():
+    rows = [[1, first, *range(10, 60)] for first in range(2, 9)]
+    assert rl.pack({"input_ids": rows, "labels": rows}, range(7)).tree is None
+
+
+def test_a_model_that_ignores_positions_is_padded():
+    """Rotary positions may count on through rows that lie end to end, but not through the branches of a tree."""
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config("llama", initializer_range=0.5))
+
+    def count_on(module, args, kwargs):
+        return args[:1], {"position_ids": torch.arange(args[0].shape[1])[None]}
+
+    model.model.rotary_emb.register_forward_pre_hook(count_on, with_kwargs=True)
+    assert try_row_attention(model) == "gives other results for rows that share their start"
