@@ -1,4 +1,4 @@
-"""The peer in `causal_lm.py` and `lora.py`: TRL's SFTTrainer on the same rows, padded, packed or one at a time."""
+"""The peer in `causal_lm.py`, `lora.py` and `shared_starts.py`: TRL's SFTTrainer on the same rows."""
 
 import sys
 from pathlib import Path
@@ -10,12 +10,12 @@ from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
 folder, model, variant, epochs = Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4])
-packed = variant == "packed"
+batch_size, accumulation = {"padded": (8, 1), "single": (1, 8), "packed": (2, 1), "packed-16": (2, 8)}[variant]
 args = SFTConfig(
     folder / "trl",
-    per_device_train_batch_size={"packed": 2, "single": 1, "padded": 8}[variant],
-    gradient_accumulation_steps=8 if variant == "single" else 1,
-    packing=packed,
+    per_device_train_batch_size=batch_size,
+    gradient_accumulation_steps=accumulation,
+    packing=variant.startswith("packed"),
     max_length=512,
     num_train_epochs=epochs,
     bf16=False,
