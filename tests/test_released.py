@@ -53,8 +53,12 @@ def test_the_same_command_continues_a_stored_run_to_the_end_that_its_release_rea
     assert_logged_as_then(name, folder)
     if name.startswith("0.2"):
         expected = load_file(RELEASED / f"{name.replace('/', '/ends/')}.safetensors")
-        # Muon orthogonalises in bf16, which one CPU rounds differently from another.
-        torch.testing.assert_close(weights(folder / "model"), expected, atol=5e-4 if "muon" in name else 2e-5, rtol=0)
+        assert (actual := weights(folder / "model")).keys() == expected.keys()
+        for key in expected:
+            # Muon orthogonalises in bf16, which one CPU rounds differently from another. The mixture's router picks
+            # one expert, so its gradient is only rounding, which AdamW scales up.
+            is_noisy = "muon" in name or key.endswith("moe.gate.weight")
+            torch.testing.assert_close(actual[key], expected[key], atol=5e-4 if is_noisy else 2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"0.2/converted", "0.2/plain", "0.2/parts"}))
