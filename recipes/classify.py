@@ -28,7 +28,7 @@ class Args(run.LoraFlags, run.LoopFlags, run.BatchFlags, classify.ClassifyFlags)
 
 
 class Loss(nn.Module):
-    """One micro-batch's summed loss, and the logits at its labels. Change what is trained here."""
+    """One micro-batch's summed loss (in evaluation, each row's), and its logits. Change what is trained here."""
 
     class_weights: Tensor
 
@@ -39,7 +39,8 @@ class Loss(nn.Module):
 
     def forward(self, batch: rl.Packed) -> tuple[Tensor, Tensor]:
         logits = label_logits(self.model, batch)  # [rows, classes]
-        return F.cross_entropy(logits, batch.targets, weight=self.class_weights, reduction="sum"), logits.detach()
+        losses = F.cross_entropy(logits, batch.targets, weight=self.class_weights, reduction="none")
+        return losses.sum() if self.training else rl.sum_by_row(losses, batch), logits.detach()
 
     def divisor(self, data: Rows, rows: Sequence[int]) -> float:
         """What turns the summed loss of these rows into a mean: the total weight of their labels."""
@@ -50,18 +51,18 @@ class Loss(nn.Module):
 def evaluate(objective: Loss, valid: Rows, args: Args, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     """Return the metrics, and the predictions in input order. Every rank must call it."""
     objective.eval()
-    total = torch.zeros((), device=device)
+    losses: dict[int, float] = {}
     outputs: dict[int, list[float]] = {}
     for rows in run.eval_batches(args, valid["input_ids"].lengths()):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             loss, logits = objective(pack_labelled(valid, rows).to(device))
-        total += loss
+        losses.update(zip(rows, loss.tolist(), strict=True))
         outputs.update(zip(rows, logits.softmax(-1).tolist(), strict=True))
     objective.train()
 
-    mean_loss = rl.sum_over_ranks(total)[0] / objective.divisor(valid, range(len(valid)))
+    counts = [objective.divisor(valid, [row]) for row in range(len(valid))]
     metrics, predictions = classify.score(valid, rl.gather_in_order(outputs), objective.model.config)
-    return {"eval_loss": mean_loss, **metrics}, predictions
+    return run.mean_losses(valid, rl.gather_in_order(losses), counts) | metrics, predictions
 
 
 def main(args: Args) -> None:

@@ -52,7 +52,7 @@ ONE_FORWARD = (
 
 
 @dataclass
-class Args(run.LoraFlags, run.ScheduleFlags, choices.ChoiceFlags, own_rows.OwnDatasetFlags):
+class Args(run.LoraFlags, run.ScheduleFlags, run.MixFlags, choices.ChoiceFlags, own_rows.OwnDatasetFlags):
     objective: Literal["lomo_finetune"] = flag("lomo_finetune", "Lets a preset say which recipe it is for.")
     optim: Literal["lomo", "adalomo"] = flag(
         "lomo", "adalomo adapts each weight's step, with a little state.", fixed=True
@@ -116,12 +116,10 @@ class Loss(nn.Module):
 @torch.no_grad()
 def evaluate(objective: Loss, valid: Rows, args: Args, device: torch.device) -> tuple[Any, Any]:
     """Return the metrics, and the predictions in input order. Every rank must call it."""
-    rank, world = rl.rank_and_world()
     pack = choices.pack_choices if choices.has_choices(valid) else rl.pack  # computes a question once for its answers
     outputs: dict[int, list[tuple[float, int]]] = {}
     objective.eval()
-    lengths = valid["input_ids"].lengths()
-    for rows in rl.eval_rows(lengths, max_rows=args.per_device_eval_batch_size, rank=rank, world=world):
+    for rows in run.eval_batches(args, valid["input_ids"].lengths()):
         batch = pack(valid, rows)
         counts = batch.target_rows.bincount(minlength=len(batch.rows)).tolist()
         for row, loss, count in zip(batch.rows, objective(batch.to(device)).tolist(), counts, strict=True):

@@ -48,7 +48,7 @@ def load_model(args: Args, tokenizer: Any, max_length: int) -> Any:
 
 
 class Loss(nn.Module):
-    """One micro-batch's summed loss. Change what is trained here."""
+    """One micro-batch's summed loss; in evaluation, each row's. Change what is trained here."""
 
     def __init__(self, model: Any, label_smoothing: float) -> None:
         super().__init__()
@@ -63,7 +63,9 @@ class Loss(nn.Module):
         def loss_of(logits: Tensor, part: slice) -> Tensor:  # gets a slice at a time, so logits never fill memory
             return F.cross_entropy(logits, batch.targets[part], reduction="none", label_smoothing=smoothing)
 
-        return rl.sum_over_logits(loss_of, hidden, self.head) + router_loss
+        if self.training:
+            return rl.sum_over_logits(loss_of, hidden, self.head) + router_loss
+        return rl.sum_by_row(rl.map_logits(loss_of, hidden, self.head), batch)
 
     def generate(self, sources: list[Any], **options: Any) -> Tensor:
         return translation.translate(self.model, sources, **options)
@@ -73,18 +75,18 @@ class Loss(nn.Module):
 def evaluate(objective: Loss, valid: Rows, tokenizer: Any, args: Args, device: Any, dtype: Any) -> tuple[Any, Any]:
     """Return the metrics, and the predictions in input order. Every rank must call it."""
     objective.eval()
-    total, start_id = torch.zeros((), device=device), objective.model.generation_config.decoder_start_token_id
-    outputs: dict[int, str] = {}
+    pack = partial(translation.pack_pairs, valid, start_id=objective.model.generation_config.decoder_start_token_id)
+    losses, outputs = dict[int, float](), dict[int, str]()
     for rows in run.eval_batches(args, valid["input_ids"].lengths()):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            total += objective(translation.pack_pairs(valid, rows, start_id=start_id).to(device))
+            losses.update(zip(rows, objective(pack(rows).to(device)).tolist(), strict=True))
             if args.predict_with_generate:
                 sources = [valid["input_ids"][row] for row in rows]
                 generated = objective.generate(sources, synced_gpus=args.fsdp and dist.get_world_size() > 1)
                 outputs.update(zip(rows, tokenizer.batch_decode(generated, skip_special_tokens=True), strict=False))
     objective.train()
 
-    metrics = {"eval_loss": rl.sum_over_ranks(total)[0] / int(valid["labels"].lengths().sum())}
+    metrics = run.mean_losses(valid, rl.gather_in_order(losses), valid["labels"].lengths().tolist())
     texts = [text.strip() for text in rl.gather_in_order(outputs)]
     if texts:
         metrics |= translation.text_metrics(texts, [*valid["target"]], args.tgt_lang)
@@ -99,9 +101,9 @@ def main(args: Args) -> None:
     rank, world, device = rl.ddp_setup(timeout=args.ddp_timeout)
     dtype = rl.autocast_dtype(args.mixed_precision, device)
     train, valid, tokenizer, max_length = translation.load_data(args)
-    if args.preview:
-        return translation.preview(train or valid, tokenizer)
     data = train or valid
+    if args.preview:
+        return translation.preview(data, tokenizer)
     rl.say(f"{world} x {device.type}, {dtype}. First pair: {data['source'][0][:60]} -> {data['target'][0][:60]}")
     metric_names = ["eval_loss", *(translation.text_metric_names() if args.predict_with_generate else [])]
     metric_names += translation.ROUGE_METRICS * args.rouge

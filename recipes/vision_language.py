@@ -130,8 +130,7 @@ def main(args: Args) -> None:
     run.resume(plan, model, optimizer, state)
 
     def prepare(step: int) -> tuple[int, list[int], list[tuple[list[int], bool, Any]]]:
-        rows = rl.mixed_rows(step, sizes=data.sizes, weights=data.weights, batch_size=plan.batch_size, seed=args.seed)
-        max_rows = args.per_device_train_batch_size
+        rows, max_rows = plan.rows_at(step), args.per_device_train_batch_size
         pieces = data.cut(rows, rank=rank, world=world, max_rows=max_rows, device=device, packs_text=packed)
         collate = vision.collate if args.own_model else vision.pack_mixed
         batches = [(mine, real, collate(data, mine, processor, seed=args.seed, step=step)) for mine, real in pieces]

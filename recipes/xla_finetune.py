@@ -60,7 +60,7 @@ FLAGS: dict[str, tuple[type, ...]] = {
 
 
 @dataclass
-class XlaFlags(run.ScheduleFlags):
+class XlaFlags(run.ScheduleFlags, run.MixFlags):
     task: str | None = flag(None, "A preset's name, or an objective. It decides which other flags there are.")
     objective: Literal["classify", "tag_tokens", "causal_lm", "director"] = flag("classify", "As a preset names it.")
     length_buckets: tuple[int, ...] = flag((), "Lengths to pad to; each is compiled once. By default 16, 32, 64, ...")
@@ -78,7 +78,7 @@ def parse_args(argv: list[str]) -> Any:
 
 
 class LabelLoss(nn.Module):
-    """A classifier's or a tagger's summed loss, and all its logits. In these losses no shape depends on the data."""
+    """A classifier's or a tagger's summed loss (in evaluation, each row's) and logits. No shape depends on the data."""
 
     class_weights: Tensor
 
@@ -91,7 +91,7 @@ class LabelLoss(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         logits, labels = padded_logits(self.model, batch), batch["labels"].flatten()
         losses = F.cross_entropy(logits.flatten(0, -2), labels, weight=self.class_weights, reduction="none")
-        return losses.sum(), logits.detach()
+        return losses.sum() if self.training else losses.view(len(logits), -1).sum(1), logits.detach()
 
     def divisor(self, data: Rows, rows: Sequence[int]) -> float:
         return self.weights_on_host[labels_of(data, rows)].double().sum().item()
@@ -165,14 +165,14 @@ def send_rows(net: Any, data: Rows, rows: list[int], shape: tuple[int, int]) -> 
 def evaluate(net: Any, valid: Rows, args: Any, config: Any, buckets: list[int], dtype: torch.dtype) -> tuple[Any, Any]:
     """Return the metrics, and the predictions in input order. Every host must call it."""
     cut = {"buckets": buckets, "max_rows": args.per_device_eval_batch_size, "devices": xs.get_global_mesh().size()}
-    total = 0.0
+    losses: dict[int, float] = {}
     by_row: dict[int, Tensor] = {}
     net.eval()
     for rows, shape in cut_into_buckets(range(len(valid)), valid["input_ids"].lengths(), **cut):
         with torch.autocast("xla", torch.bfloat16, enabled=dtype != torch.float32):
             loss, output = net(send_rows(net, valid, rows, shape))
         torch_xla.sync()
-        total += loss.item()
+        losses.update(zip(rows, loss.cpu().view(-1).tolist(), strict=False))  # only a LabelLoss's are used
         by_row.update(zip(rows, output.cpu(), strict=False))  # fillers come last, and are left out
     net.train()
 
@@ -187,7 +187,8 @@ def evaluate(net: Any, valid: Rows, args: Any, config: Any, buckets: list[int], 
         labelled = zip(outputs, valid["labels"], strict=True)
         classes = [logits[: len(labels)][labels >= 0].argmax(-1).tolist() for logits, labels in labelled]
         metrics, predictions = tagging.score(valid, classes, config)
-    return {"eval_loss": total / net.divisor(valid, range(len(valid))), **metrics}, predictions
+    counts = [net.divisor(valid, [row]) for row in range(len(valid))]
+    return run.mean_losses(valid, [losses[row] for row in range(len(valid))], counts) | metrics, predictions
 
 
 def main(args: Any) -> None:
@@ -236,7 +237,7 @@ def main(args: Any) -> None:
     lengths = data["input_ids"].lengths()
 
     def prepare(step: int) -> tuple[int, float, Tensor, list[tuple[list[int], Batch]]]:
-        rows = rl.step_rows(step, size=len(data), batch_size=plan.batch_size, seed=args.seed)
+        rows = plan.rows_at(step)
         pieces = cut_into_buckets(
             rows, lengths, buckets=buckets, max_rows=args.per_device_train_batch_size, devices=devices
         )

@@ -2,25 +2,26 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass
-from functools import partial
+from itertools import chain
 from typing import Any
 
 from rawloop.data.cache import Columns, Rows
 from rawloop.data.columns import Column
 from rawloop.data.fields import fields_of
 from rawloop.data.long_texts import within_reach
-from rawloop.data.prepare import as_text, converted_rows, hold_out, spread, token_rows
+from rawloop.data.mixing import for_each_source
+from rawloop.data.prepare import as_text, converted_rows, spread, token_rows
 from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import say
-from rawloop.run.flags import data_sources, refuse_unused
-from rawloop.run.identity import continued_run
+from rawloop.run.flags import refuse_unused
+from rawloop.run.mixing import Dataset, datasets_of, each, mix_splits
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer, early_tokenizer
 from rawloop.samples import reviews
-from rawloop.text.chat.control import ControlStrings, control_strings, guard_beside, mended
-from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, name_classes
+from rawloop.text.chat.control import control_strings, guard_beside, mended
+from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, labels_in, name_classes
 from rawloop.text.labels import check_class_weights, choose_names, class_number, f1_scores, own_names
 
 TEXT_NAMES = ("text", "sentence", "document", "content", "review", "title", "sentence1", "premise")
@@ -45,29 +46,31 @@ class ClassifyFlags(LabelFlags):
 
 def load_data(args: ClassifyFlags) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
-    sources = data_sources(args, sample=reviews.labelled_texts)
-    source = next(filter(None, sources))
-    label = Column("label_column", args.label_column, LABEL_NAMES)
-    classes = known_classes(source, label, given=args.label_names, none=args.drop_labels, continued=continued_run(args))
-    guard = None
-    if args.text_format and args.control_strings != "tokens":
-        guard = guard_beside(args.text_format, early_tokenizer(args))
-    read = partial(_read, label, args.text_column, args.text_pair_column, args.text_format, guard, classes)
-    first = read(source, classes.given, any_case=True)
-    texts = (text for name, column in spread(first, 100_000).items() if name != "label" for text in column)
-    config, tokenizer = config_and_tokenizer(args, texts, decoder=False)
-    names = choose_names(classes.given, config, set(first["label"]))
-    from_data = not classes.given and names != own_names(config)
+    own_flags = ("text_column", "text_pair_column", "text_format", "label_column")
+    datasets = datasets_of(args, own_flags, sample=reviews.labelled_texts)
+    classes = known_classes(args, datasets, _label_column)
+    given, lead = next(iter(classes.values())).given, int(not any(one.sources[0] for one in datasets.values()))
+    firsts = each(
+        lambda one, known: _read(one.flags, one.sources[lead], known, given, any_case=True), datasets, classes
+    )
+    found = [rows for rows in firsts.values() if rows]
+    shown = (column for rows in found for name, column in spread(rows, 100_000).items() if name != "label")
+    config, tokenizer = config_and_tokenizer(args, chain.from_iterable(shown), decoder=False)
+    names = choose_names(
+        given, config, labels_in([set(rows["label"]) for rows in found], given=given or own_names(config))
+    )
+    from_data = not given and names != own_names(config)
     check_class_weights(args.class_weights, names)
     name_classes(config, tokenizer, names)
     config.problem_type = "single_label_classification"
 
-    options: dict[str, Any] = {"names": names, "max_length": length_limit(args, config, 256)}
-    options |= {"as_text": args.control_strings != "tokens", "format": args.text_format or ""}
-    train = sources[0] and token_rows(first, _encode, tokenizer, **options)
-    valid = sources[1] and token_rows(read(sources[1], names, any_case=not from_data), _encode, tokenizer, **options)
-    if train and valid is None:
-        train, valid = hold_out(train, args.eval_fraction)
+    def with_tokens(dataset: Dataset, known: Classes, first: Rows | None) -> list[Any]:
+        options: dict[str, Any] = {"names": names, "max_length": length_limit(args, config, 256)}
+        options |= {"as_text": args.control_strings != "tokens", "format": dataset.flags.text_format or ""}
+        valid = _read(dataset.flags, dataset.sources[1], known, names, any_case=not from_data)
+        return [rows and token_rows(rows, _encode, tokenizer, **options) for rows in (None if lead else first, valid)]
+
+    train, valid = mix_splits(args, datasets, each(with_tokens, datasets, classes, firsts))
     finish_loading(train, valid, tokenizer, config, from_data=from_data)
     return train, valid, tokenizer, config
 
@@ -90,6 +93,7 @@ def score(valid: Rows, probabilities: list[list[float]], config: Any) -> tuple[d
     ]
 
 
+@for_each_source
 def preview(data: Rows, tokenizer: Any, config: Any) -> None:
     """Print a few rows as the model will see them."""
     shown = spread(data, 5)
@@ -98,19 +102,19 @@ def preview(data: Rows, tokenizer: Any, config: Any) -> None:
     say(f"\n{data.summary()}")
 
 
+def _label_column(flags: ClassifyFlags) -> Column:
+    return Column("label_column", flags.label_column, LABEL_NAMES)
+
+
 def _read(
-    label_column: Column,
-    text_column: str | None,
-    pair: str | None,
-    text_format: str | None,
-    guard: ControlStrings | None,
-    classes: Classes,
-    source: Source,
-    names: list[str],
-    *,
-    any_case: bool,
-) -> Rows:
+    flags: ClassifyFlags, source: Source | None, classes: Classes, names: list[str], *, any_case: bool
+) -> Rows | None:
     """Return `text`, perhaps `text_pair`, and `label`. With `names`, any other label is an error at its line."""
+    if source is None:
+        return None
+    text_column, pair, text_format, guard = flags.text_column, flags.text_pair_column, flags.text_format, None
+    if text_format and flags.control_strings != "tokens":
+        guard = guard_beside(text_format, early_tokenizer(flags))
     if text_format:
         columns = {f"{{{name}}}": Column("text_format", name) for name in template_fields(text_format)}
     else:
@@ -135,7 +139,7 @@ def _read(
         return ({"text": fill(text_format, texts)} if text_format else texts) | {"label": label}
 
     key = ["classify", text_format, names, any_case, asdict(classes), guard and guard.strings]
-    return converted_rows(source, columns | {"label": label_column}, convert, key)
+    return converted_rows(source, columns | {"label": _label_column(flags)}, convert, key)
 
 
 def _encode(

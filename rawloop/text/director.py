@@ -10,10 +10,11 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rawloop.data.cache import Rows
 from rawloop.data.columns import Column
-from rawloop.data.prepare import as_text, converted_rows, hold_out, spread
+from rawloop.data.prepare import as_text, converted_rows, spread
 from rawloop.data.records import Source
 from rawloop.models.loading import load_named, positions_of
-from rawloop.run.flags import SampleFlags, TrainingFlags, data_sources
+from rawloop.run.flags import SampleFlags, TrainingFlags
+from rawloop.run.mixing import Dataset, datasets_of, each, leading, mix_splits
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer
@@ -40,16 +41,19 @@ class DirectorFlags(SampleFlags, TrainingFlags):
 
 def load_data(args: DirectorFlags) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
-    sources = data_sources(args, sample=reviews.numbered_texts)
-    splits = [_read(one, args.text_column, args.label_column, args.label_names) if one else None for one in sources]
-    examples = spread(next(filter(None, splits)), 100_000)["example"]
-    config, tokenizer = config_and_tokenizer(args, (json.loads(row)[0][0] for row in examples), decoder=True)
+    datasets = datasets_of(args, ("text_column", "label_column"), sample=reviews.numbered_texts)
+
+    def read(dataset: Dataset) -> list[Rows | None]:
+        columns = dataset.flags.text_column, dataset.flags.label_column
+        return [_read(source, *columns, args.label_names) if source else None for source in dataset.sources]
+
+    splits = each(read, datasets)
+    texts = (json.loads(row)[0][0] for rows in leading(splits) for row in spread(rows, 100_000)["example"])
+    config, tokenizer = config_and_tokenizer(args, texts, decoder=True)
     limit = length_limit(args, config, usual_length(args.model_name_or_path or args.config_name))
     options: dict[str, Any] = {"max_length": limit, "control": args.control_strings}
-    train, valid = (split and tokenize("text", split, tokenizer, config, **options) for split in splits)
-    if train and valid is None:
-        train, valid = hold_out(train, args.eval_fraction)
-    return train, valid, tokenizer, config
+    tokens = each(lambda pair: [rows and tokenize("text", rows, tokenizer, config, **options) for rows in pair], splits)
+    return *mix_splits(args, datasets, tokens), tokenizer, config
 
 
 def _read(source: Source, text_column: str | None, label_column: str | None, label_names: tuple[str, ...]) -> Rows:
@@ -78,9 +82,9 @@ def load_judge(name: str) -> Callable[[str], float]:
 
 
 def score(sums: list[list[float]], counts: list[int]) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Return the metrics and each row's own terms, given each row's targets and its summed loss and `TERMS`."""
+    """Return the metrics and each row's own, given each row's targets and its summed loss and `TERMS`."""
     totals = np.array(sums)
     return dict(zip(METRICS, (totals.sum(0) / sum(counts)).tolist(), strict=True)), [
-        {"row": row, "targets": count, **dict(zip(TERMS, (totals[row, 1:] / count).tolist(), strict=True))}
+        {"row": row, "targets": count, **dict(zip(("loss", *TERMS), (totals[row] / count).tolist(), strict=True))}
         for row, count in enumerate(counts)
     ]

@@ -1,19 +1,23 @@
 """What classifying texts and tagging tokens share: their flags, their class names and their batches."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
 from rawloop.data.columns import Column
-from rawloop.data.records import Source, class_names
+from rawloop.data.mixing import sources_of
+from rawloop.data.records import class_names
+from rawloop.errors import say
 from rawloop.models.resizing import ask_for_vocabulary
 from rawloop.packing import IGNORE, Packed, pack_aligned
 from rawloop.run.flags import TrainingFlags
+from rawloop.run.identity import continued_run
+from rawloop.run.mixing import Dataset, each
 from rawloop.run.settings import flag
 from rawloop.text.labels import as_label, report_classes
 
@@ -44,25 +48,38 @@ class Classes:
 
 
 def known_classes(
-    source: Source, column: Column, *, given: Sequence[str], none: Sequence[str], continued: Path | None
-) -> Classes:
-    """`continued` is a checkpoint of the run that goes on, if its rows may have been read in another way."""
-    stated = class_names(source, column) or []
-    none = ["-100", *none, *(["-1"] if stated else [])]
-    if given:
-        return Classes([*given], [], none)
-    for file in sorted(continued.glob("*config.json")) if continued else ():  # its head has its classes, in its order
-        if numbered := json.loads(file.read_text(encoding="utf-8")).get("id2label"):
-            names = [numbered[number] for number in sorted(numbered, key=int)]
-            return Classes(names, stated if names == stated else [], none)
-    return Classes(stated, stated, none)
+    args: LabelFlags, datasets: Mapping[str, Dataset], column: Callable[[Any], Column]
+) -> dict[str, Classes]:
+    """Return each dataset's classes, which all have the same `given`. `column(flags)` is where its labels are."""
+    stated = each(lambda one: class_names(next(filter(None, one.sources)), column(one.flags)) or [], datasets)
+    # Its head has the classes of a run that goes on, in its order, even if its rows are now read in another way.
+    continued = continued_run(args)
+    configs = [json.loads(file.read_bytes()) for file in sorted(continued.glob("*config.json"))] if continued else []
+    numbered: Any = next((config["id2label"] for config in configs if config.get("id2label")), {})
+    chosen = [*args.label_names] or [numbered[number] for number in sorted(numbered, key=int)]
+    given = chosen or [*dict.fromkeys(chain.from_iterable(stated.values()))]
+
+    def classes(own: list[str]) -> Classes:
+        # Datasets may number the same classes differently. A single one's names are only replaced by those given.
+        goes_by_name = set(own) <= set(given) if len(datasets) > 1 else own == given and not args.label_names
+        return Classes(given, own if goes_by_name else [], ["-100", *args.drop_labels, *(["-1"] if own else [])])
+
+    return {name: classes(own) for name, own in stated.items()}
+
+
+def labels_in(found: Sequence[set[str]], *, given: Sequence[str]) -> set[str]:
+    """Return the labels of all datasets together, given each one's."""
+    if not given and len({all(label.isdecimal() for label in labels) for labels in found}) > 1:
+        say("warning: some datasets' labels are numbers and others' names. --label_names says which number is which.")
+    return set().union(*found)
 
 
 def finish_loading(train: Any, valid: Any, tokenizer: Any, config: Any, *, from_data: bool) -> None:
     """List the classes, and make room for added tokens."""
     rows = train or valid
     report_classes([*config.id2label.values()], labels_of(rows, range(len(rows))), from_data=from_data)
-    ask_for_vocabulary(config, tokenizer, max(int(rows["input_ids"].values.max()) for rows in (train, valid) if rows))
+    sources = [source for rows in (train, valid) if rows for source in sources_of(rows).values()]
+    ask_for_vocabulary(config, tokenizer, max(int(rows["input_ids"].values.max()) for rows in sources))
 
 
 def name_classes(config: Any, tokenizer: Any, names: Sequence[str]) -> None:

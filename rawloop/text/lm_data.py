@@ -6,17 +6,20 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 
 from rawloop.data.cache import BRANCHES, Ragged, Rows, short_hash
 from rawloop.data.fields import fields_of
-from rawloop.data.prepare import drop_rows, hold_out, spread, spread_numbers, token_rows
+from rawloop.data.mixing import MixedRows, for_each_source, map_sources
+from rawloop.data.prepare import drop_rows, spread, spread_numbers, token_rows
 from rawloop.errors import UsageError, say
 from rawloop.loss import IGNORE
 from rawloop.models.resizing import ask_for_vocabulary
-from rawloop.run.flags import RecipeFlags, data_sources, refuse_unused
+from rawloop.run.flags import RecipeFlags, refuse_unused
+from rawloop.run.mixing import Dataset, datasets_of, each, leading, mix_splits
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer
@@ -70,27 +73,45 @@ def load_data(
     Each field named in `numbers` is kept as a column of floats. `sources` replaces the two that the flags name.
     """
     read = partial(read, numbers=numbers) if numbers else read
-    sources = sources or data_sources(args, sample=reviews.prompts_and_completions)
-    splits = [read(source, args) if source else None for source in sources]
-    layouts = {split[0] for split in splits if split}
-    if layouts == {"messages", "prompt_completion"} and not any(chat_field(fields_of(one)) for one in sources):
-        # Only one of two files of the same form has system texts, say. Both must be read alike.
-        (templated := copy.copy(args)).apply_chat_template = True
-        splits, layouts = [read(source, templated) for source in sources], {"messages"}
-    config, tokenizer = config_and_tokenizer(args, _texts(next(filter(None, splits))[1]), decoder=True)
+    datasets = {"": Dataset(args, sources)} if sources else language_datasets(args)
+    splits = each(partial(_read_splits, read), datasets)
+    layouts = {split[0] for pair in splits.values() for split in pair if split}
+    texts = chain.from_iterable(_texts(examples) for _, examples in leading(splits))
+    config, tokenizer = config_and_tokenizer(args, texts, decoder=True)
     if not (args.model_name_or_path or args.tokenizer_name) and "input_ids" in layouts:
         raise UsageError("Rows of input_ids need --model_name_or_path: a new tokenizer would not know their numbers.")
     if not layouts & {"prompt_completion", "messages"}:
         refuse_unused(args, "unless rows have a prompt and a completion, or are chats", "truncate")
     if layouts <= {"messages", "input_ids"}:
         refuse_unused(args, "on chats or input_ids", "add_bos", "add_eos")
-    args.set_template(tokenizer, config, has_chats="messages" in layouts, has_prompts="prompt_completion" in layouts)
+    if "choices" not in layouts:
+        refuse_unused(args, "without --choice_formats or --choices_column", "length_normalization")
+    undecided = [pair for name, pair in splits.items() if datasets[name].flags.apply_chat_template is None]
+    has_prompts = any(split and split[0] == "prompt_completion" for pair in undecided for split in pair)
+    args.set_template(tokenizer, config, has_chats="messages" in layouts, has_prompts=has_prompts)
 
-    options: dict[str, Any] = args.tokenizing(config) | {"truncate": args.truncate}
-    train, valid = (split and tokenize(split[0], split[1], tokenizer, config, **options) for split in splits)
-    if train and valid is None:
-        train, valid = hold_out(train, args.eval_fraction)
-    return train, valid, tokenizer, config
+    def with_tokens(dataset: Dataset, pair: list[Any]) -> list[Any]:
+        options: dict[str, Any] = dataset.flags.tokenizing(config) | {"truncate": args.truncate}
+        return [split and tokenize(split[0], split[1], tokenizer, config, **options) for split in pair]
+
+    return *mix_splits(args, datasets, each(with_tokens, datasets, splits)), tokenizer, config
+
+
+def language_datasets(args: LanguageDataFlags) -> dict[str, Dataset]:
+    for_choices = ("question_format", "question_replacements", "choice_formats", "choices_column", "label_column")
+    own = [*LayoutFlags.__annotations__, "apply_chat_template", *for_choices]
+    return datasets_of(args, own, sample=reviews.prompts_and_completions)
+
+
+def _read_splits(read: Callable[..., tuple[str, Rows]], dataset: Dataset) -> list[tuple[str, Rows] | None]:
+    """Return the layout and the examples of a dataset's two sources."""
+    splits = [read(source, dataset.flags) if source else None for source in dataset.sources]
+    are_unlike = {split[0] for split in splits if split} == {"messages", "prompt_completion"}
+    if are_unlike and not any(chat_field(fields_of(source)) for source in dataset.sources if source):
+        # Only one of two files of the same form has system texts, say. Both must be read alike.
+        (templated := copy.copy(dataset.flags)).apply_chat_template = True
+        return [read(source, templated) for source in dataset.sources]
+    return splits
 
 
 def load_rows(data_path: str | None, model_name_or_path: str | None, **settings: Any) -> tuple[Rows, Any, Any]:
@@ -141,6 +162,8 @@ def tokenize(
 
 def train_on_everything(rows: Rows) -> Rows:
     """Make every token a target, the prompt's too."""
+    if isinstance(rows, MixedRows):
+        return map_sources(train_on_everything, rows)
     branches = rows[BRANCHES].lengths() // 2 if BRANCHES in rows.columns else 0  # nothing predicts the start of one
     targets = Ragged(rows["input_ids"].lengths() - 1 - branches, np.arange(len(rows) + 1))
     return replace(rows, columns=rows.columns | {"labels": rows["input_ids"], "targets": targets})
@@ -153,6 +176,7 @@ def score(sums: list[float], counts: list[int]) -> tuple[dict[str, float], list[
     return {"eval_loss": loss, "eval_perplexity": math.inf if loss > 700 else math.exp(loss)}, predictions
 
 
+@for_each_source
 def preview(data: Rows, tokenizer: Any) -> None:
     """Print a few rows as the model will see them, with the trained tokens marked."""
     shown = spread(data, 5)

@@ -11,23 +11,22 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from rawloop.batches import step_rows
 from rawloop.checkpoint.loading import read_state
 from rawloop.data.cache import BRANCHES, Rows
 from rawloop.data.columns import Column
+from rawloop.data.mixing import for_each_source
 from rawloop.data.prepare import as_text, converted_rows, spread_numbers
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
 from rawloop.models.loading import load_named
 from rawloop.models.resizing import vocabulary_of
 from rawloop.packing import Packed, pack_continuations
-from rawloop.run.flags import data_sources
 from rawloop.run.identity import has_other_rows
+from rawloop.run.mixing import Dataset, datasets_of, each
 from rawloop.run.plan import Plan
 from rawloop.run.settings import flag
-from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
-from rawloop.text import prompts
+from rawloop.text import open_data, prompts
 from rawloop.text.chat import forms, open_rows
 from rawloop.text.chat.control import shared_start
 from rawloop.text.chat.messages import role_of
@@ -54,24 +53,23 @@ def load_data(args: PreferenceFlags) -> tuple[Any, Any, Any, Any]:
 
     A row's `input_ids` are its prompt and both answers end to end, and `parts` has the lengths of those three.
     """
-    sides = {side: Column(f"{side}_column", getattr(args, f"{side}_column"), (side,)) for side in SIDES}
-    sources = data_sources(args, sample=reviews.preferences)
-    answers = [*sides.values()]
-    found = {at: open_rows.form_and_columns(one, args.prompt_column, answers) for at, one in enumerate(sources) if one}
-    is_chat = args.makes_chats([form for form, _ in found.values()])
-    # An instruction is not the start of a sentence, so a line break follows it if nothing else does.
-    convert = _chat_pair if is_chat else partial(_text_pair, breaks=args.apply_chat_template is None)
+    datasets = datasets_of(args, open_data.OWN_FLAGS, sample=reviews.preferences)
+    splits = each(_read_pairs, datasets)
+    tokenizer, config, options = open_data.tokenizer_for(args, splits)
+    options["dropped"] = f"dropped because their answers do not differ within {options['max_length']} tokens"
+    return *open_data.with_tokens(args, datasets, splits, encode_pairs, tokenizer, config, **options), tokenizer, config
 
-    def read(source: Source, form: forms.Form, columns: dict[str, Column]) -> Rows:
-        key = ["pairs", asdict(form), is_chat, args.apply_chat_template]
-        return converted_rows(source, sides | columns, partial(convert, form), key)
 
-    splits = [read(one, *found[at]) if one else None for at, one in enumerate(sources)]
-    config, tokenizer = config_and_tokenizer(args, open_rows.texts_in(next(filter(None, splits))), decoder=True)
-    options = args.encoding_options(tokenizer, config, is_chat=is_chat)
-    dropped = f"dropped because their answers do not differ within {options['max_length']} tokens"
-    train, valid = open_rows.with_tokens(splits, encode_pairs, tokenizer, config, dropped=dropped, **options)
-    return train, valid, tokenizer, config
+def _read_pairs(dataset: Dataset) -> list[Rows | None]:
+    sides = {side: Column(f"{side}_column", getattr(dataset.flags, f"{side}_column"), (side,)) for side in SIDES}
+    templated = dataset.flags.apply_chat_template
+
+    def read(source: Source, form: forms.Form, columns: dict[str, Column], *, is_chat: bool) -> Rows:
+        # An instruction is not the start of a sentence, so a line break follows it if nothing else does.
+        convert = partial(_chat_pair, form) if is_chat else partial(_text_pair, form, breaks=templated is None)
+        return converted_rows(source, sides | columns, convert, ["pairs", asdict(form), is_chat, templated])
+
+    return open_data.read_splits(dataset, [*sides.values()], read)
 
 
 def _text_pair(form: forms.Form, record: dict[str, Any], where: str, *, breaks: bool) -> dict[str, Any] | str:
@@ -187,8 +185,8 @@ def kept_reference(
     saved = read_state(plan.checkpoint, "reference") if plan.checkpoint and is_kept else None
     tables = saved or {name: torch.full((len(rows), 2), torch.nan) for name, rows in splits.items()}
     missing = {name: table.isnan().any(1).nonzero().flatten().tolist() for name, table in tables.items()}
-    if train and plan.total * plan.batch_size < len(train):
-        steps = (step_rows(step, size=len(train), batch_size=plan.batch_size, seed=seed) for step in range(plan.total))
+    if train and missing["train"] and (plan.weights or plan.total * plan.batch_size < len(train)):
+        steps = map(replace(plan, seed=seed).rows_at, range(plan.total))
         missing["train"] = sorted({row for rows in steps for row in rows} & set(missing["train"]))
     return tables, {name: rows for name, rows in missing.items() if rows}
 
@@ -201,6 +199,7 @@ def score(results: list[list[float]]) -> tuple[dict[str, float], list[dict[str, 
     return {name: float(value) for name, value in metrics.items()}, predictions
 
 
+@for_each_source
 def preview(data: Rows, tokenizer: Any) -> None:
     """Print a few rows as the model will see them."""
     for row in spread_numbers(data, 3):

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,18 +12,19 @@ from rawloop.data.cache import Columns, Rows
 from rawloop.data.columns import Column
 from rawloop.data.fields import fields_of
 from rawloop.data.long_texts import within_reach
-from rawloop.data.prepare import as_list, as_text, converted_rows, drop_rows, hold_out, spread, token_rows
+from rawloop.data.mixing import for_each_source
+from rawloop.data.prepare import as_list, as_text, converted_rows, drop_rows, spread, token_rows
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
 from rawloop.loss import IGNORE
-from rawloop.run.flags import data_sources, refuse_unused
-from rawloop.run.identity import continued_run
+from rawloop.run.flags import refuse_unused
+from rawloop.run.mixing import Dataset, datasets_of, each, mix_splits
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
 from rawloop.text.chat.control import control_strings
-from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, name_classes
+from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, labels_in, name_classes
 from rawloop.text.labels import (
     ENTITY_TAG,
     check_class_weights,
@@ -57,48 +59,66 @@ class TaggingFlags(LabelFlags):
 
 def load_data(args: TaggingFlags) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
-    sources = [
-        source and replace(source, tagged=True) for source in data_sources(args, sample=reviews.texts_with_spans)
-    ]
-    source = next(filter(None, sources))
-    by_word = bool(args.words_column or args.tags_column)
-    if not (by_word or args.text_column or args.spans_column):
-        fields = fields_of(source).anywhere
-        by_word = "spans" not in fields and bool(fields & set(WORD_NAMES))
-    if not by_word:
+    own_flags = ("text_column", "spans_column", "span_threshold", "words_column", "tags_column")
+    datasets = {
+        name: replace(dataset, sources=[source and replace(source, tagged=True) for source in dataset.sources])
+        for name, dataset in datasets_of(args, own_flags, sample=reviews.texts_with_spans).items()
+    }
+    by_word = each(_has_words, datasets)
+    if not any(by_word.values()):
         refuse_unused(args, "on character spans", "drop_labels")
-    tags = Column("tags_column", args.tags_column, TAG_NAMES)
-    classes = known_classes(source, tags, given=args.label_names, none=args.drop_labels, continued=continued_run(args))
+    classes = known_classes(args, datasets, _tags_column)
+    given, lead = next(iter(classes.values())).given, int(not any(one.sources[0] for one in datasets.values()))
 
-    def read(source: Source, names: list[str], *, any_case: bool) -> Rows:
-        if by_word:
-            columns = {"words": Column("words_column", args.words_column, WORD_NAMES), "tags": tags}
-            return _read_words(source, columns, classes, names, any_case=any_case)
-        return _read_spans(source, args.text_column, args.spans_column, args.span_threshold)
+    def read(dataset: Dataset, by_word: bool, known: Classes, side: int, names: list[str], any_case: bool) -> Any:
+        flags, source = dataset.flags, dataset.sources[side]
+        if source and by_word:
+            columns = {"words": Column("words_column", flags.words_column, WORD_NAMES), "tags": _tags_column(flags)}
+            return _read_words(source, columns, known, names, any_case=any_case)
+        return source and _read_spans(source, flags.text_column, flags.spans_column, flags.span_threshold)
 
-    first = read(source, classes.given, any_case=True)
-    config, tokenizer = config_and_tokenizer(args, spread(first, 100_000)["text"], decoder=False)
+    firsts = each(partial(read, side=lead, names=given, any_case=True), datasets, by_word, classes)
+    texts = chain.from_iterable(spread(rows, 100_000)["text"] for rows in firsts.values() if rows)
+    config, tokenizer = config_and_tokenizer(args, texts, decoder=False)
     if not tokenizer.is_fast:
         raise UsageError("--model_name_or_path: this tokenizer cannot say which characters each token covers.")
-    if by_word:
-        names = choose_names(classes.given, config, {mark[2] for row in first["marks"] for mark in json.loads(row)})
-    elif len(names := list(args.label_names or SPAN_CLASSES)) != 2:
-        raise UsageError("--label_names: spans have two classes, outside and inside.")
-    from_data = by_word and not classes.given and names != own_names(config)
+    names = list(args.label_names or SPAN_CLASSES)
+    if tagged := [rows for name, rows in firsts.items() if rows and by_word[name]]:
+        found = [{mark[2] for row in rows["marks"] for mark in json.loads(row)} for rows in tagged]
+        names = choose_names(given, config, labels_in(found, given=given or own_names(config)))
+    if len(names) != 2 and not all(by_word.values()):
+        raise UsageError(
+            f"Spans have two classes, outside and inside, but --label_names or the tags give {len(names)}."
+        )
+    from_data = bool(tagged) and not given and names != own_names(config)
     check_class_weights(args.class_weights, names)
     name_classes(config, tokenizer, names)
 
-    def tokenize(texts: Rows) -> Rows:
+    def tokenize(texts: Rows, by_word: bool) -> Rows:
         options = {"names": names, "by_word": by_word, "max_length": length_limit(args, config, 256)}
         rows = token_rows(texts, _encode, tokenizer, as_text=args.control_strings != "tokens", **options)
         return drop_rows(rows, rows["ranges"].lengths() == 0, "dropped with no token to label")
 
-    train = sources[0] and tokenize(first)
-    valid = sources[1] and tokenize(read(sources[1], names, any_case=not from_data))
-    if train and valid is None:
-        train, valid = hold_out(train, args.eval_fraction)
+    def with_tokens(dataset: Dataset, by_word: bool, known: Classes, first: Rows | None) -> list[Any]:
+        pair = None if lead else first, read(dataset, by_word, known, 1, names, not from_data)
+        return [texts and tokenize(texts, by_word) for texts in pair]
+
+    train, valid = mix_splits(args, datasets, each(with_tokens, datasets, by_word, classes, firsts))
     finish_loading(train, valid, tokenizer, config, from_data=from_data)
     return train, valid, tokenizer, config
+
+
+def _has_words(dataset: Dataset) -> bool:
+    """Whether its rows are words with a tag each, and not texts with spans."""
+    flags = dataset.flags
+    if flags.words_column or flags.tags_column or flags.text_column or flags.spans_column:
+        return bool(flags.words_column or flags.tags_column)
+    fields = fields_of(next(filter(None, dataset.sources))).anywhere
+    return "spans" not in fields and bool(fields & set(WORD_NAMES))
+
+
+def _tags_column(flags: TaggingFlags) -> Column:
+    return Column("tags_column", flags.tags_column, TAG_NAMES)
 
 
 def metric_names(config: Any) -> list[str]:
@@ -138,6 +158,7 @@ def score(valid: Rows, predicted: list[list[int]], config: Any) -> tuple[dict[st
     return metrics, predictions
 
 
+@for_each_source
 def preview(data: Rows, tokenizer: Any, config: Any) -> None:
     """Print a few rows as the model will see them."""
     shown = spread(data, 5)

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from operator import itemgetter
 from types import SimpleNamespace
@@ -16,13 +17,15 @@ from transformers import AutoConfig, AutoTokenizer
 from rawloop.data.cache import Columns, Rows
 from rawloop.data.columns import Column
 from rawloop.data.long_texts import within_reach
-from rawloop.data.prepare import aligned_rows, hold_out, spread, text_rows, token_rows
+from rawloop.data.mixing import for_each_source, map_sources
+from rawloop.data.prepare import aligned_rows, spread, text_rows, token_rows
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, import_extra, say, suggest
 from rawloop.models.decoder import padded_prompts
 from rawloop.models.resizing import grow_embeddings
 from rawloop.packing import Packed, pack_aligned, to_device
-from rawloop.run.flags import TrainingFlags, data_sources, refuse_unused
+from rawloop.run.flags import TrainingFlags, refuse_unused
+from rawloop.run.mixing import datasets_of, each, mix_splits
 from rawloop.run.models import from_pretrained, length_limit
 from rawloop.run.settings import flag
 from rawloop.samples import zh_en
@@ -70,7 +73,7 @@ class TranslationFlags(TrainingFlags):
             refuse_unused(self, "without --model_name_or_path", "tokenizer_name", "config_name")
         if self.data_path is None:
             refuse_unused(self, "without --data_path", "target_path")
-            if self.do_train or self.eval_data_path is None:
+            if (self.do_train or self.eval_data_path is None) and not getattr(self, "datasets", None):
                 refuse_unused(self, "on the zh-en sample, without --data_path", "src_lang", "tgt_lang")
         if self.eval_data_path is None:
             refuse_unused(self, "without --eval_data_path", "eval_target_path")
@@ -81,18 +84,19 @@ class TranslationFlags(TrainingFlags):
 def load_data(args: TranslationFlags) -> tuple[Any, Any, Any, int]:
     """Return the training and evaluation rows (either may be None), the tokenizer, and the length limit."""
 
-    def read_pairs(source: Source, target_flag: str) -> Rows:
-        if target_path := getattr(args, target_flag):
-            return aligned_rows(source, Source(target_path, target_flag, args.encoding), ("source", "target"))
-        source_column = pair_column("source", args.source_column, args.src_lang)
-        target_column = pair_column("target", args.target_column, args.tgt_lang)
+    def read_pairs(flags: TranslationFlags, source: Source | None, target_flag: str) -> Rows | None:
+        if source is None:
+            return None
+        if target_path := getattr(flags, target_flag):
+            return aligned_rows(source, Source(target_path, target_flag, flags.encoding), ("source", "target"))
+        source_column = pair_column("source", flags.source_column, args.src_lang)
+        target_column = pair_column("target", flags.target_column, args.tgt_lang)
         return text_rows(source, {"source": source_column, "target": target_column})
 
-    train_source, valid_source = data_sources(args, sample=zh_en.pairs)
-    train = read_pairs(train_source, "target_path") if train_source else None
-    valid = read_pairs(valid_source, "eval_target_path") if valid_source else None
-    if train is not None and valid is None:
-        train, valid = hold_out(train, args.eval_fraction)
+    target_flags = ("target_path", "eval_target_path")
+    datasets = datasets_of(args, ("source_column", "target_column", *target_flags), sample=zh_en.pairs)
+    splits = each(lambda one: [*map(partial(read_pairs, one.flags), one.sources, target_flags)], datasets)
+    train, valid = mix_splits(args, datasets, splits)
 
     max_length = args.max_length or 256
     if args.model_name_or_path is None:
@@ -114,7 +118,7 @@ def load_data(args: TranslationFlags) -> tuple[Any, Any, Any, int]:
     def tokenize(pairs: Rows) -> Rows:
         return token_rows(pairs, encode_pairs, tokenizer, **options)
 
-    return train and tokenize(train), valid and tokenize(valid), tokenizer, max_length
+    return train and map_sources(tokenize, train), valid and map_sources(tokenize, valid), tokenizer, max_length
 
 
 def short_code(language: str) -> str:
@@ -181,6 +185,7 @@ def encode_pairs(
     return {"input_ids": input_ids, "labels": labels}
 
 
+@for_each_source
 def preview(data: Rows, tokenizer: Any) -> None:
     """Print a few pairs as the model will see them."""
     shown = spread(data, 5)

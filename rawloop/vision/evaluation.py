@@ -55,11 +55,12 @@ def score(valid: Mix, outputs: list[list[float]], *, own_model: bool) -> tuple[d
     A row with no wrong token is one that greedy decoding would answer exactly.
     """
     losses, wrong, targets = np.array(outputs).T
-    parts = {"": np.ones(len(valid), bool)} | {f"{name}/": valid.source_of == at for at, name in enumerate(valid.names)}
-    metrics = {}
-    for prefix, chosen in parts.items():
-        metrics[f"eval_{prefix}loss"] = float(losses[chosen].sum() / max(targets[chosen].sum(), 1))
-        metrics[f"eval_{prefix}accuracy"] = float((wrong[chosen] == 0).mean())
+    metrics = {"eval_loss": float(losses.sum() / max(targets.sum(), 1)), "eval_accuracy": float((wrong == 0).mean())}
+    for kind, means in (
+        ("loss", valid.means(losses, targets)),
+        ("accuracy", valid.means(wrong == 0, np.ones(len(valid)))),
+    ):
+        metrics |= {f"eval_{name}/{kind}": mean for name, mean in means.items()}
     return {name: metrics[name] for name in metric_names(valid, own_model=own_model)}, [
         {"source": valid.names[valid.source_of[row]], "row": valid.locate(row)[1], "targets": int(count)}
         | {"loss": loss / max(count, 1), **({} if np.isnan(errors) else {"exact": errors == 0})}

@@ -9,6 +9,7 @@ import yaml
 
 from rawloop.errors import UsageError, import_extra
 from rawloop.run.flags import ModelFlags, SourceFlags, TrainingFlags, refuse_unused
+from rawloop.run.mixing import check_weights
 from rawloop.run.settings import flag
 
 
@@ -83,11 +84,7 @@ class VisionFlags(DatasetFlags, TrainingFlags, VisionModelFlags):
                 raise UsageError(f"datasets.{name} needs a data_path, or a train_dataset and a collator.")
             if source.collator:
                 refuse_unused(self, "with your own datasets, which are read in step", "dataloader_num_workers")
-        weighted = {name: source.weight for name, source in sources.items() if source.data_path or source.train_dataset}
-        if any(weighted.values()) and not all(weighted.values()):
-            raise UsageError(
-                f"Give every dataset a weight, or none: {min(weighted, key=lambda n: weighted[n] or 0)} has none."
-            )
+        check_weights({name: one.weight for name, one in sources.items() if one.data_path or one.train_dataset})
         all_own = bool(sources) and all(source.collator for source in sources.values())
         if not self.model_name_or_path and (self.processor or bool(self.own_model) != all_own):
             raise UsageError(

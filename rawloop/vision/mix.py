@@ -1,4 +1,4 @@
-"""Several datasets as one, and how a step's rows are cut so that every rank runs the same parts of the model."""
+"""A mix of datasets with images, and how a step's rows are cut so that every rank runs the same parts of the model."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,13 +10,15 @@ import torch
 from transformers import AutoConfig, AutoProcessor
 
 from rawloop.batches import Batch, cut_step
+from rawloop.data import mixing
 from rawloop.data.cache import Rows, short_hash
 from rawloop.data.media import media_folder
-from rawloop.data.prepare import hold_out, spread
+from rawloop.data.prepare import spread
 from rawloop.errors import UsageError, say
 from rawloop.models.resizing import ask_for_vocabulary
 from rawloop.run.flags import data_sources
 from rawloop.run.imports import build
+from rawloop.run.mixing import Dataset, mix_splits
 from rawloop.run.models import from_pretrained, length_limit
 from rawloop.run.tokenizer import scratch_shape
 from rawloop.samples import pictures
@@ -47,31 +49,14 @@ class OwnRows:
         return f"{len(self):,} rows"
 
 
-class Mix:
+class Mix(mixing.Mix):
     """Sources laid end to end. A micro-batch holds one kind of row: text, images, or one of the user's datasets."""
 
     def __init__(self, sources: dict[str, Any], weights: Sequence[float] | None = None) -> None:
-        self.names, self.sources, self.weights = list(sources), list(sources.values()), weights
-        self.sizes = [len(source) for source in self.sources]
-        self.digest = short_hash([self.names, [source.digest for source in self.sources], weights])
-        self.source_of = np.repeat(np.arange(len(sources)), self.sizes)
+        super().__init__(sources, weights)
         described = [self._describe(number, source) for number, source in enumerate(self.sources)]
-        self.kinds, self.lengths, self.targets = map(np.concatenate, zip(*described, strict=True))
-        self.has_own = bool(self.kinds.max() >= FIRST_OWN_KIND)
-
-    def __len__(self) -> int:
-        return len(self.kinds)
-
-    def locate(self, row: int) -> tuple[Any, int]:
-        """Return a row's source, and its number there."""
-        return self.sources[self.source_of[row]], row - sum(self.sizes[: self.source_of[row]])
-
-    def summary(self) -> str:
-        weights = self.weights or self.sizes
-        parts = zip(self.names, self.sources, weights, strict=True)
-        return f"{len(self):,} rows" + "".join(
-            f"\n  {name}: {rows.summary()}; {weight / sum(weights):.1%} of the rows" for name, rows, weight in parts
-        )
+        self.kinds, self.lengths = map(np.concatenate, zip(*described, strict=True))
+        self.targets, self.has_own = self.tokens, bool(self.kinds.max() >= FIRST_OWN_KIND)
 
     def cut(
         self, rows: Sequence[int], *, rank: int, world: int, max_rows: int, device: torch.device, packs_text: bool
@@ -111,32 +96,9 @@ class Mix:
     @staticmethod
     def _describe(number: int, source: Any) -> tuple[np.ndarray, ...]:
         if isinstance(source, OwnRows):
-            return np.full(len(source), FIRST_OWN_KIND + number), np.ones(len(source), int), np.zeros(len(source), int)
+            return np.full(len(source), FIRST_OWN_KIND + number), np.ones(len(source), int)
         kinds = np.where(source["images"].lengths() > len("[]"), IMAGES, TEXT)
-        return kinds, source["input_ids"].lengths(), source["targets"].scalars()
-
-
-class Tally:
-    """The rows and trained tokens that each source has given so far. It goes into checkpoints."""
-
-    def __init__(self, mix: Mix) -> None:
-        self.mix, self.counts = mix, np.zeros((2, len(mix.sizes)), np.int64)
-
-    def add(self, rows: Sequence[int], targets: Sequence[float]) -> None:
-        self.counts += np.array([np.bincount(self.mix.source_of[rows], minlength=len(targets)), targets], np.int64)
-
-    def report(self) -> dict[str, float]:
-        return {
-            f"{name}/{what}": value
-            for name, size, rows, tokens in zip(self.mix.names, self.mix.sizes, *self.counts.tolist(), strict=True)
-            for what, value in (("rows", rows), ("targets", tokens), ("passes", rows / size))
-        }
-
-    def state_dict(self) -> list[list[int]]:
-        return self.counts.tolist()
-
-    def load_state_dict(self, counts: list[list[int]]) -> None:
-        self.counts = np.array(counts, np.int64)
+        return kinds, source["input_ids"].lengths()
 
 
 def load_data(args: VisionFlags) -> tuple[Any, Any, Any, Any]:
@@ -167,44 +129,34 @@ def load_data(args: VisionFlags) -> tuple[Any, Any, Any, Any]:
         )
         config, processor = new_config_and_processor(texts, args.scratch_vocab_size, **scratch_shape(args))
 
-    trains: dict[str, Any] = {}
-    valids: dict[str, Any] = {}
-    train: Any
-    valid: Any
-    for name, flags in datasets.items():
+    def splits_of(name: str, flags: DatasetFlags) -> list[Any]:
         if flags.collator:
             own = {"train_dataset": flags.data_path, "eval_dataset": flags.eval_data_path}
-            train, valid = (_own_rows(name, flags, part, path, processor) for part, path in own.items())
-        else:
-            limit = length_limit(args, config, DEFAULT_MAX_LENGTH)
-            train, valid = (split and tokenize(*split, processor, limit, args.control_strings) for split in chats[name])
-            ask_for_vocabulary(
-                config, processor.tokenizer, max(int(rows["input_ids"].values.max()) for rows in (train, valid) if rows)
-            )
-            if train and valid is None:
-                train, valid = hold_out(
-                    train, args.eval_fraction if flags.eval_fraction is None else flags.eval_fraction
-                )
-        trains[name], valids[name] = train, valid
-    trains, valids = ({name: rows for name, rows in split.items() if rows} for split in (trains, valids))
-    if args.do_train and not trains:
+            return [_own_rows(name, flags, part, path, processor) for part, path in own.items()]
+        limit = length_limit(args, config, DEFAULT_MAX_LENGTH)
+        pair: list[Any] = [split and tokenize(*split, processor, limit, args.control_strings) for split in chats[name]]
+        ask_for_vocabulary(
+            config, processor.tokenizer, max(int(rows["input_ids"].values.max()) for rows in pair if rows)
+        )
+        return pair
+
+    splits = {name: splits_of(name, flags) for name, flags in datasets.items()}
+    if args.do_train and not any(train for train, _ in splits.values()):
         raise UsageError("No dataset has a data_path or a train_dataset to train on.")
-    weights = [weight for name in trains if (weight := datasets[name].weight)] or None
-    return Mix(trains, weights) if trains else None, Mix(valids) if valids else None, processor, config
+    named = {name: Dataset(flags, ()) for name, flags in datasets.items()}
+    return *mix_splits(args, named, splits, Mix), processor, config
 
 
 def preview(mix: Mix, processor: Any) -> None:
     """Print a few rows of each dataset as the model will see them."""
-    for name, source in zip(mix.names, mix.sources, strict=True):
+    for name, source in mixing.sources_of(mix).items():
         say(f"\n=== {name} ===")
         if isinstance(source, Rows):
             lm_data.preview(source, processor.tokenizer)
         else:
             batch = source.collator([source.items[0]])
-            say(
-                f"{source.summary()}; the first: "
-                + ", ".join(f"{key} {getattr(value, 'shape', value)}" for key, value in batch.items())
-            )
+            shapes = ", ".join(f"{key} {getattr(value, 'shape', value)}" for key, value in batch.items())
+            say(f"{source.summary()}; the first: {shapes}")
 
 
 def _prepare_processor(config: Any, processor: Any, options: dict[str, Any], *, has_chats: bool) -> None:
