@@ -305,6 +305,12 @@ def test_a_pattern_that_matches_nothing_is_an_error(flags):
     )
 
 
+def test_datasets_given_as_one_flag_are_checked_too():
+    assert parse("--datasets={a: {data_path: a.csv, answer_column: 1}}").sources()["a"].answer_column == "1"
+    with pytest.raises(UsageError, match=r"datasets\.a: wieght .*Did you mean weight"):
+        parse("--datasets={a: {data_path: a.csv, wieght: 1}}")
+
+
 def test_no_model_and_preview_need_no_weights_and_write_nothing(flags, base, tmp_path):
     shutil.copytree(base / "llava", tmp_path / "light", ignore=shutil.ignore_patterns("*.safetensors"))
     flags |= {"model_name_or_path": tmp_path / "light"}

@@ -62,7 +62,7 @@ def datasets_of(args: Any, own: Collection[str], *, sample: Callable[[], list[An
             raise UsageError("datasets: each one needs a name.")
         with naming(str(name)):
             found[str(name)] = flags = copy.copy(args)
-            vars(flags).update(vars(_entry_settings(entry_class, entry)))
+            vars(flags).update(vars(entry_settings(entry_class, entry)))
             flags.__post_init__()
             if not (flags.data_path or flags.eval_data_path):
                 raise UsageError("it needs a data_path or an eval_data_path.")
@@ -82,7 +82,8 @@ def _is_mixed(args: Any) -> bool:
     return isinstance(args, MixFlags) and bool(args.datasets)
 
 
-def _entry_settings(entry_class: type, entry: Any) -> Any:
+def entry_settings(entry_class: type, entry: Any) -> Any:
+    """Return an entry of `datasets`, as YAML has read it, converted and checked as flags are."""
     if not isinstance(entry, dict):
         raise UsageError("it must be a section, such as {data_path: rows.jsonl, weight: 2}.")
 

@@ -3,13 +3,14 @@
 import dataclasses
 import json
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import yaml
 
 from rawloop.errors import UsageError, import_extra
 from rawloop.run.flags import ModelFlags, SourceFlags, TrainingFlags, refuse_unused
-from rawloop.run.mixing import check_weights
+from rawloop.run.mixing import check_weights, each, entry_settings
 from rawloop.run.settings import flag
 
 
@@ -95,7 +96,7 @@ class VisionFlags(DatasetFlags, TrainingFlags, VisionModelFlags):
         return bool(self.datasets) or self.is_given()
 
     def sources(self) -> dict[str, DatasetFlags]:
-        sources = {name: DatasetFlags(**values) for name, values in self.datasets.items()}
+        sources = each(partial(entry_settings, DatasetFlags), self.datasets)
         if self.is_given():
             if "data" in sources:
                 raise UsageError("--data_path makes a dataset named data, and datasets has one already.")
