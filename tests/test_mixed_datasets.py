@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 
 import numpy as np
@@ -96,7 +97,8 @@ def test_three_layouts_train_as_in_plain_pytorch_across_a_resume_on_other_ranks(
     assert [row["dataset"] for row in read_jsonl(tmp_path / "run/predictions.jsonl")] == [row[0] for row in rows]
 
     datasets["prose"]["weight"] = 2
-    assert "data_path: was" in refused(CAUSAL_LM, flags | {"datasets": json.dumps(datasets), "max_steps": 6})
+    message = refused(CAUSAL_LM, flags | {"datasets": json.dumps(datasets), "max_steps": 6})
+    assert re.search("data_path: was .*prose at weight 1.* now .*prose at weight 2", message), message
 
 
 def renamed(rows, **names):

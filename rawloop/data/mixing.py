@@ -146,6 +146,11 @@ class MixedRows(Rows):
     def summary(self) -> str:
         return self.mix.summary()
 
+    def shares(self) -> str:
+        """Return what a refusal to resume should show of the mix, besides its hash."""
+        weights = [f" at weight {weight:g}" for weight in self.mix.weights or ()] or [""] * len(self.mix.names)
+        return ", ".join(map("{} of {}{}".format, self.mix.sizes, self.mix.names, weights))
+
 
 def join(sources: Mapping[str, Rows], weights: Sequence[float] | None = None) -> MixedRows:
     """Return the sources' rows as one. A column that a source lacks, such as a chat's branches, is empty there."""
