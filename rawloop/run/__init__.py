@@ -16,6 +16,7 @@ from rawloop.run.flags import (
 from rawloop.run.identity import claim_folder
 from rawloop.run.log import Log, json_line
 from rawloop.run.lora import LoraFlags, add_lora, add_lora_to_trained_base
+from rawloop.run.mixing import MixFlags, mean_losses
 from rawloop.run.models import (
     apply_model_flags,
     from_pretrained,
@@ -36,6 +37,7 @@ __all__ = [
     "Log",
     "LoopFlags",
     "LoraFlags",
+    "MixFlags",
     "Plan",
     "SampleFlags",
     "ScheduleFlags",
@@ -61,6 +63,7 @@ __all__ = [
     "load_model",
     "load_named",
     "load_options",
+    "mean_losses",
     "name_from_changes",
     "new_or_pretrained",
     "parse_sections",

@@ -8,8 +8,8 @@ GROUPS = {
     "Most runs need only these": """model_name_or_path prompt data_path eval_data_path output_dir preview lora_r
         learning_rate global_batch_size num_train_epochs max_steps max_length config""",
     OWN: "",
-    "Data": """eval_fraction encoding header dataset_* *_split control_strings dataloader_num_workers *chat_template
-        chat_date""",
+    "Data": """datasets weight eval_fraction encoding header dataset_* *_split control_strings dataloader_num_workers
+        *chat_template chat_date""",
     "The model": "revision tokenizer_name config_name disable_dropout scratch_*",
     "LoRA": "lora_* use_rslora load_in_4bit merge_adapter",
     "Memory and speed": """per_device_* gradient_* recompute_share fsdp cpu_offload mixed_precision dtype allow_tf32

@@ -18,6 +18,7 @@ from rawloop.checkpoint.folders import find_checkpoint
 from rawloop.checkpoint.loading import refuse_changes
 from rawloop.checkpoint.manifest import read_manifest
 from rawloop.data.cache import short_hash
+from rawloop.data.mixing import MixedRows
 from rawloop.distributed import on_rank_zero
 from rawloop.errors import UsageError, say
 from rawloop.run.lock import lock_folder
@@ -174,7 +175,8 @@ def _describe_data(rows: Any) -> str | None:
     if rows is None:
         return None
     digest = _digest(rows)
-    return f"{len(rows)} rows" + (f", whose text and tokens hash to {digest[:12]}" if digest else "")
+    shares = f" ({rows.shares()})" if isinstance(rows, MixedRows) else ""
+    return f"{len(rows)} rows{shares}" + (f", whose text and tokens hash to {digest[:12]}" if digest else "")
 
 
 def _digest(rows: Any) -> str | None:

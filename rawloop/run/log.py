@@ -21,6 +21,7 @@ from rawloop.folders import write_atomically
 from rawloop.packing import Packed
 from rawloop.precision import count_skip
 from rawloop.run.flags import RunFlags
+from rawloop.run.mixing import DatasetFigures
 from rawloop.run.plan import Plan, best_score
 from rawloop.run.speed import decoder_flops, peak_memory_gib, peak_tflops
 
@@ -54,6 +55,7 @@ class Log:
         self.why_no_gradient = why_no_gradient
         self.clock, self.clock_step = time.perf_counter(), plan.start
         self.args = args
+        self.by_dataset = DatasetFigures(plan)
         self.scores: dict[int, float | None] = {}  # by step, for ranking checkpoints
         self.latest: tuple[Mapping[str, float], Lines] = {}, []  # the last evaluation's metrics and predictions
         self.evaluated: set[int] = set()
@@ -128,6 +130,7 @@ class Log:
             **{name: value if isinstance(value, int) else float(value) for name, value in values.items()},
             "targets": targets,
             **counts,
+            **self.by_dataset.training(step),
             "rows_per_second": steps * self.batch_size / seconds,
             "seconds_per_step": seconds / steps,
             "peak_memory_gib": peak_memory_gib(),
@@ -151,6 +154,7 @@ class Log:
 
     def evaluation(self, step: int, metrics: Mapping[str, float], predictions: Lines = (), samples: Lines = ()) -> None:
         """Write a step's evaluation and samples, unless the files have them. `finish` writes the predictions."""
+        metrics, predictions = self.by_dataset.evaluation(metrics, predictions)
         self.latest, self.scores[step] = (metrics, predictions), best_score(self.args, metrics)
         if step not in self.evaluated:
             self.evaluated.add(step)
@@ -177,10 +181,11 @@ class Log:
 
     def state_dict(self) -> dict[str, float]:
         """Return the sums over all ranks, and `skips`. Every rank must call it."""
-        return self._totals() | {SKIPS: self.skips, LEARNT: bool(self.has_learnt)}
+        return self._totals() | {SKIPS: self.skips, LEARNT: bool(self.has_learnt)} | self.by_dataset.state_dict()
 
     def load_state_dict(self, sums: dict[str, float]) -> None:
         self.restart_clock()
+        self.by_dataset.take_state(sums)
         self.skips = int(sums.pop(SKIPS, 0))
         self.has_learnt = sums.pop(LEARNT, True)
         self.sums = sums if is_rank_zero() else dict.fromkeys(sums, 0)

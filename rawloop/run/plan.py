@@ -30,6 +30,7 @@ from rawloop.run.identity import (
     summarise_data,
 )
 from rawloop.run.lock import lock_folder, unlock_folder
+from rawloop.run.mixing import with_dataset_metrics, with_mixes
 from rawloop.run.released import newest_saved, run_file_of
 
 DEFAULT_EPOCHS = 3
@@ -59,6 +60,7 @@ class Plan:
     seed: int = 0
     sizes: tuple[int, ...] = ()  # the rows in each source of training data
     weights: tuple[float, ...] | None = None  # their shares of a step, if they are mixed by weight
+    mixes: tuple[Any, Any] = (None, None)  # of the training and the evaluation rows, if the log reports on each source
 
     def rows_at(self, step: int) -> list[int]:
         """Return the row numbers of a step, for all ranks together."""
@@ -101,6 +103,7 @@ def plan_run(
     are also compared by content on resuming. `metrics` names what evaluation reports. `world` is the number of devices,
     if that is not the number of ranks.
     """
+    metrics = with_dataset_metrics(args, metrics, train, valid)
     # A share was to be held out, but the data is too small to give one.
     wants_share = valid is None and args.do_train and args.do_eval and getattr(args, "eval_fraction", 0) != 0
     if wants_share and len(train) * DEFAULT_EVAL_FRACTION < 1:
@@ -118,7 +121,7 @@ def plan_run(
         raise SystemExit(0)
     if plan.checkpoint:  # `add_lora` must adapt what that checkpoint did
         args.resume_from_checkpoint = str(plan.checkpoint)
-    return plan
+    return with_mixes(plan, train, valid)
 
 
 def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Plan | None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import yaml
 
 from rawloop.errors import UsageError
+from rawloop.run.mixing import dataset_settings, naming
 from rawloop.run.settings import YAML_NULL, Entry, fill_settings, read_command_line, read_yaml, yaml_entries
 from rawloop.run.spellings import ALIASES
 
@@ -48,12 +49,8 @@ def parse_sections(
 
 
 def _dataset(dataset_class: type, name: str, layers: list[list[Entry]]) -> Any:
-    try:
-        return fill_settings(dataset_class, _merge_sections(layers))
-    except UsageError as error:
-        fields = [field.name for field in dataclasses.fields(dataset_class)]
-        listed = f"dataset. It takes {', '.join(fields)}."
-        raise UsageError(f"datasets.{name}: {str(error).replace('recipe. See --help.', listed)}") from None
+    with naming(name):
+        return dataset_settings(dataset_class, _merge_sections(layers))
 
 
 def _merge_sections(layers: list[list[Entry]]) -> list[list[Entry]]:

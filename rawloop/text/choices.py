@@ -14,6 +14,7 @@ import numpy as np
 from rawloop.data.cache import Columns, Ragged, Rows, cached_rows
 from rawloop.data.columns import Column
 from rawloop.data.fields import fields_of
+from rawloop.data.mixing import MixedRows, join, sources_of
 from rawloop.data.prepare import as_list, as_text, converted_rows
 from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
@@ -24,7 +25,7 @@ from rawloop.run.settings import flag
 from rawloop.run.tokenizer import early_tokenizer
 from rawloop.text.chat.control import guard_beside, mended
 from rawloop.text.labels import as_label
-from rawloop.text.lm_data import LanguageDataFlags, tokenize
+from rawloop.text.lm_data import LanguageDataFlags, language_datasets, tokenize
 from rawloop.text.lm_layouts import LayoutFlags, read_examples
 
 
@@ -54,7 +55,8 @@ class ChoiceFlags(LayoutFlags):
 def read_choices_or_examples(source: Source, args: ChoiceFlags) -> tuple[str, Rows]:
     """As `read_examples`. Multiple-choice rows get the right one as `example`, all `candidates`, and its `answer`."""
     if not (args.choice_formats or args.choices_column or "choices" in fields_of(source).anywhere):
-        refuse_unused(args, "without --choice_formats or --choices_column", *ChoiceFlags.__annotations__)
+        own = ChoiceFlags.__annotations__.keys() - {"length_normalization"}  # that one may be for another dataset
+        refuse_unused(args, "without --choice_formats or --choices_column", *own)
         return read_examples(source, args)
     refuse_unused(args, "on multiple-choice rows", *LayoutFlags.__annotations__)
     if args.apply_chat_template:
@@ -136,6 +138,11 @@ def has_choices(rows: Rows | None) -> bool:
 
 def with_choice_tokens(questions: Any, args: LanguageDataFlags, tokenizer: Any, config: Any) -> Any:
     """Return multiple-choice rows with the tokens of every answer, for `pack_choices`; other rows as they are."""
+    if isinstance(questions, MixedRows) and has_choices(questions):
+        sources, datasets = sources_of(questions), language_datasets(args)
+        if others := [name for name, rows in sources.items() if not has_choices(rows)]:
+            raise UsageError(f"datasets.{others[0]} cannot be scored beside multiple choice. Give it eval_fraction: 0.")
+        return join({one: with_choice_tokens(sources[one], datasets[one].flags, tokenizer, config) for one in sources})
     if (candidates := candidate_rows(questions, tokenizer, config, **args.tokenizing(config))) is None:
         return questions
     firsts = np.cumsum([0, *(len(json.loads(listed)) for listed in questions["candidates"])])
@@ -179,7 +186,8 @@ def score(
             "question": mended(candidates[0][0][0]),
             "choices": [mended(candidate[1][0]).strip() for candidate in candidates],
         }
-        predictions.append(texts | {"losses": losses, "label": answer, "prediction": losses.index(min(losses))})
+        right = {"targets": counts[start + answer], "loss": sums[start + answer] / counts[start + answer]}
+        predictions.append(texts | {"losses": losses, "label": answer, "prediction": losses.index(min(losses))} | right)
         right_rows.append(start + answer)
         start += len(candidates)
     return {

@@ -10,14 +10,16 @@ from typing import Any
 from rawloop.data.cache import WHERE, Columns, Rows
 from rawloop.data.columns import Column
 from rawloop.data.long_texts import plain_tokens
+from rawloop.data.mixing import for_each_source
 from rawloop.data.prepare import converted_rows, spread
 from rawloop.data.records import Source, source_names
 from rawloop.errors import UsageError, say
-from rawloop.run.flags import TrainingFlags, data_sources
+from rawloop.run.flags import TrainingFlags
+from rawloop.run.mixing import datasets_of, each
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
-from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import digits
+from rawloop.text import open_data
 from rawloop.text.chat import forms, open_rows
 from rawloop.text.chat.control import BREAK
 from rawloop.text.chat.fitting import both_ends, fit_messages, fit_tokens
@@ -61,12 +63,9 @@ def load_data(args: PromptFlags, *, max_new_tokens: int) -> tuple[Any, Any, Any,
 
     Their tokens are `input_ids`. A prompt is shortened so that it fits in `max_length` together with `max_new_tokens`.
     """
-    sources = data_sources(args, sample=digits.questions)
-    found = {at: open_rows.form_and_columns(one, args.prompt_column, []) for at, one in enumerate(sources) if one}
-    is_chat = args.makes_chats([form for form, _ in found.values()])
-    splits = [_read(one, *found[at], is_chat=is_chat) if one else None for at, one in enumerate(sources)]
-    config, tokenizer = config_and_tokenizer(args, open_rows.texts_in(next(filter(None, splits))), decoder=True)
-    options = args.encoding_options(tokenizer, config, is_chat=is_chat)
+    datasets = datasets_of(args, open_data.OWN_FLAGS, sample=digits.questions)
+    splits = each(lambda dataset: open_data.read_splits(dataset, [], _read), datasets)
+    tokenizer, config, options = open_data.tokenizer_for(args, splits)
     max_length = options.pop("max_length")
     if (room := max_length - max_new_tokens) < 1:
         raise UsageError(
@@ -74,7 +73,8 @@ def load_data(args: PromptFlags, *, max_new_tokens: int) -> tuple[Any, Any, Any,
             "--max_length."
         )
     dropped = f"dropped because their frame and question do not fit in {room} tokens"
-    train, valid = open_rows.with_tokens(splits, _encode, tokenizer, config, dropped=dropped, room=room, **options)
+    options |= {"dropped": dropped, "room": room}
+    train, valid = open_data.with_tokens(args, datasets, splits, _encode, tokenizer, config, **options)
     return train, valid, tokenizer, config
 
 
@@ -139,6 +139,7 @@ def _encode(
     return {"input_ids": [one if len(one) <= room else counted(fit_tokens(one, frame, room)) for one in prompts]}
 
 
+@for_each_source
 def preview(data: Rows, tokenizer: Any) -> None:
     """Print a few prompts as the model will see them."""
     some = spread(data, 5)
