@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from rawloop.errors import UsageError
-from rawloop.folders import flush
+from rawloop.folders import flush, write_atomically
 from rawloop.version import __version__
 
 FORMAT = 2  # the newest that can be read. A folder is marked 1 unless it holds an adapter or a file in parts.
-MANIFEST = "rawloop.json"
+MANIFEST, CARD = "rawloop.json", "README.md"
 
 
 def seal(folder: Path, record: dict[str, Any], measured: Mapping[str, dict[str, int]] = {}) -> None:
@@ -27,6 +27,16 @@ def seal(folder: Path, record: dict[str, Any], measured: Mapping[str, dict[str, 
     (folder / MANIFEST).write_text(json.dumps(manifest | {"crc32": _own_checksum(manifest)}), encoding="utf-8")
     for path in [*folder.rglob("*"), folder]:
         flush(path)
+
+
+def rewrite(folder: Path, name: str, text: str) -> None:
+    """Replace a text file of a sealed folder, and its entry in the manifest."""
+    manifest = read_manifest(folder) or {}
+    write_atomically(folder / name, text)
+    manifest["files"][name] = measure(folder / name)
+    sealed = (folder / MANIFEST).stat()
+    write_atomically(folder / MANIFEST, json.dumps(manifest | {"crc32": _own_checksum(manifest)}))
+    os.utime(folder / MANIFEST, ns=(sealed.st_atime_ns, sealed.st_mtime_ns))  # `changes` goes by that time
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
@@ -80,8 +90,9 @@ def damage(folder: Path, *, read_all: bool = True) -> str | None:
     """Return what is wrong with a folder, or None if it is whole.
 
     Where there is no training state, as in an export, a readable file of settings that has changed is the user's edit.
+    So is whatever became of the model card.
     """
-    found = changes(folder, read_all=read_all)
+    found = {name: fault for name, fault in changes(folder, read_all=read_all).items() if name != CARD}
     may_be_edited = MANIFEST not in found and not (folder / "state.json").exists() and any(folder.glob("*config.json"))
     faults = (f"{name} {fault}" for name, fault in found.items() if not (may_be_edited and _is_readable(folder / name)))
     return next(faults, None)

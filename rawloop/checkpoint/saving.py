@@ -85,11 +85,13 @@ def write_folder(
     state: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
     instead: tuple[dict[str, Tensor], Callable[[Path], None]] | None = None,
+    extras: Callable[[Path], None] = lambda staging: None,
     **options: Any,
 ) -> None:
     """Write a checkpoint, or with no optimizer and state an export, to exactly `folder`. Every rank must call it.
 
-    `instead` gives other tensors for the model's file, and what writes their config. `options` are `write_files`'.
+    `instead` gives other tensors for the model's file, and what writes their config. `extras` writes further small
+    files. `options` are `write_files`'.
     """
     modules, model = modules_by_file(model, beside), unwrap(model)
     main, *others = modules
@@ -122,6 +124,7 @@ def write_folder(
         write_settings(staging)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
+        extras(staging)
 
     files = {name: in_file_order(layout) for name, layout in files.items()}
     write_files(folder, files, manifest, write_small_files, must_be_finite=weights, **options)

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rawloop.checkpoint.config_file import files_of, reword_config
+
 WEIGHTS = "model.safetensors"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"  # the only name that its from_pretrained looks for
 
@@ -37,8 +39,13 @@ def weights_to_store(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in weights.items() if weights.get(ties.get(name, "")) is not tensor}
 
 
-def write_config(model: Any, folder: Path, *, name: str = "config.json", **changes: Any) -> None:
-    """Write what `from_pretrained` needs besides the weights, if the model is one of transformers' or diffusers'."""
+def write_config(
+    model: Any, folder: Path, *, name: str = "config.json", base: Path | None = None, **changes: Any
+) -> None:
+    """Write what `from_pretrained` needs besides the weights, if the model is one of transformers' or diffusers'.
+
+    The config is worded as in `base`, which is by default the folder that the model came from.
+    """
     kind = type(model).__name__.removeprefix("FSDP")
     if _is_diffusers(model):
         fields = json.loads(model.to_json_string()) | {"_class_name": kind}
@@ -51,6 +58,7 @@ def write_config(model: Any, folder: Path, *, name: str = "config.json", **chang
     if getattr(config, "quantization_config", True) is None:
         del config.quantization_config
     config.save_pretrained(folder)
+    reword_config(type(config), folder / "config.json", base or files_of(getattr(config, "name_or_path", None)))
     (folder / "config.json").rename(folder / name)
     if getattr(model, "generation_config", None) is not None:
         # Its save_pretrained refuses settings that are merely unused, which must not cost anyone a checkpoint.

@@ -46,11 +46,13 @@ def write_files(
     *,
     must_be_finite: set[str],
     splittable: tuple[str, ...] = (),
+    shard_bytes: int | None = None,
     background: bool = False,
     afterwards: Callable[[], None] = lambda: None,
 ) -> None:
     """Write `folder`, whole or not at all. Every rank must call it. Rank 0 then calls `afterwards`.
 
+    The `splittable` files are cut into one part for each rank, or with `shard_bytes` into parts of at most that size.
     In the `background`, this returns once each rank has copied its share to host memory.
     """
     wait_for_save()
@@ -59,7 +61,9 @@ def write_files(
     staging = on_rank_zero(partial(begin_staging, folder, token))
     # A node that does not share rank 0's storage writes nothing.
     writers = [number for number, sees in enumerate(gather_in_order({rank: (staging / token).exists()})) if sees]
-    parts, indexes = _split(files, splittable, len(writers))
+    if shard_bytes:  # an export's tensors are worked out a layer at a time, so they must be asked for in order
+        writers = writers[:1]
+    parts, indexes = _split(files, splittable, len(writers), shard_bytes)
     shares: dict[int, Files] = {writer: {} for writer in writers}
     for name, layout in sorted(parts.items(), key=lambda item: -_size(item[1])):
         writer = min(writers, key=lambda number: sum(map(_size, shares[number].values())))
@@ -140,22 +144,41 @@ def _size(layout: Mapping[str, Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in layout.values())
 
 
-def _split(files: Files, splittable: tuple[str, ...], writers: int) -> tuple[Files, dict[str, Any]]:
+def _split(
+    files: Files, splittable: tuple[str, ...], writers: int, shard_bytes: int | None
+) -> tuple[Files, dict[str, Any]]:
     """Return the files with large ones in parts, and for each of those the index that `from_pretrained` reads."""
     parts, indexes = dict(files), {}
-    for name, layout in files.items():
-        count = min(writers, math.ceil(_size(layout) / PART_BYTES), len(layout)) if name in splittable else 1
-        if count < 2:
+    for name in (name for name in files if name in splittable):
+        layout = files[name]
+        numbers = _in_turn(layout, shard_bytes) if shard_bytes else _evenly(layout, writers)
+        if (count := max(numbers.values(), default=0) + 1) < 2:
             continue
         names = [name.replace(".", f"-{number:05}-of-{count:05}.") for number in range(1, count + 1)]
-        sizes, places = dict.fromkeys(names, 0), {}
-        for key, tensor in sorted(layout.items(), key=lambda item: -_size(dict([item]))):
-            places[key] = min(sizes, key=sizes.__getitem__)
-            sizes[places[key]] += _size({key: tensor})
+        places = {key: names[number] for key, number in numbers.items()}
         del parts[name]
         parts |= {part: {key: tensor for key, tensor in layout.items() if places[key] == part} for part in names}
         indexes[name + INDEX] = {"metadata": {"total_size": _size(layout)}, "weight_map": places}
     return parts, indexes
+
+
+def _evenly(layout: Mapping[str, Tensor], writers: int) -> dict[str, int]:
+    """Return the number of each tensor's part, so that every writer has about as much to write."""
+    sizes, numbers = [0] * max(1, min(writers, math.ceil(_size(layout) / PART_BYTES), len(layout))), {}
+    for key, tensor in sorted(layout.items(), key=lambda item: -_size(dict([item]))):
+        numbers[key] = sizes.index(min(sizes))
+        sizes[numbers[key]] += _size({key: tensor})
+    return numbers
+
+
+def _in_turn(layout: Mapping[str, Tensor], limit: int) -> dict[str, int]:
+    """The same, filling one part after the other. A tensor above the limit has a part to itself."""
+    numbers, number, filled = {}, 0, 0
+    for key, tensor in layout.items():
+        if filled and filled + _size({key: tensor}) > limit:
+            number, filled = number + 1, 0
+        numbers[key], filled = number, filled + _size({key: tensor})
+    return numbers
 
 
 def _own_values(shares: Mapping[int, Files], rank: int) -> Iterator[Tensor]:
@@ -185,13 +208,13 @@ def _host_copies(values: Iterator[Tensor], share: Files) -> list[Tensor]:
 
 
 def _write_share(staging: Path, share: Files, values: Iterator[Tensor], must_be_finite: set[str], report: str) -> None:
-    def checked(names: Mapping[str, Tensor]) -> Iterator[Tensor]:
-        for name, value in zip(names, values, strict=False):
+    def checked(layout: Mapping[str, Tensor]) -> Iterator[Tensor]:
+        for name, value in zip(layout, values, strict=False):
             # Broken weights must not be exported, nor push the last good checkpoint out.
             is_checked = name in must_be_finite and value.is_floating_point() and value.element_size() > 1
             if is_checked and value.numel() and not all(map(math.isfinite, value.aminmax())):
                 raise UsageError(f"the weight {name} is not finite. Try a lower --learning_rate, or fp32")
-            yield value
+            yield _rounded(name, value, layout[name].dtype)
 
     outcome: Any = "a rank failed to write its part"
     try:
@@ -202,6 +225,15 @@ def _write_share(staging: Path, share: Files, values: Iterator[Tensor], must_be_
         with (staging / report).open("r+", encoding="utf-8") as file:
             file.write(json.dumps(outcome))
         (staging / report).rename(staging / f"{report}.done")
+
+
+def _rounded(name: str, value: Tensor, dtype: torch.dtype) -> Tensor:
+    """Only the rank that writes a tensor rounds it, so that an overflow is reported like any failed write."""
+    rounded = value.to(dtype)
+    if rounded is not value and (lost := value[rounded.isinf() & value.isfinite()]).numel():
+        kind = str(dtype).removeprefix("torch.")
+        raise UsageError(f"{name} holds {lost[0].item():g}, which overflows {kind}. Use --export_dtype bf16 or fp32")
+    return rounded
 
 
 def _collect_reports(staging: Path, reports: list[str]) -> dict[str, dict[str, int]]:

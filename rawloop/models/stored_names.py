@@ -1,4 +1,4 @@
-"""The names and shapes under which `save_pretrained` stores a model's tensors, which other runtimes rely on.
+"""The names, shapes and types under which `save_pretrained` stores a model's tensors, which other runtimes rely on.
 
 For many families they are not those in memory: experts, for one, are fused there and separate in a file.
 """
@@ -12,6 +12,8 @@ import transformers
 from torch import Tensor
 
 from rawloop.checkpoint.tensorfile import computed_later, gathered, in_file_order
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor] | None:
@@ -47,3 +49,16 @@ def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor] | Non
         for number, layout in enumerate(layouts)
         for name, empty in layout.items()
     }
+
+
+def in_dtype(model: Any, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return stand-ins that the writer rounds to `dtype`, but for the tensors that `from_pretrained` keeps in fp32."""
+    wide = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+    if dtype == torch.float16 or not isinstance(model, transformers.PreTrainedModel):
+        wide += getattr(model, "_keep_in_fp32_modules", None) or ()
+
+    def stand_in(name: str, tensor: Tensor) -> Tensor:
+        is_wide = any(f".{part}." in f".{name}." for part in wide)
+        return computed_later(tensor.shape, torch.float32 if is_wide else dtype, partial(gathered, tensor))
+
+    return {name: stand_in(name, tensor) if tensor.is_floating_point() else tensor for name, tensor in weights.items()}

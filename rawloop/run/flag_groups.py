@@ -18,6 +18,7 @@ GROUPS = {
     "Evaluating and logging": """do_* eval_strategy eval_steps eval_on_start logging_steps report_to project run_name
         peak_tflops""",
     "Saving and resuming": "save_* resume_* stop_after_step metric_for_best_model greater_is_better ddp_timeout",
+    "The export": "export_dtype max_shard_size",
 }
 
 

@@ -1,6 +1,7 @@
 """The flags that training recipes share, in groups, and the combinations that make no sense."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -16,6 +17,8 @@ if TYPE_CHECKING:  # a type checker would not let a later group offer more choic
 else:
     Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "warmup_stable_decay"]
     Optimizer = Literal["adamw", "adamw_8bit", "muon", "sgd"]
+
+USUAL_EXPORT: dict[str, Any] = {"dtype": None, "shard_bytes": 5 * 10**9}
 
 
 class UsualRate(float):
@@ -175,6 +178,10 @@ class RunFlags(Flags):
     peak_tflops: float | None = flag(None, "One device's peak rate, for the logged utilisation (MFU).", low=1e-9)
     ddp_timeout: float = flag(1800.0, "Seconds that a rank waits for the others.", low=1)
     resume_edited: bool = flag(False, "Continue a run although its code was edited, or its rows read differently.")
+    export_dtype: Literal["fp32", "bf16", "fp16"] | None = flag(
+        None, "The type of the weights in model/. By default fp32, or the --dtype that LOMO trained in."
+    )
+    max_shard_size: str = flag("5GB", "Larger weights in model/ are cut into files of at most this size.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -202,6 +209,17 @@ class RunFlags(Flags):
             refuse_unused(self, "without --report_to wandb", "project")
         for tracker in self.report_to:
             import_extra(tracker, f"--report_to {tracker}")
+        if export_form(self) != USUAL_EXPORT and not getattr(self, "merge_adapter", True):
+            say("warning: --export_dtype and --max_shard_size are for model/. adapter/ is one file, in fp32.")
+
+
+def export_form(args: RunFlags) -> dict[str, Any]:
+    """Return the form of `model/`, as its manifest records it."""
+    size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT])(I?)B", args.max_shard_size.upper())
+    shard_bytes = int(float(size[1]) * (1024 if size[3] else 1000) ** ("KMGT".index(size[2]) + 1)) if size else 0
+    if not shard_bytes:
+        raise UsageError(f"--max_shard_size must be a size such as 5GB or 500MiB, but is {args.max_shard_size!r}.")
+    return {"dtype": args.export_dtype, "shard_bytes": shard_bytes}
 
 
 @dataclass

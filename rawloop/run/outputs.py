@@ -1,24 +1,18 @@
-"""How a run ends: its export, its predictions and its results."""
+"""How a run ends: with its best weights, its predictions and its results."""
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
-from rawloop.checkpoint import adapters
 from rawloop.checkpoint.folders import ADAPTER, EXPORT, RESULTS, best_checkpoint
 from rawloop.checkpoint.loading import read_folder
-from rawloop.checkpoint.saving import write_folder
-from rawloop.checkpoint.weights import unwrap, weights_to_store, write_config
 from rawloop.checkpoint.writer import wait_for_save
 from rawloop.distributed import on_rank_zero
 from rawloop.errors import say
 from rawloop.folders import write_atomically
-from rawloop.models.merging import merged_weights
-from rawloop.models.stored_names import as_stored
+from rawloop.run.card import add_metrics
 from rawloop.run.lock import unlock_folder
 from rawloop.run.log import Log, format_metrics, json_line
 from rawloop.run.plan import Plan
@@ -37,35 +31,6 @@ def restore_best(plan: Plan, model: nn.Module, *, beside: Mapping[str, nn.Module
     return True
 
 
-def export_model(
-    plan: Plan | Path, model: nn.Module, tokenizer: Any = None, *, beside: Mapping[str, nn.Module] | None = None
-) -> None:
-    """Write the weights, without optimizer state, to `model/` in a run's folder. Every rank must call it.
-
-    A PEFT model's adapter goes to `adapter/`, and `model/` gets the base with that adapter merged in.
-    """
-    if isinstance(plan, Plan) and not plan.total:  # a run that only evaluates has nothing new to write
-        return
-    folder, model = plan.output_dir if isinstance(plan, Plan) else plan, unwrap(model)
-    manifest = {"step": plan.total, "settings": plan.settings} if isinstance(plan, Plan) else {}
-    write = partial(write_folder, beside=beside, tokenizer=tokenizer)
-    weights, changes = weights_to_store(model), dict[str, Any]()
-    if adapters.has_adapter(model):
-        others = adapters.adapter_files(model).get(adapters.OTHER_WEIGHTS, {})
-        is_prompt = any(config.is_prompt_learning for config in cast(Any, model).peft_config.values())
-        if any(tensor.requires_grad for tensor in others.values()) and not is_prompt:
-            say("The base was trained too, so the adapter alone would not work. Only the merged model is exported.")
-        else:
-            write(folder / ADAPTER, manifest, model)
-            if is_prompt or (isinstance(plan, Plan) and not plan.merge_adapter):
-                return
-        model = adapters.stock_model(model)
-        weights, changes = merged_weights(model)
-    if converted := as_stored(model, weights):
-        manifest["converted"] = True
-    write(folder / EXPORT, manifest, model, instead=(converted or weights, partial(write_config, model, **changes)))
-
-
 def finish(plan: Plan, log: Log) -> None:
     """Close the log, and end the run with its last evaluation. Every rank must call it."""
     log.close()
@@ -74,10 +39,13 @@ def finish(plan: Plan, log: Log) -> None:
 
 def finish_run(plan: Plan, metrics: Mapping[str, float], predictions: Sequence[Mapping[str, Any]]) -> None:
     """Write the predictions, then the results, which mark the run as finished. Every rank must call it."""
+    metrics = metrics or plan.results
 
     def write() -> None:
         if predictions:
             write_atomically(plan.output_dir / "predictions.jsonl", map(json_line, predictions))
+        for name in (ADAPTER, EXPORT) if plan.total and metrics else ():
+            add_metrics(plan.output_dir / name, metrics)
         write_atomically(plan.output_dir / RESULTS, json.dumps({"step": plan.total, **metrics}) + "\n")
 
     wait_for_save()

@@ -19,7 +19,7 @@ from rawloop.data.prepare import DEFAULT_EVAL_FRACTION
 from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, say, suggest
 from rawloop.folders import write_atomically
-from rawloop.run.flags import RunFlags
+from rawloop.run.flags import USUAL_EXPORT, RunFlags, export_form
 from rawloop.run.identity import (
     FIRST_READING,
     asked_batch,
@@ -59,6 +59,8 @@ class Plan:
     seed: int = 0
     sizes: tuple[int, ...] = ()  # the rows in each source of training data
     weights: tuple[float, ...] | None = None  # their shares of a step, if they are mixed by weight
+    export: dict[str, Any] = dataclasses.field(default_factory=USUAL_EXPORT.copy)  # the form of model/
+    results: dict[str, float] = dataclasses.field(default_factory=dict)  # of a finished run that only exports again
 
     def rows_at(self, step: int) -> list[int]:
         """Return the row numbers of a step, for all ranks together."""
@@ -162,7 +164,9 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
             f"for {total}. Use --stop_after_step to stop early, or another --output_dir for a shorter run."
         )
     wanted = (folder / EXPORT).exists() or not getattr(args, "merge_adapter", True)
-    if _finished_at(folder) == total and wanted and _are_whole(exports, checkpoint):
+    results = _results_at(folder, total)
+    is_finished = results is not None and wanted and _are_whole(exports, checkpoint)
+    if is_finished and not _exports_again(args, folder, manifest["step"] == total and checkpoint is not None):
         say(f"This run is finished: {total} steps, and the model is in {exports[0]}")
         unlock_folder(folder)
         return None
@@ -197,7 +201,7 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         settings=settings | {"total_steps": total, "warmup": warmup},
         merge_adapter=getattr(args, "merge_adapter", True),
         eval_first=evaluating and getattr(args, "eval_on_start", False) and start == 0,
-        eval_last=evaluating and (eval_every is None or start == total),
+        eval_last=evaluating and (eval_every is None or start == total) and not (is_finished and results),
         log_every=args.logging_steps,
         stop_after=args.stop_after_step,
         keep=args.save_total_limit,
@@ -205,6 +209,8 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         saves_in_background=getattr(args, "save_in_background", False),
         seed=args.seed,
         sizes=(len(train),),
+        export=export_form(args),
+        results=(is_finished and results) or {},
     )
 
 
@@ -276,11 +282,27 @@ def _batch_size(args: RunFlags, saved: int | None, world: int) -> int:
     return args.global_batch_size
 
 
-def _finished_at(folder: Path) -> int | None:
+def _results_at(folder: Path, step: int) -> dict[str, float] | None:
+    """Return the final metrics, if the run has finished at this step."""
     try:
-        return json.loads((folder / RESULTS).read_bytes())["step"]
+        results = dict(json.loads((folder / RESULTS).read_bytes()))
+        return results if results.pop("step") == step else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def _exports_again(args: RunFlags, folder: Path, has_last_checkpoint: bool) -> bool:
+    """Whether the flags ask for a finished run's `model/` in another form."""
+    made = (read_manifest(folder / EXPORT) or {}).get("export", USUAL_EXPORT)
+    if made == export_form(args) or not getattr(args, "merge_adapter", True):
+        return False
+    if not has_last_checkpoint:
+        raise UsageError(
+            f"{folder / EXPORT} was written with another --export_dtype or --max_shard_size, and the last step has no "
+            "checkpoint to export again. To convert it, use from_pretrained and then save_pretrained to a new folder."
+        )
+    say("This run is finished, so it is only exported again, as --export_dtype and --max_shard_size now ask.")
+    return True
 
 
 def _are_whole(exports: list[Path], checkpoint: Path | None) -> bool:

@@ -18,3 +18,4 @@ adam_epsilon: 1e-10
 max_grad_norm: 0.05
 logging_steps: 10
 save_total_limit: 8
+export_dtype: bf16
