@@ -25,6 +25,7 @@ def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor] | Non
         return None
     from transformers.core_model_loading import revert_weight_conversion
 
+    _name_new_towers_as_published(model)
     groups: dict[tuple[int, str], dict[str, Tensor]] = {}
     for name, tensor in in_file_order(weights).items():
         layer = re.match(r".*?\.\d+\.", name)
@@ -49,6 +50,17 @@ def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor] | Non
         for number, layout in enumerate(layouts)
         for name, empty in layout.items()
     }
+
+
+def _name_new_towers_as_published(model: Any) -> None:
+    """Published CLIP and SigLIP towers have `vision_model` in their names. Older readers leave others at random."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    if getattr(model, "_weight_conversions", None) is None:  # it was not loaded, so it has no names to go back to
+        changes = get_model_conversion_mapping(model, add_legacy=False)
+        towers = [change for change in changes if getattr(change, "prefix_to_remove", None) == "vision_model"]
+        if towers:
+            model._weight_conversions = [one for one in changes if one in towers or not hasattr(one, "prefix_to_add")]
 
 
 def in_dtype(model: Any, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:

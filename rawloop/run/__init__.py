@@ -4,7 +4,6 @@ from rawloop.models.loading import load_named, positions_of
 from rawloop.run.batching import BatchFlags, ceilings, eval_batches, planned_batches
 from rawloop.run.bookkeeping import choose_optimizer, resume, save
 from rawloop.run.exits import clean_exit
-from rawloop.run.export import export_model
 from rawloop.run.flags import (
     LoopFlags,
     SampleFlags,
@@ -26,7 +25,7 @@ from rawloop.run.models import (
     new_or_pretrained,
 )
 from rawloop.run.objectives import parse_task
-from rawloop.run.outputs import finish, finish_run, restore_best, stop_run
+from rawloop.run.outputs import export_model, finish, finish_run, restore_best, stop_run
 from rawloop.run.plan import Plan, best_score, due, plan_run
 from rawloop.run.router import refuse_router_loss
 from rawloop.run.sections import parse_sections
