@@ -10,7 +10,7 @@ import torch
 import transformers
 import yaml
 from huggingface_hub import ModelCard
-from launch import CAUSAL_LM, logged, refused, train
+from launch import CAUSAL_LM, ROOT, logged, refused, train
 from safetensors.torch import load_file
 from tiny import byte_tokenizer, save_tiny, tiny_config, tiny_seq2seq, write_jsonl
 
@@ -186,3 +186,14 @@ def test_the_export_is_the_runs_own_whatever_became_of_its_base(fate, tmp_path, 
     assert tokens.tolist() == [byte_tokenizer()(ROW)["input_ids"]]
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(loaded(tokens).logits, model(tokens).logits, rtol=0, atol=0)
+
+
+def test_the_manuals_loop_with_a_plan_and_a_log_learns_and_exports_a_plain_module_in_shards(tmp_path):
+    page = (ROOT / "docs/helpers.md").read_text(encoding="utf-8").partition("## The plan and the log")[2]
+    (tmp_path / "loop.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    flags = {"max_steps": 200, "learning_rate": 0.01, "max_shard_size": "0.02KB", "output_dir": tmp_path / "run"}
+    train(tmp_path / "loop.py", flags)
+    assert logged(tmp_path / "run", "absolute_error")[-1][1] < 0.1 < logged(tmp_path / "run", "loss")[0][1]
+    assert len([*(tmp_path / "run/model").glob("*.safetensors")]) == 2
+    weight = tensors(tmp_path / "run/model")["weight"]
+    torch.testing.assert_close(weight, torch.tensor([[1.0, -1, 0, 0, 0, 0, 0]]), rtol=0, atol=0.1)
