@@ -9,7 +9,7 @@ import torch
 import transformers
 import transformers_4
 from launch import CAUSAL_LM, CLASSIFY, ROOT, TRANSLATE, VISION, run, train
-from tiny import save_tiny, write_jsonl
+from tiny import save_tiny, t5_tokenizer, tiny_seq2seq, write_jsonl
 
 import rawloop as rl
 from rawloop.run import export_model
@@ -37,7 +37,7 @@ RUNS = {
     "new mbart": (TRANSLATE, PAIRS, {}),
     "new llava": (VISION, CHATS, {}),
 }
-OTHERS = [*(f"{name} with added tokens" for name in BASES), "llava", "base saved by 5"]
+OTHERS = [*(f"{name} with added tokens" for name in BASES), "llava"]
 
 
 def with_older(*words):
@@ -72,12 +72,16 @@ def exports(tmp_path_factory):
         flags |= {"data_path": write_jsonl(runs / f"{name}.jsonl", rows), "eval_fraction": 0, "max_steps": 2}
         train(script, flags | {"learning_rate": 1e-2, "mixed_precision": "no", "output_dir": runs / name})
         expected[name] = transformers_4.read(runs / name / "model")
-    for name in OTHERS[:-1]:
+    for name in OTHERS:
         expected[name] = export_changed(bases / name.split()[0], runs / name, adds_tokens="added" in name)
 
     rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 50.0}
     recent = save_tiny(tmp_path_factory.mktemp("recent") / "llama", "llama", rope_parameters=rope)
     expected["base saved by 5"] = export_changed(recent, runs / "base saved by 5", adds_tokens=True)
+
+    new = tiny_seq2seq("t5", tie_word_embeddings=False), t5_tokenizer()
+    export_model(runs / "new t5", *new)
+    expected["new t5"] = transformers_4.behaviour(*new)
 
     with_older("read", runs / "read.pt", *(runs / name / "model" for name in expected))
     found = torch.load(runs / "read.pt")
@@ -89,7 +93,7 @@ def assert_behaves_alike(found, expected):
     torch.testing.assert_close(found["logits"], expected["logits"], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [*RUNS, *OTHERS])
+@pytest.mark.parametrize("name", [*RUNS, *OTHERS, "base saved by 5", "new t5"])
 def test_both_read_the_same_tokens_and_logits(name, exports):
     _, runs, expected, found = exports
     assert_behaves_alike(found[name], expected[name])

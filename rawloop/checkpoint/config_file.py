@@ -72,7 +72,7 @@ def reword_config(kind: Any, path: Path, base: Path | None) -> None:
         with quietly():
             return json.loads(kind.from_pretrained(path).to_json_string(use_diff=False))
 
-    saved = chosen = read_json(path)
+    saved = chosen = wanted = read_json(path)
     with suppress(Exception):  # each family checks its config in its own way, and none may cost anyone a checkpoint
         wanted, fields = as_read(saved), _own_part(base, saved["model_type"])
         for _ in range(ROUNDS if fields else 0):
@@ -128,7 +128,7 @@ def _holds(found: Fields, wanted: Fields) -> bool:
 
 
 def _with_older_names(fields: Fields) -> Fields:
-    """A config that transformers 5 wrote, or that has no base, gets the rotary settings under both their names."""
+    """A config that transformers 5 wrote, or that has no base, gets its renamed settings under both names."""
     fields = {name: _with_older_names(value) if _is_config(value) else value for name, value in fields.items()}
     rope, family = fields.get("rope_parameters") or {}, fields.get("model_type", "")
     for layers, name in THETA_NAMES.get(family, {"full_attention": "rope_theta"}).items():
@@ -139,6 +139,8 @@ def _with_older_names(fields: Fields) -> Fields:
                 fields["rotary_pct" if family == "gpt_neox" else "partial_rotary_factor"] = share
             if scaling != {"rope_type": "default"} and layers != "sliding_attention":
                 fields["rope_scaling"] = scaling
+    if fields.get("scale_decoder_outputs") is False:  # T5 used to have one setting for both
+        fields["tie_word_embeddings"] = False
     return fields
 
 

@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from rawloop.checkpoint.tensorfile import computed_later, gathered, in_file_order
+from rawloop.errors import say
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -61,6 +62,16 @@ def _name_new_towers_as_published(model: Any) -> None:
         towers = [change for change in changes if getattr(change, "prefix_to_remove", None) == "vision_model"]
         if towers:
             model._weight_conversions = [one for one in changes if one in towers or not hasattr(one, "prefix_to_add")]
+
+
+def with_t5_head(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers 4 takes T5's head to be tied just if its input is scaled, while 5 ties every new one."""
+    is_scaled = getattr(getattr(model, "config", None), "scale_decoder_outputs", None)
+    if is_scaled and "lm_head.weight" in weights:
+        say("warning: this T5's head is no longer tied to its embeddings, which only transformers 5 reads rightly.")
+    if is_scaled is False and hasattr(model, "lm_head") and "shared.weight" in weights:
+        return {"lm_head.weight": weights["shared.weight"]} | weights
+    return weights
 
 
 def in_dtype(model: Any, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:

@@ -21,7 +21,7 @@ from rawloop.errors import say
 from rawloop.folders import write_atomically
 from rawloop.models.adapter_folders import adapter_at, base_of
 from rawloop.models.merging import merged_weights
-from rawloop.models.stored_names import DTYPES, as_stored, in_dtype
+from rawloop.models.stored_names import DTYPES, as_stored, in_dtype, with_t5_head
 from rawloop.models.tokenizer_files import text_part, write_tokenizer
 from rawloop.run.card import add_metrics, card_text, metrics_text
 from rawloop.run.flags import USUAL_EXPORT
@@ -82,6 +82,7 @@ def export_model(
             if is_prompt or (isinstance(plan, Plan) and not plan.merge_adapter):
                 return
         weights, changes = merged_weights(stock)
+    weights = with_t5_head(stock, weights)
     if converted := as_stored(stock, weights):
         weights, manifest["converted"] = converted, True
     if dtype := DTYPES.get(form["dtype"]):
