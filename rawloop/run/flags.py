@@ -179,7 +179,7 @@ class RunFlags(Flags):
     ddp_timeout: float = flag(1800.0, "Seconds that a rank waits for the others.", low=1)
     resume_edited: bool = flag(False, "Continue a run although its code was edited, or its rows read differently.")
     export_dtype: Literal["fp32", "bf16", "fp16"] | None = flag(
-        None, "The type of the weights in model/. By default fp32, or the --dtype that LOMO trained in."
+        None, "The type of the weights in model/. By default fp32, or the type that LOMO trained in."
     )
     max_shard_size: str = flag("5GB", "Larger weights in model/ are cut into files of at most this size.")
 
