@@ -48,6 +48,7 @@ CONTROLLED = {
     "do_eval": False,
     "eval_on_start": False,
     "merge_adapter": True,
+    "export_dtype": "fp32",  # rounding would hide a difference, or look like one
     "preview": False,
     "metric_for_best_model": "none",
     "greater_is_better": "none",

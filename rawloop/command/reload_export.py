@@ -18,7 +18,8 @@ MAIN_WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 
 def load_weights(export: Path) -> dict[str, Tensor]:
     if not (export / "config.json").exists():
-        return load_file(export / "model.safetensors")
+        files = [*export.glob("model-*-of-*.safetensors")] or [export / "model.safetensors"]
+        return {name: tensor for file in files for name, tensor in load_file(file).items()}
     return load_model(export).state_dict()
 
 
