@@ -1,49 +1,83 @@
-"""Held-out accuracy of DPO or the reward model beside TRL's, on the same budget: SmolLM2-135M-Instruct with LoRA.
+"""Held-out accuracy of DPO or the reward model beside TRL's, on Anthropic's HH pairs: distilgpt2 with LoRA.
 
-python benchmarks/preference_accuracy.py dpo qa-feedback/train.jsonl qa-feedback/dev.jsonl
-python benchmarks/preference_accuracy.py reward_model qa-feedback/train.jsonl qa-feedback/dev.jsonl
+python benchmarks/preference_accuracy.py dpo hh-harmless/train.jsonl hh-harmless/test.jsonl
+python benchmarks/preference_accuracy.py reward_model hh-harmless/train.jsonl hh-harmless/test.jsonl
 
-Both make one pass over the first `--pairs` pairs, eight a step. To suit a CPU, a prompt keeps only its question.
+Both loops make one pass over the same pairs in the same order. To suit a CPU, a pair keeps only the end of its last
+question and the start of each answer. The text is offensive, and none of it is printed.
 """
 
 import json
+import math
+import statistics
 import tempfile
 from pathlib import Path
 
 from harness import options, read_jsonl, recipe_command, run_peer, run_process, write_jsonl
-from post_training import MODEL
 
-RATES = {"dpo": 1e-4, "reward_model": 3e-4}
+from rawloop import step_rows
+
+HUMAN, ASSISTANT, SIDES, BATCH = "\n\nHuman:", "\n\nAssistant:", ("chosen", "rejected"), 16
 
 
-def questions_only(rows):
-    return [row | {"prompt": "Question:" + row["prompt"].rpartition("Question:")[2]} for row in rows]
+def shortened(path, args):
+    """Return the pairs that still have one prompt and two answers once cut, and those pairs' whole answers."""
+    pairs, whole = [], []
+    for row in read_jsonl(path):
+        (prompt, _, chosen), (other, _, rejected) = (row[side].rpartition(ASSISTANT) for side in SIDES)
+        question = " ".join(prompt.rpartition(HUMAN)[2].split()[-args.question_words :])
+        answers = [" " + " ".join(answer.split()[: args.answer_words]) for answer in (chosen, rejected)]
+        if prompt == other and answers[0] != answers[1] and " " not in answers:
+            pairs.append({"prompt": f"Human: {question}{ASSISTANT}", **dict(zip(SIDES, answers, strict=True))})
+            whole.append({"chosen": chosen, "rejected": rejected})
+    return pairs, whole
+
+
+def shorter_is_chosen(pairs):
+    """The accuracy of preferring the answer with fewer characters. A tie counts as half."""
+    gaps = [len(pair["rejected"]) - len(pair["chosen"]) for pair in pairs]
+    return statistics.mean(float(gap > 0) if gap else 0.5 for gap in gaps)
+
+
+def report(name, count, accuracy, loss=None):
+    error = math.sqrt(accuracy * (1 - accuracy) / count)
+    print(f"| {name} | {accuracy:.1%} | {100 * error:.1f} | {'' if loss is None else f'{loss:.3f}'} |", flush=True)
 
 
 def main():
-    args = options(__doc__, "method", "train", "valid", pairs=200)
+    sizes = {"question_words": 16, "answer_words": 24}
+    args = options(__doc__, "method", "train", "valid", model="distilbert/distilgpt2", rate=5e-4, seed=42, **sizes)
+    (train, _), (valid, whole) = shortened(args.train, args), shortened(args.valid, args)
+    steps = len(train) // BATCH
+    print(f"{steps} steps of {BATCH} pairs, and {len(valid)} held-out pairs")
+    print("\n| Method | Accuracy | Standard error, in points | Loss |\n|---|---|---|---|")
+    report("Prefer the shorter answer, whole", len(valid), shorter_is_chosen(whole))
+    report("Prefer the shorter answer, as cut", len(valid), shorter_is_chosen(valid))
     with tempfile.TemporaryDirectory() as name:
-        folder, rate = Path(name), RATES[args.method]
+        folder = Path(name)
+        order = [step_rows(step, size=len(train), batch_size=BATCH, seed=args.seed) for step in range(steps)]
+        write_jsonl(folder / "in_order.jsonl", [train[row] for rows in order for row in rows])
         flags = {
-            "data_path": write_jsonl(folder / "train.jsonl", questions_only(read_jsonl(args.train)[: args.pairs])),
-            "eval_data_path": write_jsonl(folder / "valid.jsonl", questions_only(read_jsonl(args.valid))),
+            "data_path": write_jsonl(folder / "train.jsonl", train),
+            "eval_data_path": write_jsonl(folder / "valid.jsonl", valid),
             "eval_fraction": None,
-            "model_name_or_path": MODEL,
+            "model_name_or_path": args.model,
             "lora_r": 16,
-            "lora_dropout": 0,
-            "learning_rate": rate,
+            "learning_rate": args.rate,
             "lr_scheduler_type": "linear",
             "warmup_steps": 0,
-            "weight_decay": 0,
-            "num_train_epochs": 1,
-            "global_batch_size": 8,
-            "per_device_train_batch_size": 2,
+            "max_steps": steps,
+            "per_device_train_batch_size": BATCH,
+            "seed": args.seed,
         }
         run_process(recipe_command(f"{args.method}.py", folder, flags), threads=args.threads)
         ours = json.loads((folder / "run" / "results.json").read_text())
-        print(f"rawloop: accuracy {ours['eval_accuracy']:.3f}, loss {ours['eval_loss']:.3f}", flush=True)
-        theirs = run_peer("preference_accuracy_trl.py", folder, MODEL, args.method, rate, threads=args.threads)
-        print(f"TRL: accuracy {theirs['accuracy']:.3f}, loss {theirs['loss']:.3f}")
+        if len(read_jsonl(folder / "run" / "predictions.jsonl")) != len(valid):
+            raise SystemExit("The recipe dropped held-out pairs, so the two loops would be scored on different rows.")
+        report(f"rawloop's {args.method}", len(valid), ours["eval_accuracy"], ours["eval_loss"])
+        settings = args.model, args.method, args.rate, BATCH, args.seed
+        theirs = run_peer("preference_accuracy_trl.py", folder, *settings, threads=args.threads)
+        report(f"TRL's {args.method}", len(valid), theirs["accuracy"], theirs["loss"])
 
 
 if __name__ == "__main__":

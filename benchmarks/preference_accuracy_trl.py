@@ -1,4 +1,4 @@
-"""The peers in `preference_accuracy.py`: TRL's DPOTrainer and RewardTrainer, a pair at a time to spare padding."""
+"""The peers in `preference_accuracy.py`: TRL's DPOTrainer and RewardTrainer, on the rows in the order given."""
 
 import json
 import sys
@@ -10,16 +10,19 @@ from harness import read_jsonl
 from peft import LoraConfig
 
 folder, model, method, rate = Path(sys.argv[1]), sys.argv[2], sys.argv[3], float(sys.argv[4])
-train, valid = (Dataset.from_list(read_jsonl(folder / f"{split}.jsonl")) for split in ("train", "valid"))
+batch, seed = map(int, sys.argv[5:7])
+train, valid = (Dataset.from_list(read_jsonl(folder / f"{split}.jsonl")) for split in ("in_order", "valid"))
 kind, settings, task, accuracy = {
     "dpo": (trl.DPOTrainer, trl.DPOConfig, "CAUSAL_LM", "eval_rewards/accuracies"),
     "reward_model": (trl.RewardTrainer, trl.RewardConfig, "SEQ_CLS", "eval_accuracy"),
 }[method]
 args = settings(
     folder / "trl",
-    per_device_train_batch_size=1,
-    per_device_eval_batch_size=1,
-    gradient_accumulation_steps=8,
+    per_device_train_batch_size=4,
+    per_device_eval_batch_size=1,  # TRL averages its batches' accuracies, so they must be of one size
+    gradient_accumulation_steps=batch // 4,
+    train_sampling_strategy="sequential",
+    seed=seed,
     learning_rate=rate,
     num_train_epochs=1,
     bf16=False,
