@@ -1,0 +1,150 @@
+"""A frozen teacher: its flags, whether it fits the student, and its logits a slice at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from rawloop.data.cache import Rows
+from rawloop.errors import UsageError, say
+from rawloop.models.experts import autocast_experts
+from rawloop.models.forward import hidden_states
+from rawloop.models.loading import TO_SHARD, load_named, positions_of
+from rawloop.models.probes import output_head, refuse_non_causal, try_row_attention
+from rawloop.models.resizing import vocabulary_of, without_load_report
+from rawloop.packing import Packed
+from rawloop.run.flags import refuse_unused
+from rawloop.run.settings import flag
+from rawloop.samples import reviews
+from rawloop.text.lm_data import LanguageDataFlags
+
+FLAG = "teacher_model_name_or_path"
+METRICS = ["eval_loss", "eval_kl", "eval_student_loss", "eval_agreement"]  # the metrics that `score` gives
+PROBE = "Aren't 1,024 tokens\n\n    enough? Ça dépend. 你好"  # one vocabulary can be split in several ways
+
+
+@dataclass
+class TeacherFlags(LanguageDataFlags):
+    """The flags that name a teacher, and those that say how a language model reads its rows."""
+
+    teacher_model_name_or_path: str | None = flag(None, "The teacher: a hub name or a folder.", fixed=True)
+    teacher_revision: str | None = flag(None, "The teacher's branch, tag or commit on the hub.")
+
+    def __post_init__(self) -> None:
+        if self.teacher_model_name_or_path is None:
+            refuse_unused(self, f"without --{FLAG}", "teacher_revision")
+            if self.data_path or self.eval_data_path or self.model_name_or_path or self.tokenizer_name:
+                raise UsageError(f"--{FLAG} is missing. Only the embedded sample comes with a teacher.")
+        elif not (self.model_name_or_path or self.tokenizer_name):
+            # Loaded here so that a wrong name is blamed on this flag, and not on --tokenizer_name.
+            load_named(AutoTokenizer, self.teacher_model_name_or_path, FLAG, revision=self.teacher_revision)
+            self.tokenizer_name = self.teacher_model_name_or_path  # a new student reads the teacher's tokens
+        super().__post_init__()
+        if self.metric_for_best_model == "eval_kl" and self.greater_is_better is None:
+            self.greater_is_better = False
+
+
+class Teacher(nn.Module):
+    """A frozen language model that stays in evaluation mode. Keep it inside the module that DDP or FSDP wraps."""
+
+    def __init__(self, model: Any, tokens: int) -> None:
+        super().__init__()
+        self.model, self.head, self.tokens = model.requires_grad_(False).eval(), output_head(model), tokens
+        if obstacle := try_row_attention(model):
+            say(f"The teacher's rows are padded, because {type(model).__name__} {obstacle}.")
+        self.packed = obstacle is None
+
+    def train(self, mode: bool = True) -> "Teacher":
+        return super().train(False)
+
+    def forward(self, batch: Packed) -> Callable[[slice], Tensor]:
+        """Return a function that gives the logits for a slice of the batch's targets, over the first `tokens` rows."""
+        with torch.no_grad():
+            hidden = hidden_states(self.model, batch)
+            # A head that runs the whole model takes all targets in one slice. Under FSDP it must run just once.
+            if len(hidden) <= self.head.slice_size():
+                return self.head(hidden)[:, : self.tokens].__getitem__
+        return lambda part: self.head(hidden[part])[:, : self.tokens]
+
+
+def check_teacher(args: TeacherFlags, tokenizer: Any, config: Any, *splits: Rows | None) -> None:
+    """Refuse a teacher that cannot read the student's rows. No weights are loaded."""
+    if (name := args.teacher_model_name_or_path) is None:
+        return
+    other, its = (load_named(kind, name, FLAG, revision=args.teacher_revision) for kind in (AutoConfig, AutoTokenizer))
+    if other.is_encoder_decoder:
+        raise UsageError(f"--{FLAG}: {other.model_type} is an encoder-decoder, not a causal language model.")
+    if differing := its.get_vocab().items() ^ tokenizer.get_vocab().items():
+        token, number = min(differing, key=lambda item: item[::-1])
+        raise UsageError(
+            f"--{FLAG}: its tokenizer gives other tokens than the student's: only one of them has {token!r} as number "
+            f"{number}. Choose a teacher of the student's family."
+        )
+    if its.tokenize(PROBE) != tokenizer.tokenize(PROBE):
+        raise UsageError(f"--{FLAG}: its tokenizer has the student's vocabulary, but splits text into other tokens.")
+    if vocabulary_of(other) < (needed := _shared_tokens(tokenizer, config)):
+        raise UsageError(f"--{FLAG}: it has rows for {vocabulary_of(other):,} tokens, and the student for {needed:,}.")
+    if (positions := positions_of(other)) < max(rows["input_ids"].lengths().max() for rows in splits if rows):
+        raise UsageError(f"--{FLAG}: it has only {positions} positions. Give --max_length {positions} or less.")
+
+
+def load_teacher(args: TeacherFlags, tokenizer: Any, config: Any, dtype: torch.dtype) -> Teacher:
+    """Return the teacher that the flags name, or the sample's. `dtype` is the type that the loop computes in."""
+    if (name := args.teacher_model_name_or_path) is None:
+        say(f"No --{FLAG}: the teacher knows how often each token follows each other one in the sample.")
+        return Teacher(_sample_teacher(tokenizer), len(tokenizer))
+    options = {"revision": args.teacher_revision, "output_loading_info": True}
+    options["dtype"] = TO_SHARD if args.fsdp else dtype if dtype == torch.float32 else "auto"
+    with without_load_report():
+        model, report = load_named(AutoModelForCausalLM, name, FLAG, **options)
+    if report["missing_keys"]:
+        raise UsageError(f"--{FLAG} has no trained {min(report['missing_keys'])}. Is it a language model?")
+    for weight in () if args.fsdp else model.parameters():  # under FSDP, `shard` converts each rank's own rows
+        if weight.dtype in (torch.bfloat16, torch.float16):  # matrices stay in 16 bits, as those of LoRA's base do
+            stays = weight.ndim > 1 and dtype in (weight.dtype, torch.bfloat16)
+            weight.data = weight.data.to(dtype if stays else torch.float32)
+    try:
+        refuse_non_causal(model)
+    except UsageError as error:
+        raise UsageError(f"--{FLAG}: {error}") from None
+    autocast_experts(model)
+    return Teacher(model, _shared_tokens(tokenizer, config))
+
+
+def score(sums: list[list[float]], counts: list[int]) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Return the metrics and each row's own, given each row's sums in the order of `METRICS`, and its targets."""
+    totals, names = np.array(sums), [name.removeprefix("eval_") for name in METRICS]
+    predictions = [
+        {"row": row, "targets": count, **dict(zip(names, (totals[row] / count).tolist(), strict=True))}
+        for row, count in enumerate(counts)
+    ]
+    return dict(zip(METRICS, (totals.sum(0) / sum(counts)).tolist(), strict=True)), predictions
+
+
+def _shared_tokens(tokenizer: Any, config: Any) -> int:
+    """A head may be padded beyond its tokenizer, and a tokenizer may have tokens that its model never got."""
+    return min(len(tokenizer), vocabulary_of(config))
+
+
+@torch.no_grad()
+def _sample_teacher(tokenizer: Any) -> Any:
+    """Return a Llama that needs no training: it passes the last token on to a head of counted log-frequencies."""
+    size = len(tokenizer)
+    counts = np.full((size, size), 1e-3)
+    for row in reviews.prompts_and_completions():
+        for token, following in pairwise(
+            [*tokenizer.encode(row["prompt"] + row["completion"]), tokenizer.eos_token_id]
+        ):
+            counts[following, token] += 1
+    shape = {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}
+    model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=size, hidden_size=size, **shape))
+    for weight in model.model.layers.parameters():
+        weight.zero_()
+    model.model.embed_tokens.weight.copy_(torch.eye(size))
+    model.lm_head.weight.copy_(torch.from_numpy(np.log(counts) / size**0.5))  # the last norm multiplies by that root
+    return model
