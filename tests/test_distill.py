@@ -1,0 +1,251 @@
+"""Distillation: a plain loop's update and metrics on separate rows with whole logits, and the teachers it refuses."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from edits import after, edited, prelude, with_diffs
+from launch import ROOT, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train
+from tiny import byte_tokenizer, random_pairs, save_tiny, tiny_config, write_jsonl
+
+import rawloop as rl
+from rawloop.recipes.distill import Args, Loss
+from rawloop.text import distillation, lm_data
+
+DISTILL = ROOT / "recipes" / "distill.py"
+ROWS = [{"prompt": pair["zh"], "completion": " " + pair["en"]} for pair in random_pairs(11, 20)]
+TOKENIZER, TEACHER = byte_tokenizer(), "teacher_model_name_or_path"
+TOKENS, load = len(TOKENIZER), transformers.AutoModelForCausalLM.from_pretrained
+PAGE = (ROOT / "docs" / "distillation.md").read_text(encoding="utf-8")
+EDITS = {section.splitlines()[0]: section for section in PAGE.split("\n### ")[1:]}
+REVERSE, WITH_DATA = EDITS
+SMALL_SLICES = prelude("import rawloop.loss; rawloop.loss.CPU_LOGITS = 2**11")  # about six targets
+
+
+def save(folder, family="llama", padding=0, dtype=torch.float32, **options):
+    TOKENIZER.save_pretrained(folder)
+    config = tiny_config(family, TOKENS + padding, dropout=0.1, **options)
+    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """The teachers are wider than the student, have dropout, and have heads that are padded to other sizes."""
+    folder = tmp_path_factory.mktemp("models")
+    return {
+        "student": save(folder / "student", padding=3, tie_word_embeddings=True),
+        "llama": save(folder / "llama", padding=8, hidden_size=48),
+        "bf16": save(folder / "bf16", dtype=torch.bfloat16, hidden_size=48),
+        "fp16": save(folder / "fp16", "gpt2", dtype=torch.float16, hidden_size=48),
+        "capped": save(folder / "capped", "gemma2", hidden_size=48, sliding_window=4, final_logit_softcapping=1.0),
+        "padded rows": save(folder / "bloom", "bloom", hidden_size=48),
+    }
+
+
+@pytest.fixture
+def flags(models, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    flags = {"model_name_or_path": models["student"], TEACHER: models["llama"], "output_dir": tmp_path / "run"}
+    flags |= {"data_path": data, "eval_data_path": data, "mixed_precision": "no", "disable_dropout": True}
+    flags |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_steps": 3, "logging_steps": 1}
+    return flags | {"global_batch_size": 5, "per_device_train_batch_size": 2}
+
+
+def plain_metrics(student, teacher, row, temperature=1.0, edit=None):
+    """Return `[targets, 4]`: the loss, the KL, the student's own loss, and whether the two agree."""
+    first = len(TOKENIZER(row["prompt"])["input_ids"])
+    tokens = torch.tensor([*TOKENIZER(row["prompt"] + row["completion"])["input_ids"], TOKENIZER.eos_token_id])
+    whole, theirs = (model(tokens[None]).logits[0, first - 1 : -1] for model in (student, teacher))
+    ours, theirs, own_loss = (
+        whole[:, :TOKENS],
+        theirs[:, :TOKENS],
+        F.cross_entropy(whole, tokens[first:], reduction="none"),
+    )
+
+    def kl(*pair):
+        return torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=one) for one in pair))
+
+    pair = (ours, theirs) if edit == REVERSE else (theirs, ours)
+    loss = temperature**2 * kl(*(logits / temperature for logits in pair)) + 0.5 * own_loss * (edit == WITH_DATA)
+    return torch.stack([loss, kl(theirs, ours), own_loss, ours.argmax(1) == theirs.argmax(1)], 1)
+
+
+def plain_loop(student, flags, edit=None, first_step=0):
+    """Train the student, and return each step's loss and each row's metrics at the end."""
+    teacher = load(flags[TEACHER], dtype=torch.float32).requires_grad_(False)
+    optimizer, losses = torch.optim.SGD(student.parameters(), lr=flags["learning_rate"]), []
+
+    def metrics(rows):
+        return [plain_metrics(student, teacher, ROWS[row], flags.get("temperature", 1), edit) for row in rows]
+
+    for step in range(first_step, flags["max_steps"]):
+        loss = torch.cat(metrics(rl.step_rows(step, size=len(ROWS), batch_size=5, seed=42)))[:, 0].mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
+        optimizer.step(), optimizer.zero_grad()
+        losses.append((step + 1, loss.item()))
+    with torch.no_grad():
+        return losses, metrics(range(len(ROWS)))
+
+
+def assert_same_weights(folder, student):
+    torch.testing.assert_close(load(folder / "model").state_dict(), student.state_dict(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "teacher", "changes", "edit"),
+    [
+        (1, "llama", {}, None),
+        (2, "llama", {"temperature": 2.5, "per_device_train_batch_size": 1}, None),
+        (2, "bf16", {"fsdp": True, "gradient_checkpointing": True, "per_device_train_batch_size": 1}, None),
+        (1, "capped", {"temperature": 0.5}, REVERSE),
+        (1, "padded rows", {"temperature": 2}, WITH_DATA),
+    ],
+    ids=str,
+)
+def test_the_update_and_the_metrics_are_a_plain_loops(ranks, teacher, changes, edit, flags, models, tmp_path):
+    flags |= changes | {TEACHER: models[teacher]}
+    script = tmp_path / DISTILL.name
+    script.write_text(with_diffs(DISTILL.read_text(encoding="utf-8"), EDITS.get(edit, "")), encoding="utf-8")
+    is_sharded = "assert {hasattr(weight, 'device_mesh') for weight in teacher.parameters()} == {args.fsdp}"
+    train(edited(script, tmp_path, SMALL_SLICES, after("run.resume", is_sharded)), flags, ranks)
+    student, out = load(models["student"]), flags["output_dir"]
+    losses, by_row = plain_loop(student, flags, edit)
+    torch.testing.assert_close(logged(out, "loss"), losses, rtol=2e-4, atol=0)
+    assert_same_weights(out, student)
+    names, results = ["loss", "kl", "student_loss", "agreement"], json.loads((out / "results.json").read_text())
+    means = torch.cat(by_row).mean(0).tolist()
+    assert [results[f"eval_{name}"] for name in names] == pytest.approx(means, rel=1e-3)
+    for line, expected in zip(read_jsonl(out / "predictions.jsonl"), by_row, strict=True):
+        assert [line[name] for name in names] == pytest.approx(expected.mean(0).tolist(), rel=1e-3)
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_lora_trains_as_peft_does_in_a_plain_loop(fsdp, flags, models):
+    peft = pytest.importorskip("peft")
+    # The first step has the rate 0, so its checkpoint holds the adapter as it was drawn.
+    lora = {"lora_r": 4, "fsdp": fsdp, "warmup_steps": 1, "lr_scheduler_type": "constant_with_warmup", "save_steps": 1}
+    train(DISTILL, flags | lora, ranks=2)
+    student = peft.PeftModel.from_pretrained(
+        load(models["student"]), flags["output_dir"] / "checkpoint-1", is_trainable=True
+    )
+    losses, _ = plain_loop(student.eval(), flags, first_step=1)
+    torch.testing.assert_close(logged(flags["output_dir"], "loss")[1:], losses, rtol=2e-4, atol=0)
+    assert_same_weights(flags["output_dir"], student.merge_and_unload())
+
+
+@pytest.mark.parametrize(("stored", "fsdp"), [("bf16", False), ("fp16", False), ("bf16", True)])
+def test_under_bf16_a_teacher_stays_in_16_bits_and_the_losses_are_close(stored, fsdp, flags, models, tmp_path):
+    flags |= {TEACHER: models[stored], "mixed_precision": "bf16", "fsdp": fsdp}
+    is_narrow = "assert {weight.dtype for weight in teacher.parameters() if weight.ndim > 1} == {torch.bfloat16}"
+    train(edited(DISTILL, tmp_path, after("run.resume", is_narrow)), flags, ranks=1 + fsdp)
+    losses, _ = plain_loop(load(models["student"]), flags)
+    torch.testing.assert_close(logged(flags["output_dir"], "loss"), losses, rtol=0.02, atol=0)
+
+
+def test_neither_models_logits_are_held_whole(flags, monkeypatch):
+    monkeypatch.setattr("rawloop.loss.CPU_LOGITS", 2**11)
+    args = Args(**{name: str(flags[name]) for name in ("model_name_or_path", TEACHER, "data_path")}, eval_fraction=0)
+    rows, _, tokenizer, config = lm_data.load_data(args)
+    objective = Loss(
+        load(args.model_name_or_path), distillation.load_teacher(args, tokenizer, config, torch.float32), 1
+    )
+    batch, sizes = rl.pack(rows, range(len(rows))), []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.ndim > 1 and result.shape[-1] in (TOKENS, TOKENS + 3, TOKENS + 8):
+                sizes.append(result.numel())
+            return result
+
+    with Watch():
+        objective(batch)
+        objective.eval()(batch)
+    assert max(sizes) < 2**12 < len(batch.targets) * TOKENS / 4
+
+
+def test_it_passes_rawloop_check(flags):
+    assert_passes_check(DISTILL, {name: flags[name] for name in ("model_name_or_path", TEACHER, "data_path")})
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_a_killed_run_ends_with_the_same_bits(fsdp, flags, tmp_path):
+    flags |= {"fsdp": fsdp, "optim": "adamw", "disable_dropout": False, "max_steps": 5, "save_steps": 2}
+    when = "step == 2 and not plan.start and plan.output_dir.name == 'run'"
+    kill = f"if {when}: rl.wait_for_save(); dist.barrier(); os.kill(os.getpid(), 9)"
+    script = edited(DISTILL, tmp_path, prelude("import os"), after("optimizer.zero_grad", kill))
+    train(script, flags | {"output_dir": tmp_path / "unbroken"}, ranks=2)
+    train(script, flags, ranks=2, succeeds=False)
+    assert "after step 2" in train(script, flags, ranks=2)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_another_teacher_is_another_run_but_a_moved_one_is_not(flags, models, tmp_path):
+    mine = shutil.copytree(models["llama"], tmp_path / "teacher")
+    flags |= {TEACHER: mine, "output_dir": None, "stop_after_step": 1}
+    train(DISTILL, flags, cwd=tmp_path)
+    (first,) = (tmp_path / "runs").iterdir()
+    train(DISTILL, flags | {TEACHER: models["bf16"]}, cwd=tmp_path)
+    assert len([*(tmp_path / "runs").iterdir()]) == 2
+    save(mine, padding=8, hidden_size=48, initializer_range=0.2)
+    assert f"another model than --{TEACHER}" in refused(DISTILL, flags, cwd=tmp_path)
+    moved = {TEACHER: models["llama"], "output_dir": first, "stop_after_step": None}
+    assert "after step 1" in train(DISTILL, flags | moved)
+
+
+def without_weights(folder):
+    (folder / "model.safetensors").unlink()
+    return folder
+
+
+def with_tokenizer(folder, change):
+    content = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    change(content["model"])
+    (folder / "tokenizer.json").write_text(json.dumps(content), encoding="utf-8")
+    return without_weights(folder)
+
+
+def swap_two(model):
+    model["vocab"] |= {"x": model["vocab"]["y"], "y": model["vocab"]["x"]}
+
+
+def without_merges(model):
+    model["merges"] = []
+
+
+BAD_TEACHERS = {
+    "only one of them has 'x'": lambda folder: with_tokenizer(save(folder), swap_two),
+    "splits text into other tokens": lambda folder: with_tokenizer(save(folder), without_merges),
+    f"has rows for {TOKENS - 2} tokens": lambda folder: without_weights(save(folder, padding=-2)),
+    "Give --max_length 16 or less": lambda folder: without_weights(save(folder, max_position_embeddings=16)),
+    "has no trained lm_head": lambda folder: save_tiny(folder, "llama", transformers.AutoModel),
+    "not a causal model": lambda folder: save(folder, "bert"),
+    "no such folder": lambda folder: folder,
+    "is missing": lambda folder: None,
+}
+
+
+@pytest.mark.parametrize("message", BAD_TEACHERS)
+def test_a_teacher_that_does_not_fit_is_refused(message, flags, tmp_path):
+    error = refused(DISTILL, flags | {TEACHER: BAD_TEACHERS[message](tmp_path / "teacher")})
+    assert message in error and error.startswith(f"error: --{TEACHER}")
+
+
+def test_a_new_student_takes_the_teachers_tokenizer_and_the_lowest_kl_is_best(flags):
+    flags |= {"model_name_or_path": None, "scratch_width": 16, "metric_for_best_model": "kl"}
+    train(DISTILL, flags | {"eval_steps": 1, "save_steps": 1})
+    out = flags["output_dir"]
+    assert transformers.AutoTokenizer.from_pretrained(out / "model").get_vocab() == TOKENIZER.get_vocab()
+    scores = [kl for _, kl in logged(out, "eval_kl")]
+    assert json.loads((out / "results.json").read_text())["eval_kl"] == min(scores) < scores[0]
+
+
+def test_the_sample_learns(tmp_path):
+    train(DISTILL, {"output_dir": tmp_path, "max_steps": 60, "eval_on_start": True, "mixed_precision": "no"})
+    (_, kl_before), (_, kl) = logged(tmp_path, "eval_kl")
+    assert kl < kl_before / 10 and logged(tmp_path, "eval_student_loss")[-1][1] < 1.5
