@@ -29,16 +29,17 @@ def as_chat(task):
 def speed(args, folder, flags):
     rows, _, _ = lm_data.load_rows(str(flags["data_path"]), STUDENT, max_length=args.max_length)
     steps = [step_rows(step, size=len(rows), batch_size=args.rows, seed=42) for step in range(args.steps)]
-    tokens, labels = rows["input_ids"], rows["labels"]
-    in_order = [
-        {"input_ids": tokens[row].tolist(), "completion_mask": (labels[row] != -100).astype(int).tolist()}
-        for step in steps
-        for row in step
+    trained = [rows["labels"][row] != -100 for row in range(len(rows))]
+    # TRL would also train on the line break that the template writes after the stop token, so it does not get that.
+    lengths = [int(mask.nonzero()[0][-1]) + 1 for mask in trained]
+    examples = [
+        {"input_ids": rows["input_ids"][row][:end].tolist(), "completion_mask": trained[row][:end].astype(int).tolist()}
+        for row, end in enumerate(lengths)
     ]
-    write_jsonl(folder / "in_order.jsonl", in_order)
+    write_jsonl(folder / "in_order.jsonl", [examples[row] for step in steps for row in step])
 
     def ours():
-        result = run_recipe("distill.py", folder, flags, tokens.lengths().tolist(), args.rows, args.steps, args.threads)
+        result = run_recipe("distill.py", folder, flags, lengths, args.rows, args.steps, args.threads)
         return result | {"losses": [line["loss"] for line in read_jsonl(folder / "run" / "metrics.jsonl")]}
 
     peer = partial(run_peer, "distill_trl.py", folder, STUDENT, TEACHER, threads=args.threads)
