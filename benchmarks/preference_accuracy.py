@@ -1,6 +1,6 @@
 """Held-out accuracy of DPO or the reward model beside TRL's, on Anthropic's HH pairs: distilgpt2 with LoRA.
 
-python benchmarks/preference_accuracy.py dpo hh-harmless/train.jsonl hh-harmless/test.jsonl
+python benchmarks/preference_accuracy.py dpo hh-harmless/train.jsonl hh-harmless/test.jsonl --pairs 1024
 python benchmarks/preference_accuracy.py reward_model hh-harmless/train.jsonl hh-harmless/test.jsonl
 
 Both loops make one pass over the same pairs in the same order. To suit a CPU, a pair keeps only the end of its last
@@ -45,9 +45,10 @@ def report(name, count, accuracy, loss=None):
 
 
 def main():
-    sizes = {"question_words": 16, "answer_words": 24}
+    sizes = {"pairs": 2000, "question_words": 16, "answer_words": 24}
     args = options(__doc__, "method", "train", "valid", model="distilbert/distilgpt2", rate=5e-4, seed=42, **sizes)
     (train, _), (valid, whole) = shortened(args.train, args), shortened(args.valid, args)
+    train = train[: args.pairs]
     steps = len(train) // BATCH
     print(f"{steps} steps of {BATCH} pairs, and {len(valid)} held-out pairs")
     print("\n| Method | Accuracy | Standard error, in points | Loss |\n|---|---|---|---|")
