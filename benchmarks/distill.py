@@ -1,7 +1,7 @@
 """Distil SmolLM2-360M-Instruct into SmolLM2-135M-Instruct in fp32, on the self-instruct tasks as chats.
 
-python benchmarks/distill.py seed_tasks.jsonl               # speed and memory beside TRL's GKDTrainer
-python benchmarks/distill.py seed_tasks.jsonl --part kl     # the KL on the last 32 tasks, before and after the others
+python benchmarks/distill.py seed_tasks.jsonl                         # speed and memory beside TRL's GKDTrainer
+python benchmarks/distill.py seed_tasks.jsonl --part kl --steps 16    # the KL on 32 held-out tasks, before and after
 
 For speed, each loop gets the same tokens at each step and makes the same update, which their losses must show.
 """
@@ -56,7 +56,8 @@ def speed(args, folder, flags):
 
 
 def held_out_kl(args, folder, flags):
-    flags |= {"eval_fraction": None, "eval_on_start": True, "num_train_epochs": 1, "save_strategy": "no"}
+    flags |= {"eval_fraction": None, "eval_on_start": True, "save_strategy": "no"}
+    flags |= {"max_steps": args.steps, "per_device_train_batch_size": args.rows}
     run_process(recipe_command("distill.py", folder, flags), threads=args.threads)
     print("| Step | KL | The student's own loss | Agreement |\n|---|---|---|---|")
     for line in read_jsonl(folder / "run" / "metrics.jsonl"):

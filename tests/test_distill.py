@@ -169,6 +169,24 @@ def test_neither_models_logits_are_held_whole(flags, monkeypatch):
     assert max(sizes) < 2**12 < len(batch.targets) * TOKENS / 4
 
 
+def test_a_teacher_that_finishes_its_logits_in_its_own_way_keeps_the_shards_in_step(flags, models, tmp_path):
+    odd_head = """
+import transformers
+def forward(self, *args, stock=transformers.GPT2LMHeadModel.forward, **kwargs):
+    output = stock(self, *args, **kwargs)
+    output.logits = output.logits.sin()
+    return output
+transformers.GPT2LMHeadModel.forward = forward
+"""
+    flags |= {TEACHER: models["fp16"], "fsdp": True, "max_steps": 1}
+    assert "all held at once" in train(edited(DISTILL, tmp_path, SMALL_SLICES, prelude(odd_head)), flags, ranks=2)
+    student, teacher = load(models["student"]), load(models["fp16"], dtype=torch.float32)
+    teacher.lm_head.register_forward_hook(lambda layer, inputs, logits: logits.sin())
+    rows = rl.step_rows(0, size=len(ROWS), batch_size=5, seed=42)
+    loss = torch.cat([plain_metrics(student, teacher, ROWS[row]) for row in rows])[:, 0].mean().item()
+    assert logged(flags["output_dir"], "loss") == [(1, pytest.approx(loss, rel=2e-4))]
+
+
 def test_it_passes_rawloop_check(flags):
     assert_passes_check(DISTILL, {name: flags[name] for name in ("model_name_or_path", TEACHER, "data_path")})
 

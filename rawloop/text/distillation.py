@@ -98,7 +98,7 @@ def load_teacher(args: TeacherFlags, tokenizer: Any, config: Any, dtype: torch.d
     if (name := args.teacher_model_name_or_path) is None:
         say(f"No --{FLAG}: the teacher knows how often each token follows each other one in the sample.")
         return Teacher(_sample_teacher(tokenizer), len(tokenizer))
-    options = {"revision": args.teacher_revision, "output_loading_info": True}
+    options: dict[str, Any] = {"revision": args.teacher_revision, "output_loading_info": True}
     options["dtype"] = TO_SHARD if args.fsdp else dtype if dtype == torch.float32 else "auto"
     with without_load_report():
         model, report = load_named(AutoModelForCausalLM, name, FLAG, **options)
@@ -141,7 +141,7 @@ def _sample_teacher(tokenizer: Any) -> Any:
             [*tokenizer.encode(row["prompt"] + row["completion"]), tokenizer.eos_token_id]
         ):
             counts[following, token] += 1
-    shape = {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}
+    shape: dict[str, Any] = {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}
     model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=size, hidden_size=size, **shape))
     for weight in model.model.layers.parameters():
         weight.zero_()
