@@ -1,6 +1,6 @@
 """Held-out accuracy of DPO or the reward model beside TRL's, on Anthropic's HH pairs: distilgpt2 with LoRA.
 
-python benchmarks/preference_accuracy.py dpo hh-harmless/train.jsonl hh-harmless/test.jsonl --pairs 1024
+python benchmarks/preference_accuracy.py dpo hh-harmless/train.jsonl hh-harmless/test.jsonl --pairs 768
 python benchmarks/preference_accuracy.py reward_model hh-harmless/train.jsonl hh-harmless/test.jsonl
 
 Both loops make one pass over the same pairs in the same order. To suit a CPU, a pair keeps only the end of its last
