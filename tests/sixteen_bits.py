@@ -39,6 +39,7 @@ RECIPES = {
     "director": (DIRECTOR, "llama", None, SAMPLES),
     "dpo": (DPO, "llama", "pairs.jsonl", {}),
     "reward_model": (REWARD_MODEL, "llama", "pairs.jsonl", {}),
+    "distill": (ROOT / "recipes/distill.py", "llama", "chats.jsonl", {}),
     "grpo": (GRPO, "digits", "digits.jsonl", SAMPLES | {"num_generations": 8}),
     "lomo_finetune": (LOMO, "llama", "rows.jsonl", {"learning_rate": 0.03}),
     "mbart_translate": (TRANSLATE, "mbart", None, {"max_length": 12}),
@@ -75,6 +76,8 @@ def case(name, stored, compute, lora, folder):
     flags = {"model_name_or_path": stored_in(DTYPES[stored], model, folder / "start"), "output_dir": folder / "run"}
     flags |= {"data_path": INPUTS / data if data else write_jsonl(folder / "rows.jsonl", rows), "eval_fraction": 0.25}
     flags |= {"mixed_precision": compute, "lora_r": 4 if lora else None, "learning_rate": 1e-3, "max_steps": STEPS}
+    if name == "distill":
+        flags["teacher_model_name_or_path"] = stored_in(DTYPES[stored], "mixtral", folder / "teacher")
     return script, flags | {"global_batch_size": 4, "logging_steps": 1, "save_steps": 2} | own
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from rawloop.errors import UsageError
 from rawloop.models.identity import describe_model
 
-MODEL_FLAGS = ("model_name_or_path", "config_name", "pretrained_transformer_path", "ref_model_name_or_path")
+REVISIONS = {"model_name_or_path": "revision", "teacher_model_name_or_path": "teacher_revision"}
+MODEL_FLAGS = (*REVISIONS, "config_name", "pretrained_transformer_path", "ref_model_name_or_path")
 CONTENTS = "model_contents"  # the setting that holds `describe_models`
 
 
@@ -23,7 +24,7 @@ def describe_models(args: Any) -> dict[str, dict[str, str]]:
     described = {}
     for flag in MODEL_FLAGS:
         if name := getattr(args, flag, None):
-            revision = getattr(args, "revision", None) if flag == "model_name_or_path" else None
+            revision = getattr(args, REVISIONS.get(flag, ""), None)
             described[flag] = describe_model(str(name), revision, weights=flag != "config_name")
     return {flag: content for flag, content in described.items() if content}
 
@@ -33,7 +34,8 @@ def refuse_other_model(saved: Path, flag: str, before: Mapping[str, str], now: M
         how, advice = f"{', '.join(changed[:5])} changed", "Name the model as it was"
         if "commit" in before:
             how = f"it was the commit {before['commit']}"
-            advice = f"Add --revision {before['commit']}" if "commit" in now else "Name that model"
+            pin = f"Add --{REVISIONS.get(flag, 'revision')} {before['commit']}"
+            advice = pin if "commit" in now else "Name that model"
         raise UsageError(
             f"{saved} was trained from another model than --{flag} names now: {how}. {advice} to continue that run, or "
             "use another --output_dir for a new one."
