@@ -24,7 +24,7 @@ import rawloop, rawloop.run
 began = []
 def noting(function):
     return lambda *args, **options: (began.append(time.perf_counter()), function(*args, **options))[1]
-rawloop.eval_rows, rawloop.seed_step = noting(rawloop.eval_rows), noting(rawloop.seed_step)
+rawloop.run.eval_batches, rawloop.seed_step = noting(rawloop.run.eval_batches), noting(rawloop.seed_step)
 rawloop.run.restore_best = noting(rawloop.run.restore_best)
 result, sys.argv = sys.argv[1], sys.argv[2:]
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -46,7 +46,7 @@ class Args(run.LoraFlags, run.LoopFlags, run.BatchFlags, prompts.PromptFlags):
     temperature: float = flag(1.0, "For sampling, and so for the policy.", fixed=True, low=1e-3)
     beta: float = flag(0.0, "Weight of the KL term, which needs a frozen copy of the model.", fixed=True, low=0)
     per_device_train_batch_size: int = flag(4, "The most prompts in one forward, each with all its replies.", low=1)
-    per_device_eval_batch_size: int = flag(8, "The most prompts to sample for at once.", low=1)
+    per_device_eval_batch_size: int = flag(8, "The most prompts' worth of replies to sample at once.", low=1)
 
 
 def parse_args(argv: list[str]) -> Args:
@@ -67,15 +67,19 @@ class Loss(nn.Module):
         logprobs = rl.token_logprobs(hidden, self.head, batch.targets, temperature=self.args.temperature)
         if advantages is None:
             return logprobs
-        # These very weights sampled the replies, so the ratio is 1. It still carries the gradient.
-        ratio, advantages = (logprobs - logprobs.detach()).exp(), advantages[batch.target_rows]
-        losses = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+        # These very weights sampled the replies, so the ratio is 1 and needs no clip. Its gradient is that of logprobs.
+        ratio = (logprobs - logprobs.detach()).exp()
+        losses = -ratio * advantages[batch.target_rows]
         if reference is not None:
             losses = losses + self.args.beta * ((reference - logprobs).exp() - (reference - logprobs) - 1)
         return losses.sum() + router_loss
 
-    def generate(self, starts: list[Any], seeds: list[list[int]], **options: Any) -> list[list[list[int]]]:
-        options |= {"max_new_tokens": self.args.max_new_tokens, "synced": self.args.fsdp}
+    def generate(self, starts: list[Any], seeds: list[list[int]], count: int, temperature: float) -> list[Any]:
+        sizes = {
+            "max_new_tokens": self.args.max_new_tokens,
+            "max_replies": count * self.args.per_device_eval_batch_size,
+        }
+        options: Any = {"count": count, "temperature": temperature, "synced": self.args.fsdp, **sizes}
         return sample_groups(self.model, starts, seeds, **options)
 
 
@@ -87,9 +91,9 @@ def main(args: Args) -> None:
     data = train or valid
     if args.preview:
         return prompts.preview(data, tokenizer)
-    rewards.try_reward(reward, train, valid)  # so that a mistake shows before the model loads
+    metrics = rewards.try_reward(reward, train, valid)  # so that a mistake shows before the model loads
     rl.say(f"{world} x {device.type}, {dtype}")
-    plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=["eval_reward", "eval_length", "eval_cut"])
+    plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metrics)
 
     def wrapped_loss(*, trained: bool) -> tuple[Loss, Any]:
         """Return the loss of the model as it starts, and its wrapper."""
@@ -116,14 +120,12 @@ def main(args: Args) -> None:
 
     def sample(data: Rows, rows: list[int], step: int, unsaved: int, **options: Any) -> list[list[dict[str, Any]]]:
         """Return each row's group of scored replies, on every rank. If the reward fails, save step `unsaved` first."""
-        drawn: dict[int, list[list[int]]] = {}
+        places = range(rank, len(rows), world)
+        starts = [data["input_ids"][rows[place]] for place in places]
+        seeds = [[args.seed, step, rows[place]] for place in places]  # so that the layout cannot change a draw
         objective.eval()
-        lengths = data["input_ids"].lengths()[rows]
-        for places in rl.cut_step([*range(len(rows))], lengths, max_rows=args.per_device_eval_batch_size, **ranks):
-            starts = [data["input_ids"][rows[place]] for place in places]
-            seeds = [[args.seed, step, rows[place]] for place in places]  # so that the layout cannot change a draw
-            with autocast():
-                drawn.update(zip(places, objective.generate(starts, seeds, **options), strict=True))
+        with autocast():
+            drawn = dict(zip(places, objective.generate(starts, seeds, **options), strict=True))
         objective.train()
         try:
             return rewards.scored_groups(drawn, reward, data, rows, tokenizer, stops)
@@ -152,7 +154,8 @@ def main(args: Args) -> None:
         # A group with equal rewards has no advantage, and so no gradient but the KL term's.
         varied = scores.amin(1) < scores.amax(1)
         useful = [at for at in range(len(rows)) if args.beta or varied[at]]
-        parts = rl.cut_step(useful, lengths.numpy(), **run.ceilings(args), **ranks) or [[]]
+        sizes = lengths.numpy() + [len(data["input_ids"][row]) for row in rows]
+        parts = rl.cut_step(useful, sizes, **run.ceilings(args), **ranks) or [[]]
         for part in parts:
             starts = [data["input_ids"][rows[at]] for at in part]
             replies = [[reply["tokens"] for reply in groups[at]] for at in part]

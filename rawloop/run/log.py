@@ -145,8 +145,10 @@ class Log:
             speed += f"  MFU {line['mfu']:.1%}"
         speed += f"  {line['peak_memory_gib']:.1f} GiB"
         self._write(step, line)
-        names = ("loss", "reward", "accuracy", "margin", "learning_rate", "grad_norm")
-        shown: dict[str, float] = {name: line[name] for name in names if name in line}
+        # A skipped step has a line of its own, and figures for each source of data would fill the terminal.
+        shown = {
+            name: line[name] for name in (*sums, *values) if name != "skipped" and (name in sums or "/" not in name)
+        }
         if self.bar is not None:
             self.bar.set_postfix_str(f"{format_metrics(shown)}  {speed}")
         else:
@@ -176,7 +178,8 @@ class Log:
             as_code = "\n".join(f"    {line}" for line in shown)  # so that nothing in it is taken for markup
             self.tensorboard.add_text("samples", as_code, step)
         if self.wandb is not None:
-            table = sys.modules["wandb"].Table(list(rows[0]), [list(row.values()) for row in rows])
+            names = [name for name in dict.fromkeys(chain(*rows)) if name != "messages"]  # `text` has their contents
+            table = sys.modules["wandb"].Table(names, [[*map(row.get, names)] for row in rows])
             self.wandb.log({"step": step, "samples": table})
 
     def state_dict(self) -> dict[str, float]:

@@ -15,16 +15,20 @@ from rawloop.distributed import gather_in_order
 from rawloop.errors import UsageError
 from rawloop.text.answers import read_answer, right_answer
 
-FIGURES = ("reward", "length", "cut")
 NO_GRADIENT = (  # why a run of GRPO may learn nothing, for `Log`
     "In every group all replies got the same reward, so none was better than another. Read samples.jsonl: the reward "
     "may not find the answer, --max_new_tokens may cut it off, or the task may be too hard or too easy for this model."
 )
-Reward = Callable[[str, dict[str, Any]], Any]
+FIGURES = ("length", "cut")  # of every reply, besides those of the reward function
+EPISODE_FIGURES = (*FIGURES, "turns", "cut_replies", "tool_calls", "tool_errors")
+TAKEN = {*EPISODE_FIGURES, "prompt", "text", "messages", "tokens", "step", "loss", "targets", "rows", "batch"}
+TAKEN |= {"micro_batches", "learning_rate", "grad_norm", "skipped"}
+Reward = Callable[[Any, dict[str, Any]], Any]
+Groups = list[list[dict[str, Any]]]
 
 
 class RewardError(UsageError):
-    """The reward function failed. The message names the row and the reply, and has the function's own traceback."""
+    """One of the user's functions failed. The message names the row and the reply, and has its own traceback."""
 
 
 def fields(data: Rows, row: int) -> dict[str, Any]:
@@ -32,17 +36,18 @@ def fields(data: Rows, row: int) -> dict[str, Any]:
     return json.loads(data["fields"][row])
 
 
-def try_reward(reward: Reward, *splits: Rows | None) -> None:
-    """Call the reward once, so that a mistake shows before the model loads.
+def try_reward(reward: Reward, *splits: Rows | None) -> list[str]:
+    """Call the reward once, so that a mistake shows before the model loads. Return the evaluation's metrics.
 
     If it turns out to ask for the row's `right_answer`, every row must have one.
     """
     present, before = [rows for rows in splits if rows], read_answer.cache_info()
-    _reward_of("", reward, present[0], 0)
+    figures = figures_of(reward, "", fields(present[0], 0), present[0][WHERE][0])
     if read_answer.cache_info() != before:
         for rows in present:
             for row in range(len(rows)):
-                _reward_of("", lambda _, fields: bool(right_answer(fields)), rows, row)
+                called("reward", lambda _, its: right_answer(its), "", fields(rows, row), rows[WHERE][row])
+    return [f"eval_{name}" for name in (*figures, *FIGURES)]
 
 
 def scored(
@@ -54,14 +59,16 @@ def scored(
     for tokens in replies:
         is_cut = tokens[-1] not in (stops or ())
         text = tokenizer.decode(tokens[: len(tokens) - 1 + is_cut])  # tags such as <think> may be special tokens
-        figures = {"reward": _reward_of(text, reward, data, row), "length": len(tokens), "cut": is_cut}
-        group.append({"prompt": prompt, "text": text, **figures, "tokens": tokens})
+        figures = figures_of(reward, text, fields(data, row), data[WHERE][row])
+        group.append(
+            {"prompt": prompt, "text": text, **figures, "length": len(tokens), "cut": is_cut, "tokens": tokens}
+        )
     return group
 
 
 def scored_groups(
     drawn: Mapping[int, list[list[int]]], reward: Reward, data: Rows, rows: Sequence[int], tokenizer: Any, stops: Any
-) -> list[list[dict[str, Any]]]:
+) -> Groups:
     """Return a `scored` group for each of `rows`, or raise any rank's `RewardError`. Every rank must call it.
 
     `drawn` has the replies that this rank sampled, by their place in `rows`.
@@ -73,34 +80,56 @@ def scored_groups(
         except RewardError as error:
             groups[place] = error
             break
-    gathered = gather_in_order(groups)
-    if errors := [group for group in gathered if isinstance(group, RewardError)]:
+    return gathered(groups)
+
+
+def gathered(groups: dict[int, Any]) -> Groups:
+    """Return all ranks' groups in order, or raise a `RewardError` that stands for one. Every rank must call it."""
+    everyones = gather_in_order(groups)
+    if errors := [group for group in everyones if isinstance(group, RewardError)]:
         raise errors[0]
-    return gathered
+    return everyones
 
 
-def _reward_of(reply: str, reward: Reward, data: Rows, row: int) -> float:
+def called(name: str, function: Reward, reply: Any, row: dict[str, Any], where: str) -> Any:
+    """Return what a user's function gives for a reply, or for the messages that end with one."""
+    text = _text_of(reply)
     try:
-        value = reward(reply, fields(data, row))
+        return function(reply, row)
     except UsageError as error:
-        raise RewardError(f"{data[WHERE][row]}: {error}") from None
+        raise RewardError(f"{where}: {error}") from None
     except (Exception, SystemExit) as error:  # code in a reply may call exit()
         own_frames = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
-        fault = f"failed on the reply {reply[:400]!r}.\n{''.join(own_frames).rstrip()}"
-        raise RewardError(f"{data[WHERE][row]}: the reward function {fault}") from None
-    value = (
-        value.item() if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1 else value
-    )
-    if not isinstance(value, Real) or not math.isfinite(value):
-        fault = f"must be a finite number, but is {value!r} for the reply {reply[:80]!r}."
-        raise RewardError(f"{data[WHERE][row]}: the reward {fault}")
-    return float(value)
+        fault = f"failed on the reply {text[:400]!r}.\n{''.join(own_frames).rstrip()}"
+        raise RewardError(f"{where}: the {name} function {fault}") from None
 
 
-def totals(groups: list[list[dict[str, Any]]]) -> dict[str, Any]:
-    """Return, for `Log.add`, the sums over these groups' replies."""
+def figures_of(reward: Reward, reply: Any, row: dict[str, Any], where: str) -> dict[str, float]:
+    """Return the `reward`, and any other figures that the function gives beside it in a dict."""
+    text, given = _text_of(reply), called("reward", reward, reply, row, where)
+    figures = dict(given) if isinstance(given, Mapping) else {"reward": given}
+    if "reward" not in figures:
+        raise RewardError(f"{where}: the reward function's dict needs the key 'reward', but has {[*figures]}.")
+    for name, value in figures.items():
+        if not isinstance(name, str) or name in TAKEN or name.startswith("eval_"):
+            raise RewardError(f"{where}: the reward function's figure {name!r} needs another name.")
+        if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
+            value = value.item()
+        if not isinstance(value, Real) or not math.isfinite(value):
+            fault = f"must be a finite number, but is {value!r} for the reply {text[:80]!r}."
+            raise RewardError(f"{where}: the {name} {fault}")
+        figures[name] = float(value)
+    return figures
+
+
+def _text_of(reply: Any) -> str:
+    return reply if isinstance(reply, str) else reply[-1]["content"]
+
+
+def totals(groups: Groups) -> dict[str, Any]:
+    """Return, for `Log.add`, the sum of each number that these groups' replies have."""
     replies = [reply for group in groups for reply in group]
-    return {"targets": len(replies), "rows": len(groups)} | {name: sum(r[name] for r in replies) for name in FIGURES}
+    return {"targets": len(replies), "rows": len(groups)} | _sums(replies)
 
 
 def shown(replies: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -109,5 +138,10 @@ def shown(replies: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def score(replies: list[dict[str, Any]]) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Return the metrics and predictions, given one scored reply for each evaluation row."""
-    return {f"eval_{name}": sum(reply[name] for reply in replies) / len(replies) for name in FIGURES}, shown(replies)
+    """Return the mean of each number, and the predictions, given one scored reply for each evaluation row."""
+    return {f"eval_{name}": total / len(replies) for name, total in _sums(replies).items()}, shown(replies)
+
+
+def _sums(replies: list[dict[str, Any]]) -> dict[str, float]:
+    names = dict.fromkeys(name for reply in replies for name, value in reply.items() if isinstance(value, int | float))
+    return {name: sum(reply.get(name, 0) for reply in replies) for name in names}
