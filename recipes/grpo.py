@@ -74,12 +74,9 @@ class Loss(nn.Module):
             losses = losses + self.args.beta * ((reference - logprobs).exp() - (reference - logprobs) - 1)
         return losses.sum() + router_loss
 
-    def generate(self, starts: list[Any], seeds: list[list[int]], count: int, temperature: float) -> list[Any]:
-        sizes = {
-            "max_new_tokens": self.args.max_new_tokens,
-            "max_replies": count * self.args.per_device_eval_batch_size,
-        }
-        options: Any = {"count": count, "temperature": temperature, "synced": self.args.fsdp, **sizes}
+    def generate(self, starts: list[Any], seeds: list[list[int]], **options: Any) -> list[list[list[int]]]:
+        options |= {"max_new_tokens": self.args.max_new_tokens, "synced": self.args.fsdp}
+        options["max_replies"] = options["count"] * self.args.per_device_eval_batch_size
         return sample_groups(self.model, starts, seeds, **options)
 
 

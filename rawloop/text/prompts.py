@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from rawloop.samples import digits
 from rawloop.text import open_data
 from rawloop.text.chat import forms, open_rows
 from rawloop.text.chat.control import BREAK
+from rawloop.text.chat.encoding import stored
 from rawloop.text.chat.fitting import both_ends, fit_messages, fit_tokens
 from rawloop.text.chat.flags import TemplateFlags
 from rawloop.text.chat.render import as_meant, render_prompt
@@ -32,6 +33,7 @@ from rawloop.text.rewards import score as score
 from rawloop.text.rewards import scored as scored
 from rawloop.text.rewards import shown as shown
 from rawloop.text.rewards import totals as totals
+from rawloop.text.tools import call_reader
 
 
 @dataclass
@@ -58,12 +60,19 @@ class PromptFlags(TemplateFlags, TrainingFlags):
         }
 
 
-def load_data(args: PromptFlags, *, max_new_tokens: int) -> tuple[Any, Any, Any, Any]:
+def load_data(
+    args: PromptFlags,
+    *,
+    max_new_tokens: int,
+    tools: list[dict[str, Any]] | None = None,
+    sample: Callable[[], list[Any]] = digits.questions,
+) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation prompts (either may be None), the tokenizer and the model's config.
 
     Their tokens are `input_ids`. A prompt is shortened so that it fits in `max_length` together with `max_new_tokens`.
+    Given the schemas of `tools`, even none, every chat shows those, and the column `chat` keeps it for later turns.
     """
-    datasets = datasets_of(args, open_data.OWN_FLAGS, sample=digits.questions)
+    datasets = datasets_of(args, open_data.OWN_FLAGS, sample=sample)
     splits = each(lambda dataset: open_data.read_splits(dataset, [], _read), datasets)
     tokenizer, config, options = open_data.tokenizer_for(args, splits)
     max_length = options.pop("max_length")
@@ -72,8 +81,10 @@ def load_data(args: PromptFlags, *, max_new_tokens: int) -> tuple[Any, Any, Any,
             f"--max_new_tokens is {max_new_tokens}, which leaves a prompt no room in {max_length} tokens: see "
             "--max_length."
         )
+    if tools:
+        call_reader(ChatTemplate(tokenizer), tools)  # it refuses a template that does not suit
     dropped = f"dropped because their frame and question do not fit in {room} tokens"
-    options |= {"dropped": dropped, "room": room}
+    options |= {"dropped": dropped, "room": room, "tools": tools}
     train, valid = open_data.with_tokens(args, datasets, splits, _encode, tokenizer, config, **options)
     return train, valid, tokenizer, config
 
@@ -113,6 +124,7 @@ def _encode(
     room: int,
     control: str,
     stops: list[int],
+    tools: list[dict[str, Any]] | None,
 ) -> Columns:
     def counted(shortened: list[int]) -> list[int]:
         counts[f"cut to {room} tokens"] += len(shortened) <= room
@@ -122,16 +134,21 @@ def _encode(
         chat_template = ChatTemplate(tokenizer, date=date)
         chats = []
         for example in batch["example"]:
-            (messages,), extras = as_meant(*open_rows.chats_in(example), chat_template, control, counts)
+            turns, extras = open_rows.chats_in(example)
+            if tools is not None and extras.get("tools"):
+                raise UsageError("A row has tools, which nothing here could run. Remove that field, and see TOOLS.")
+            extras |= {"tools": tools} if tools else {}
+            (messages,), extras = as_meant(turns, extras, chat_template, control, counts)
             chats.append(([turn | {"content": both_ends(turn["content"], room)} for turn in messages], extras))
         texts = [render_prompt(messages, chat_template, extras, counts) for messages, extras in chats]
         together = zip(texts, plain_tokens(tokenizer, texts), strict=True)  # much quicker than one at a time
         tokens = [chat_template.control.tokens(text) if BREAK in text else some for text, some in together]
         for at, (messages, extras) in enumerate(chats):
             if len(tokens[at]) > room:
-                text = chat_template.render(fit_messages(messages, extras, chat_template, room), extras, ask=True)
-                tokens[at] = counted(chat_template.control.tokens(text))
-        return {"input_ids": tokens}
+                chats[at] = fit_messages(messages, extras, chat_template, room), extras
+                tokens[at] = counted(chat_template.control.tokens(chat_template.render(*chats[at], ask=True)))
+        kept = {} if tools is None else {"chat": [json.dumps(stored(*chat), ensure_ascii=False) for chat in chats]}
+        return {"input_ids": tokens, **kept}
     frame = set(tokenizer.added_tokens_decoder)
     prompts = [
         row[0] for row in open_rows.text_tokens(batch["example"], counts, tokenizer, control=control, stops=stops)

@@ -112,6 +112,10 @@ class ControlStrings:
     def tokens(self, text: str) -> list[int]:
         return _encode(self.mending if BREAK in text else self.tokenizer, text)
 
+    def following(self, text: str) -> list[int]:
+        """As `tokens`, for a part of a template's output that is not its start."""
+        return self._continuation(self.mending if BREAK in text else self.tokenizer, text)
+
     def join(self, tokenizer: Any, prompt: str, completion: str) -> tuple[list[int], list[int]]:
         """Return the tokens of each, such that together they decode as the joined text does."""
         first, whole = _encode(tokenizer, prompt), _encode(tokenizer, prompt + completion)

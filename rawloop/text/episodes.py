@@ -1,0 +1,227 @@
+"""Episodes: a model's replies in turn with its tools' results and an environment's messages."""
+
+import json
+import random
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rawloop import packing
+from rawloop.data.cache import WHERE, Rows
+from rawloop.errors import UsageError
+from rawloop.models.decoding import Reply
+from rawloop.run.flags import refuse_unused
+from rawloop.run.models import length_limit
+from rawloop.run.settings import flag
+from rawloop.samples import guessing
+from rawloop.text import prompts, rewards
+from rawloop.text.chat.control import mended
+from rawloop.text.chat.encoding import restored
+from rawloop.text.chat.fitting import both_ends
+from rawloop.text.chat.messages import Messages, as_messages
+from rawloop.text.chat.template import ChatTemplate
+from rawloop.text.chat.transcript import Transcript, as_plain
+from rawloop.text.lm_data import DEFAULT_MAX_LENGTH
+from rawloop.text.replies import Sampler
+from rawloop.text.tools import Call, Tool, call_reader, describe, run_call
+
+OfMessages = Callable[[Messages, dict[str, Any]], Any]
+
+
+@dataclass
+class EpisodeFlags(prompts.PromptFlags):
+    """The flags that bound an episode."""
+
+    max_length: int | None = flag(None, "The most tokens in an episode. By default 1,024.", fixed=True, low=4)
+    max_turns: int = flag(4, "The most replies in an episode.", fixed=True, low=1)
+    max_new_tokens: int = flag(256, "The most tokens in a reply.", fixed=True, low=1)
+    stop_strings: tuple[str, ...] = flag((), "Texts that end a reply, and stay in it.", fixed=True, commas=False)
+    tool_timeout: float = flag(30.0, "Seconds after which a tool's call becomes an error.", low=1e-3, high=1e6)
+    tool_threads: int = flag(8, "The most episodes whose tools run at once.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(self.stop_strings):
+            raise UsageError("--stop_strings has an empty text.")
+        if self.apply_chat_template is False:
+            raise UsageError("--apply_chat_template cannot be false, because an episode is a chat.")
+
+    def makes_chats(self, found: Any) -> bool:
+        return True
+
+    def limits(self, tokenizer: Any, config: Any) -> dict[str, Any]:
+        """Return the arguments of `play` that the flags settle."""
+        names = "max_turns", "max_new_tokens", "stop_strings", "tool_timeout", "tool_threads"
+        limits = {name: getattr(self, name) for name in names} | {"synced": self.fsdp}
+        template = ChatTemplate(tokenizer, date=self.chat_date)
+        return limits | {"template": template, "max_length": length_limit(self, config, DEFAULT_MAX_LENGTH)}
+
+
+def load_data(args: EpisodeFlags, *, tools: Sequence[Tool]) -> tuple[Any, Any, Any, Any]:
+    """As `prompts.load_data`, for prompts that are chats and show these tools."""
+    if not tools:
+        refuse_unused(args, "while the recipe has no tools", "tool_timeout", "tool_threads")
+    return prompts.load_data(args, max_new_tokens=args.max_new_tokens, tools=describe(tools), sample=guessing.games)
+
+
+def try_environment(respond: OfMessages, reward: OfMessages, *splits: Rows | None) -> list[str]:
+    """As `rewards.try_reward`, for both functions and an empty first reply."""
+    data = next(filter(None, splits))
+    messages = [*_prompt_of(data, 0), {"role": "assistant", "content": ""}]
+
+    def both(_: str, row: dict[str, Any]) -> Any:
+        row["rng"] = random.Random(0)
+        _next_messages(respond, messages, row, "the first row")
+        return reward(messages, row)
+
+    return [*dict.fromkeys(rewards.try_reward(both, *splits) + [f"eval_{name}" for name in rewards.EPISODE_FIGURES])]
+
+
+@dataclass
+class _Episode:
+    where: str
+    row: dict[str, Any]
+    messages: Messages  # as the user's functions see them
+    transcript: Transcript
+    figures: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(rewards.EPISODE_FIGURES, 0))
+    tokens: list[tuple[list[int], list[int]]] = field(default_factory=list)  # rows to train on, with their labels
+
+
+def play(
+    model: Any,
+    data: Rows,
+    rows: Sequence[int],
+    seeds: Sequence[Sequence[int]],
+    *,
+    tools: Sequence[Tool],
+    respond: OfMessages,
+    reward: OfMessages,
+    template: ChatTemplate,
+    count: int,
+    max_turns: int,
+    max_length: int,
+    tool_timeout: float,
+    tool_threads: int,
+    **sampling: Any,
+) -> list[Any]:
+    """Return for each row a group of `count` scored episodes, or else the `RewardError` of a function that failed.
+
+    The error is not raised, because under FSDP the other ranks still need this one. `sampling` goes to the `Sampler`.
+    """
+    tokenizer, by_name = template.tokenizer, {tool.__name__: tool for tool in tools}
+    read_calls = call_reader(template, describe(tools)) if tools else lambda _: []
+    starts = [data["input_ids"][row] for row in rows]
+    sampler = Sampler(model, starts, seeds, count=count, max_length=max_length, tokenizer=tokenizer, **sampling)
+    groups = [
+        [_begun(data, row, [*seed, n], template) for n in range(count)] for row, seed in zip(rows, seeds, strict=True)
+    ]
+    failures: dict[int, rewards.RewardError] = {}
+
+    def note(episode: _Episode, reply: Reply) -> list[Call]:
+        """Add a reply to its episode, and return its calls."""
+        said = reply.tokens[: len(reply.tokens) - (reply.tokens[-1] in sampler.stop_tokens)]
+        calls = read_calls(text := tokenizer.decode(said))
+        valid = [{"type": "function", "function": call} for call in calls if isinstance(call, dict)]
+        episode.messages.append({"role": "assistant", "content": text} | ({"tool_calls": valid} if valid else {}))
+        episode.transcript.add_reply(said, text)
+        _add_targets(episode.tokens, reply)
+        counts = {"length": len(reply.tokens), "turns": 1, "cut_replies": reply.is_cut, "tool_calls": len(calls)}
+        episode.figures |= {name: episode.figures[name] + more for name, more in counts.items()}
+        return calls
+
+    def results_of(episode: _Episode, calls: list[Call]) -> Messages:
+        results = []
+        for call in calls if episode.figures["turns"] < max_turns else ():  # after the last turn nobody would read them
+            text, is_error = run_call(call, by_name, episode.row, tool_timeout)
+            episode.figures["tool_errors"] += is_error
+            results.append({"role": "tool", "name": "" if isinstance(call, str) else call["name"], "content": text})
+        return results
+
+    def go_on(episode: _Episode, reply: Reply, has_calls: bool, new: Messages) -> None:
+        new = new if has_calls else _next_messages(respond, episode.messages, episode.row, episode.where)
+        if new and reply.turn + 1 < max_turns:
+            new = [turn | {"content": as_plain(both_ends(turn["content"], max_length))} for turn in new]
+            episode.transcript.add(new)
+            if len(context := episode.transcript.context()) < max_length:
+                episode.messages += new
+                return sampler.go_on(reply, context)
+        is_full = reply.is_cut and len(reply.context) + len(reply.tokens) == max_length
+        episode.figures["cut"] = bool(new or has_calls or is_full)
+        episode.figures = (
+            rewards.figures_of(reward, _copied(episode.messages), episode.row, episode.where) | episode.figures
+        )
+
+    # Replies are handed over by their count, never by the clock, so no batch depends on how long a tool takes.
+    with ThreadPoolExecutor(tool_threads) as threads:
+        while stopped := sampler.run(at_least=tool_threads if tools else 1):
+            episodes = [groups[reply.prompt][reply.number] for reply in stopped]
+            calls = [*map(note, episodes, stopped)]
+            results = [*(threads.map if any(calls) else map)(results_of, episodes, calls)]
+            for episode, reply, its_calls, new in zip(episodes, stopped, calls, results, strict=True):
+                try:
+                    go_on(episode, reply, bool(its_calls), new)
+                except UsageError as error:
+                    named = error if isinstance(error, rewards.RewardError) else f"{episode.where}: {error}"
+                    failures.setdefault(reply.prompt, rewards.RewardError(str(named)))
+                    sampler.waiting.clear()
+    if failures:
+        return [failures[min(failures)]] * len(rows)
+    return [
+        [*map(partial(_as_dict, tokenizer.decode(start.tolist())), group)]
+        for start, group in zip(starts, groups, strict=True)
+    ]
+
+
+def _prompt_of(data: Rows, row: int) -> Messages:
+    return restored(mended(data["chat"][row]))[0]
+
+
+def _begun(data: Rows, row: int, seed: list[int], template: ChatTemplate) -> _Episode:
+    fields = rewards.fields(data, row) | {"rng": random.Random(json.dumps([*map(int, seed)]))}
+    return _Episode(data[WHERE][row], fields, _prompt_of(data, row), Transcript(template, *restored(data["chat"][row])))
+
+
+def _copied(messages: Messages) -> Messages:
+    return [dict(turn) for turn in messages]
+
+
+def _next_messages(respond: OfMessages, messages: Messages, row: dict[str, Any], where: str) -> Messages:
+    given = rewards.called("respond", respond, _copied(messages), row, where)
+    if given is None:
+        return []
+    turns = {"role": "user", "content": as_plain(given)} if isinstance(given, str) else given
+    return as_messages([turns] if isinstance(turns, dict) else turns, "what the respond function returned")
+
+
+def _add_targets(rows: list[tuple[list[int], list[int]]], reply: Reply) -> None:
+    """A reply goes on in the last row if its context does. If the template has rewritten that, it gets a new row."""
+    goes_on = rows and reply.context[: len(rows[-1][0])] == rows[-1][0]
+    labels = rows.pop()[1] if goes_on else []
+    labels += [packing.IGNORE] * (len(reply.context) - len(labels))
+    rows.append((reply.context + reply.tokens, labels + reply.tokens))
+
+
+def _as_dict(prompt: str, episode: _Episode) -> dict[str, Any]:
+    text = "\n".join(turn["content"] for turn in episode.messages[episode.transcript.prompt_turns :])
+    return {"prompt": prompt, "text": text, "messages": episode.messages, **episode.figures, "tokens": episode.tokens}
+
+
+def pack(groups: rewards.Groups) -> packing.Packed:
+    """Return a batch whose targets are the sampled tokens of these groups, each in the context that it was sampled in.
+
+    `rows` numbers the episodes. It repeats one whose earlier turns the template rewrote.
+    """
+    episodes = [episode for group in groups for episode in group]
+    owners = [number for number, episode in enumerate(episodes) for _ in episode["tokens"]]
+    rows = [row for episode in episodes for row in episode["tokens"]]
+    data = {"input_ids": [tokens for tokens, _ in rows], "labels": [labels for _, labels in rows]}
+    return replace(packing.pack(data, range(len(rows))), rows=owners)
+
+
+def sizes(groups: rewards.Groups) -> np.ndarray:
+    """Return the tokens of each group, for `cut_step`. What its rows share is counted for each, so it is a ceiling."""
+    return np.array([sum(len(tokens) for episode in group for tokens, _ in episode["tokens"]) for group in groups])
