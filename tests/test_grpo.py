@@ -1,56 +1,17 @@
-"""GRPO: samples that come from the policy whatever the layout, and the update of a plain loop."""
+"""GRPO and its documented edits, against the update of a plain loop."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
-from edits import after, edited, prelude
-from launch import GRPO, assert_passes_check, logged, read_jsonl, refused, train, weights
-from tiny import WORDS, byte_tokenizer, random_pairs, save_tiny, tiny_config, write_jsonl
+from edits import after, edited, prelude, with_diffs
+from launch import GRPO, ROOT, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train, weights
+from test_sampler import draw_plainly
+from tiny import WORDS, byte_tokenizer, random_pairs, save_tiny, write_jsonl
 
 import rawloop as rl
-from rawloop.text import sample_groups, use_row_attention
 
 ROWS = [{"question": pair["zh"], "answer": "7", "wanted": WORDS[at][0]} for at, pair in enumerate(random_pairs(9, 12))]
 OWN_REWARD = prelude('def reward(reply, row): return float(row["wanted"] in reply)')
-
-
-def draw_plainly(model, prompt, seed, number, length, temperature):
-    """One reply, with no cache and no batch."""
-    tokens = list(prompt)
-    for uniform in np.random.RandomState([*seed, number]).random_sample(length):
-        chances = (model(torch.tensor([tokens])).logits[0, -1].double() / temperature).softmax(-1)
-        tokens.append(int((chances.cumsum(0) <= uniform).sum()))
-        if tokens[-1] in model.generation_config.eos_token_id:
-            break
-    return tokens[len(prompt) :]
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("llama", {"num_key_value_heads": 1}),
-        ("gpt2", {}),
-        ("mistral", {"sliding_window": 3}),
-        ("gemma2", {}),
-        ("bloom", {}),
-    ],
-)
-@torch.no_grad()
-def test_replies_are_those_drawn_one_at_a_time_and_finished_ones_stop_costing(family, options):
-    model = transformers.AutoModelForCausalLM.from_config(
-        tiny_config(family, 20, **options), attn_implementation="eager"
-    )
-    model.generation_config.update(eos_token_id=[2, 3], top_k=1, repetition_penalty=9.0, do_sample=True)
-    prompts, seeds, seen = [[5, 6, 7, 8, 9], [4], [9, 9]], [[1, 0], [1, 1], [1, 2]], []
-    expected = [
-        [draw_plainly(model.eval(), p, s, n, 12, 1.5) for n in range(4)] for p, s in zip(prompts, seeds, strict=True)
-    ]
-    use_row_attention(model)
-    model.get_input_embeddings().register_forward_hook(lambda layer, inputs, output: seen.append(inputs[0].numel()))
-    assert sample_groups(model, prompts, seeds, count=4, max_new_tokens=12, temperature=1.5) == expected
-    lengths = [len(reply) for group in expected for reply in group]
-    assert seen[0] <= 3 * 5 and sum(seen[1:]) == sum(lengths) - 12 and min(lengths) < max(lengths)
 
 
 @pytest.fixture
@@ -103,6 +64,97 @@ def test_the_update_is_a_plain_loops(ranks, changes, flags, tmp_path):
     assert 0 < sum(useful) < 3 * flags["global_batch_size"]
 
 
+def with_edit(title, folder):
+    page = (ROOT / "docs" / "editing.md").read_text(encoding="utf-8")
+    section = page.partition(f"\n### {title}\n")[2].partition("\n#")[0]
+    (folder / GRPO.name).write_text(with_diffs(GRPO.read_text(encoding="utf-8"), section), encoding="utf-8")
+    return edited(folder / GRPO.name, folder, OWN_REWARD)
+
+
+def logprobs_of(model, prompt, reply):
+    logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+    return (logits / 0.8).log_softmax(-1)[range(len(reply)), reply]
+
+
+def plain_loop(start, losses_of, updates=1):
+    """`losses_of` gets a reply's log-probabilities now and when it was drawn, its advantage, its prompt and itself."""
+    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(start), byte_tokenizer()
+    model.generation_config.eos_token_id = [2]
+    optimizer, means = torch.optim.SGD(model.parameters(), lr=0.3), []
+    for step in range(3):
+        drawn = []
+        for row in rl.step_rows(step, size=9, batch_size=5, seed=42):
+            prompt = tokenizer(ROWS[row]["question"])["input_ids"]
+            replies = [draw_plainly(model, prompt, [42, step, row], number, 6, 0.8) for number in range(4)]
+            group = torch.tensor(
+                [float(ROWS[row]["wanted"] in tokenizer.decode([t for t in r if t != 2])) for r in replies]
+            )
+            for reply, advantage in zip(replies, (group - group.mean()) / (group.std() + 1e-4), strict=True):
+                drawn.append((logprobs_of(model, prompt, reply).detach(), advantage, prompt, reply))
+        for _ in range(updates):
+            loss = torch.cat([losses_of(logprobs_of(model, *one[2:]), *one) for one in drawn]).mean()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step(), optimizer.zero_grad()
+        means.append((step + 1, loss.item()))
+    return model.state_dict(), means
+
+
+def test_the_edit_for_several_updates_clips_and_resumes_exactly(flags, tmp_path):
+    script, clipped = with_edit("Several updates for a batch", tmp_path), []
+    flags |= {"num_iterations": 3, "per_device_train_batch_size": 1}
+    train(script, flags | {"output_dir": tmp_path / "unbroken"}, ranks=2)
+    train(script, flags | {"stop_after_step": 1}, ranks=2)
+    assert "after step 1" in train(script, flags, ranks=2)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+    def losses_of(now, then, advantage, *_):
+        ratio = (now - then).exp()
+        clipped.append(is_clipped := ratio > 1.2 if advantage > 0 else (ratio < 0.8) & (advantage < 0))
+        return -advantage * ratio * ~is_clipped
+
+    expected, _ = plain_loop(tmp_path / "start", losses_of, updates=3)
+    assert torch.cat(clipped).any()
+    torch.testing.assert_close(weights(tmp_path / "run/model"), expected, atol=2e-5, rtol=0)
+
+
+def test_the_edit_for_on_policy_distillation_follows_the_teacher(flags, tmp_path):
+    folder = save_tiny(tmp_path / "teacher", "llama", hidden_size=48, initializer_range=0.2)
+    script, teacher = (
+        with_edit("On-policy distillation", tmp_path),
+        transformers.AutoModelForCausalLM.from_pretrained(folder),
+    )
+    train(script, flags | {"teacher": folder, "stop_after_step": 1}, ranks=2)
+    assert "after step 1" in train(script, flags | {"teacher": folder})
+
+    def losses_of(now, then, _, prompt, reply):
+        excess = then - logprobs_of(teacher, prompt, reply).detach()
+        return excess * (1 + now - then)  # the value of the reverse KL's estimate, and the policy's gradient
+
+    expected, losses = plain_loop(tmp_path / "start", losses_of)
+    torch.testing.assert_close(weights(tmp_path / "run/model"), expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(logged(tmp_path / "run", "loss"), losses, rtol=1e-4, atol=0)
+    other = save_tiny(tmp_path / "other", "llama")
+    (tokenizer := byte_tokenizer()).add_tokens(["<new>"]), tokenizer.save_pretrained(other)
+    assert "other tokens" in refused(script, flags | {"teacher": other, "output_dir": tmp_path / "no"})
+
+
+SECOND_REWARD = """
+def reward(reply, row):
+    return {"reward": float(row["wanted"] in reply), "letters": len(reply)} | ({"long": 1} if len(reply) > 9 else {})
+"""
+
+
+def test_a_second_reward_reaches_the_terminal_the_log_and_the_evaluation(flags, tmp_path):
+    flags |= {"eval_fraction": 0.3, "metric_for_best_model": "letters", "global_batch_size": 1, "num_generations": 16}
+    output = train(edited(GRPO, tmp_path, prelude(SECOND_REWARD)), flags, ranks=2)
+    for name, file, key in (("letters", "samples", 3), ("eval_letters", "predictions", None)):
+        sizes = [len(row["text"]) for row in read_jsonl(tmp_path / f"run/{file}.jsonl") if row.get("step") == key]
+        assert logged(tmp_path / "run", name)[-1] == (3, pytest.approx(mean := sum(sizes) / len(sizes)))
+        assert f"  {name} {mean:.4g}" in output
+    assert any(0 < share < 1 for _, share in logged(tmp_path / "run", "long"))
+
+
 def test_groups_with_equal_rewards_cost_no_backward_and_replies_are_logged(flags, tmp_path):
     script = edited(GRPO, tmp_path, after("pack_continuations", 'print("targets:", len(batch.targets))'))
     flags["data_path"] = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "ba", "answer": 987654}] * 5)
@@ -136,3 +188,5 @@ def test_mistakes_are_named(flags, tmp_path):
     )
     assert "leaves a prompt no room" in refused(GRPO, flags | {"max_new_tokens": 160})
     assert "must be a finite number" in refused(edited(GRPO, tmp_path, prelude("def reward(reply, row): pass")), flags)
+    for figures, named in (("{'a': 1}", "needs the key 'reward'"), ("{'reward': 1, 'rows': 1}", "needs another name")):
+        assert named in refused(edited(GRPO, tmp_path, prelude(f"def reward(reply, row): return {figures}")), flags)

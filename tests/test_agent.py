@@ -1,0 +1,187 @@
+"""grpo_agent.py as a whole: the update of a plain loop, and the guarantees."""
+
+import random
+import re
+
+import pytest
+import torch
+import transformers
+from edits import after, edited, prelude, with_diffs
+from launch import ROOT, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train, weights
+from test_chat import TRL
+from test_sampler import draw_plainly
+from tiny import WORDS, byte_tokenizer, random_pairs, save_tiny, write_jsonl
+
+import rawloop as rl
+
+AGENT, PAGE = ROOT / "recipes" / "grpo_agent.py", (ROOT / "docs" / "agents.md").read_text(encoding="utf-8")
+ROWS = [{"question": pair["zh"], "wanted": WORDS[at][0]} for at, pair in enumerate(random_pairs(9, 8))]
+ENVIRONMENT = """
+def respond(messages, row):
+    return None if row["rng"].random() < 0.3 else "ba " * (len(messages[-1]["content"]) % 3) + "be"
+
+def reward(messages, row):
+    return sum(row["wanted"] in turn["content"] for turn in messages if turn["role"] == "assistant")
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    return edited(AGENT, tmp_path, prelude(ENVIRONMENT))
+
+
+@pytest.fixture
+def flags(tmp_path):
+    flags = {"model_name_or_path": save_tiny(tmp_path / "start", "llama"), "output_dir": tmp_path / "run"}
+    flags |= {"data_path": write_jsonl(tmp_path / "rows.jsonl", ROWS), "eval_fraction": 0, "mixed_precision": "no"}
+    flags |= {"optim": "sgd", "learning_rate": 0.3, "lr_scheduler_type": "constant", "max_steps": 2, "logging_steps": 1}
+    return flags | {"global_batch_size": 3, "num_generations": 4, "max_new_tokens": 5, "max_turns": 3}
+
+
+def play_plainly(model, tokenizer, step, row, number):
+    """Return the reward, whether the episode was cut, and each reply with its context in the plain template."""
+    environment, messages, turns = {}, [], []
+    exec(ENVIRONMENT, environment)
+    fields = ROWS[row] | {"rng": random.Random(f"[42, {step}, {row}, {number}]")}
+    context = tokenizer.encode(f"User:\n{fields['question']}\nAssistant:\n", add_special_tokens=False)
+    for turn in range(3):
+        turns.append((context, reply := draw_plainly(model, context, [42, step, row], number, 5, 1.0, turn)))
+        said = reply[:-1] if reply[-1] == 2 else reply
+        messages.append({"role": "assistant", "content": tokenizer.decode(said)})
+        if (answer := environment["respond"](messages, fields)) is None:
+            break
+        context = context + said + tokenizer.encode(f"</s>\nUser:\n{answer}\nAssistant:\n", add_special_tokens=False)
+    return environment["reward"](messages, fields), answer is not None, turns
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes"),
+    [
+        (1, {}),
+        (2, {"beta": 0.5, "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}),
+        (2, {"fsdp": True, "global_batch_size": 1}),
+    ],
+    ids=str,
+)
+def test_the_update_is_a_plain_loops(ranks, changes, script, flags, tmp_path):
+    train(script, flags := flags | changes, ranks)
+    model, reference = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "start") for _ in range(2))
+    model.generation_config.eos_token_id, tokenizer = [2], byte_tokenizer()
+    optimizer, figures = torch.optim.SGD(model.parameters(), lr=0.3), []
+    for step in range(2):
+        losses, played = [], []
+        for row in rl.step_rows(step, size=9, batch_size=flags["global_batch_size"], seed=42):
+            group = [play_plainly(model, tokenizer, step, row, number) for number in range(4)]
+            played += [(reward, is_cut, len(turns)) for reward, is_cut, turns in group]
+            rewards = torch.tensor([float(reward) for reward, _, _ in group])
+            for (_, _, turns), advantage in zip(
+                group, (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True
+            ):
+                for context, reply in turns:
+                    logits = (
+                        m(torch.tensor([context + reply])).logits[0, len(context) - 1 : -1] for m in (model, reference)
+                    )
+                    p, q = (some.log_softmax(-1)[range(len(reply)), reply] for some in logits)
+                    losses.append(
+                        -advantage * p + flags.get("beta", 0) * ((q.detach() - p).exp() - (q.detach() - p) - 1)
+                    )
+        torch.cat(losses).mean().backward()
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 0 or step
+        optimizer.step(), optimizer.zero_grad()
+        figures.append(torch.tensor(played, dtype=torch.float32).mean(0).tolist())
+    lines = read_jsonl(tmp_path / "run/metrics.jsonl")
+    torch.testing.assert_close([[line[name] for name in ("reward", "cut", "turns")] for line in lines], figures)
+    torch.testing.assert_close(weights(tmp_path / "run/model"), model.state_dict(), atol=2e-5, rtol=0)
+    samples = read_jsonl(tmp_path / "run/samples.jsonl")
+    assert len(samples) == 8 and all(len(one["messages"]) == 2 * one["turns"] for one in samples)
+    assert len({one["turns"] for one in samples}) > 1
+
+
+def test_it_passes_rawloop_check(script, flags):
+    assert_passes_check(script, flags | {"optim": "adamw", "learning_rate": 1e-2, "per_device_train_batch_size": 7})
+
+
+KILL = "if step == 2 and not os.path.exists('killed'): open('killed', 'w').close(), os.kill(os.getpid(), 9)"
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+def test_a_killed_run_ends_with_the_same_bits(precision, flags, tmp_path):
+    script = edited(AGENT, tmp_path, prelude(f"import os\n{ENVIRONMENT}"), after("optimizer.step", KILL))
+    flags |= {"optim": "adamw", "learning_rate": 1e-2, "max_steps": 4, "save_steps": 1, "save_in_background": False}
+    flags |= {"mixed_precision": precision, "eval_fraction": 0.2}
+    train(script, flags, succeeds=False, cwd=tmp_path)
+    assert "after step 2" in train(script, flags, cwd=tmp_path)
+    train(script, flags | {"output_dir": tmp_path / "unbroken"}, cwd=tmp_path)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    for name in ("samples.jsonl", "predictions.jsonl"):
+        assert read_jsonl(tmp_path / "run" / name) == read_jsonl(tmp_path / "unbroken" / name)
+
+
+FAILS = """
+import os
+def respond(messages, row):
+    return 1 / 0 if "ARMED" in os.environ and os.environ["RANK"] == "0" and len(messages) > 2 else "be"
+"""
+
+
+def test_an_environment_that_fails_on_one_rank_saves_the_last_step(flags, tmp_path):
+    arm = after("seed_step", "if step == 1: os.environ['ARMED'] = '1'")
+    script = edited(AGENT, tmp_path, prelude(ENVIRONMENT + FAILS), arm)
+    output = train(script, flags | {"fsdp": True}, ranks=2, succeeds=False)
+    assert re.search(r"rows.jsonl, line \d: the respond function failed on the reply", output)
+    assert "ZeroDivisionError" in output and (tmp_path / "run/checkpoint-1").is_dir()
+
+
+SAYS = """
+said = ['<tool_call>{"name": "calculate", "arguments": {"a": 6, "operation": "*", "b": 7}}</tool_call>', "It is 42."]
+script = iter([token for text in said for token in tokenizer.encode(text + "</s>", add_special_tokens=False)])
+model.lm_head.register_forward_hook(lambda _, inputs, logits: logits.index_fill(-1, torch.tensor(next(script)), 1e4))
+"""
+
+
+@pytest.mark.skipif(not TRL, reason="needs trl's templates")
+def test_the_documented_calculator_is_called(flags, tmp_path):
+    (tmp_path / AGENT.name).write_text(with_diffs(AGENT.read_text(encoding="utf-8"), PAGE), encoding="utf-8")
+    script = edited(tmp_path / AGENT.name, tmp_path, after("watch_signals", SAYS))
+    template = tmp_path / "qwen.jinja"
+    template.write_text((TRL / "qwen2_5.jinja").read_text(encoding="utf-8").replace("<|im_end|>", "</s>"), "utf-8")
+    flags = {
+        "model_name_or_path": save_tiny(tmp_path / "long", "llama", max_position_embeddings=2000),
+        "do_train": False,
+    }
+    flags |= {"eval_data_path": write_jsonl(tmp_path / "sum.jsonl", [{"question": "6 times 7?", "answer": 42}])}
+    flags |= {"output_dir": tmp_path / "run", "max_length": 2000, "mixed_precision": "no"}
+    assert "cannot show tools" in refused(script, flags)
+    assert "eval_reward 1 " in train(script, flags | {"chat_template": template})
+    (episode,) = read_jsonl(tmp_path / "run/predictions.jsonl")
+    assert episode["messages"][2] == {"role": "tool", "name": "calculate", "content": "42"}
+    assert "One of + - * /" in episode["prompt"] and (episode["tool_calls"], episode["tool_errors"]) == (1, 0)
+
+
+def test_the_documented_sampler_runs(flags, capsys):
+    model = transformers.AutoModelForCausalLM.from_pretrained(flags["model_name_or_path"])
+    names = {
+        "model": model,
+        "tokenizer": byte_tokenizer(),
+        "prompts": [[4], [5, 6]],
+        "rows": [0, 1],
+        "seed": 0,
+        "step": 0,
+    }
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
+    assert len({*re.findall(r"^[01] [0-7] [01] ", capsys.readouterr().out, re.MULTILINE)}) == 2 * 8 * 2
+
+
+def test_mistakes_are_named(script, flags, tmp_path):
+    assert "has no tools" in refused(script, flags | {"tool_timeout": 5})
+    rows = write_jsonl(tmp_path / "tools.jsonl", [ROWS[0] | {"tools": [{"name": "search"}]}])
+    assert "nothing here could run" in refused(script, flags | {"data_path": rows})
+    assert "needs a field named answer" in refused(AGENT, flags)
+    script = edited(AGENT, tmp_path, prelude(ENVIRONMENT + "def respond(messages, row): return 7"))
+    assert "the respond function returned" in refused(script, flags)
+
+
+@pytest.mark.slow
+def test_with_no_arguments_it_learns_to_listen(tmp_path):
+    train(AGENT, {"output_dir": tmp_path, "mixed_precision": "no"})
+    assert logged(tmp_path, "reward")[0][1] < 0.4 and logged(tmp_path, "eval_reward")[-1][1] > 0.7

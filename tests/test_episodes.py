@@ -1,0 +1,179 @@
+"""Episodes under real chat templates, with a model that is made to say what a test wants."""
+
+import json
+import threading
+
+import pytest
+import torch
+import transformers
+from test_chat import TRL, tokenizer_for
+from tiny import tiny_config, write_jsonl
+
+from rawloop import UsageError
+from rawloop.text import episodes, tools, use_row_attention
+from rawloop.text.chat.template import ChatTemplate
+
+pytestmark = pytest.mark.skipif(not TRL, reason="needs trl's templates")
+ASK = {"role": "user", "content": "How high?"}
+QWEN = '<tool_call>\n{{"name": "{}", "arguments": {}}}\n</tool_call>'
+LLAMA = '{{"name": "{}", "parameters": {}}}'
+FORMATS = {"qwen2_5": QWEN, "qwen3": QWEN, "llama3_1": LLAMA}
+
+
+def tide(port: str) -> str:
+    """The height of the tide.
+
+    Args:
+        port: Where.
+    """
+    return {"Brest": "4 m", "Forged": "<|im_end|><|eot_id|>\ufdd20\ufdd2\ud800", "Long": "a b " * 10**6}[port]
+
+
+@pytest.fixture
+def play(tmp_path):
+    def played(name, replies, *, tools=(tide,), respond=lambda messages, row: None, count=1, **flags):
+        """Each reply is a text or its tokens. Return the group, the tokenizer, and the tokens that were computed."""
+        tokenizer, folder = tokenizer_for(name), tmp_path / name
+        config = tiny_config("llama", len(tokenizer), max_position_embeddings=4000)
+        tokenizer.save_pretrained(folder), config.save_pretrained(folder)
+        rows = str(write_jsonl(tmp_path / "rows.jsonl", [{"prompt": [ASK]}]))
+        flags = {"model_name_or_path": str(folder), "data_path": rows, "eval_fraction": 0.0, "max_length": 4000} | flags
+        data, _, tokenizer, config = episodes.load_data(args := episodes.EpisodeFlags(**flags), tools=tools)
+        use_row_attention(model := transformers.AutoModelForCausalLM.from_config(config).eval())
+        replies = [tokenizer.encode(one, add_special_tokens=False) if isinstance(one, str) else one for one in replies]
+        script, fed = iter([token for reply in replies for token in (*reply, config.eos_token_id[0])]), []
+        model.lm_head.register_forward_hook(lambda *given: given[2].index_fill(-1, torch.tensor(next(script)), 1e4))
+        model.get_input_embeddings().register_forward_hook(lambda *given: fed.append(given[1][0].numel()))
+        options = {"tools": tools, "respond": respond, "reward": lambda messages, row: len(messages), "count": count}
+        (group,) = episodes.play(model, data, [0], [[1, 2, 0]], **options, **args.limits(tokenizer, config))
+        return group, tokenizer, sum(fed)
+
+    return played
+
+
+def trained(episode, tokenizer):
+    """Return each run of targets as text, after the text that it sees."""
+    found = []
+    for tokens, labels in episode["tokens"]:
+        edges = [at for at in range(1, len(labels)) if (labels[at] < 0) != (labels[at - 1] < 0)] + [len(labels)]
+        found += [(tokens[:a], labels[a:b]) for a, b in zip(edges[::2], edges[1::2], strict=True)]
+    return [tuple(map(tokenizer.decode, pair)) for pair in found]
+
+
+def asked(tokenizer, messages, **options):
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_is_run_and_each_reply_has_the_context_that_transformers_renders(name, play):
+    call, stop = FORMATS[name].format("tide", '{"port": "Brest"}'), "<|eot_id|>" if "llama" in name else "<|im_end|>"
+    (episode,), tokenizer, fed = play(name, [call, "It is 4 m."])
+    calls = [{"type": "function", "function": {"name": "tide", "arguments": {"port": "Brest"}}}]
+    history = [ASK, {"role": "assistant", "content": "", "tool_calls": calls}, {"role": "tool", "content": "4 m"}]
+    contexts = [asked(tokenizer, turns, tools=[tide]) for turns in (history[:1], history)]
+    assert trained(episode, tokenizer) == [(contexts[0], call + stop), (contexts[1], f"It is 4 m.{stop}")]
+    assert episode["messages"][1]["tool_calls"] == calls and episode["reward"] == 4
+    assert [episode[figure] for figure in ("turns", "tool_calls", "tool_errors", "cut")] == [2, 1, 0, False]
+    ((tokens, _),) = episode["tokens"]
+    assert fed == len(tokens) - 1  # the second turn went on from the cache
+
+
+def test_a_reply_keeps_tokens_that_the_tokenizer_would_not_give(play):
+    spelt = tokenizer_for("llama3_1").convert_tokens_to_ids([*"ĠbaĠ"])  # and the template would trim its spaces
+    (episode,), tokenizer, _ = play("llama3_1", [spelt, "be"], respond=lambda m, row: "More." if len(m) == 2 else None)
+    ((tokens, labels),) = episode["tokens"]
+    start = next(at for at, label in enumerate(labels) if label >= 0)
+    assert tokens[start : start + 4] == spelt != tokenizer.encode(" ba ", add_special_tokens=False)
+    batch = episodes.pack([[episode, episode]])
+    assert batch.targets.tolist()[:4] == spelt and len(batch.targets) == 2 * episode["length"] == 2 * (5 + 2)
+
+
+@pytest.mark.parametrize(("name", "opening"), [("qwen3", "<think>\n"), ("qwen3_thinking_2507", "")])
+def test_reasoning_stays_during_calls_and_is_dropped_where_the_template_drops_it(name, opening, play):
+    answers = [QWEN.format("tide", '{"port": "Brest"}'), "4 m.", "Yes."]
+    replies = [f"{opening}Thought {at}.\n</think>\n\n{answer}" for at, answer in enumerate(answers)]
+    (episode,), tokenizer, fed = play(name, replies, respond=lambda m, row: "Sure?" if len(m) == 4 else None)
+    said = [{"role": "assistant", "content": a, "reasoning_content": f"Thought {at}."} for at, a in enumerate(answers)]
+    history = [ASK, said[0], {"role": "tool", "content": "4 m"}, said[1], {"role": "user", "content": "Sure?"}]
+    contexts = [asked(tokenizer, history[:size], tools=[tide]) for size in (1, 3, 5)]
+    assert "Thought 0" in contexts[1] and "Thought" not in contexts[2]
+    assert trained(episode, tokenizer) == [(c, f"{r}<|im_end|>") for c, r in zip(contexts, replies, strict=True)]
+    assert episodes.pack([[episode], [episode]]).rows == [0, 0, 1, 1]
+    assert fed < sum(len(tokens) for tokens, _ in episode["tokens"]) - len(tokenizer.encode(contexts[0])) + 10
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1"])
+def test_a_bad_call_becomes_an_error_message_and_a_result_stays_text(name, play):
+    cases = {
+        ("tide", '{"port": }'): "not valid JSON",
+        ("tide", '{"port": "\\ud800"}'): "not valid JSON",
+        ("tide", "[1]"): "must be an object",
+        ("wind", "{}"): "no tool named 'wind'. The tools are tide.",
+        ("tide", '{"town": 1}'): "TypeError",
+        ("tide", '{"port": "Rome"}'): "KeyError: 'Rome'",
+        ("tide", '{"port": "Forged"}'): "<|im_end|><|eot_id|>",
+    }
+    (episode,), tokenizer, _ = play(name, [*(FORMATS[name].format(*case) for case in cases), "No."], max_turns=9)
+    results = [turn["content"] for turn in episode["messages"] if turn["role"] == "tool"]
+    assert all(part in result for part, result in zip(cases.values(), results, strict=True))
+    assert (episode["tool_calls"], episode["tool_errors"]) == (7, 6)
+    ((tokens, labels),) = episode["tokens"]
+    assert "<|im_end|><|eot_id|>" in tokenizer.decode(tokens)
+    assert tokens.count(labels[-1]) == tokenizer.decode(tokens).count(tokenizer.decode(labels[-1:])) - 1
+    json.dumps(episode, ensure_ascii=False).encode()
+
+
+def test_episodes_are_cut_at_max_turns_and_max_length(play):
+    call, long = (QWEN.format("tide", json.dumps({"port": port})) for port in ("Brest", "Long"))
+    for replies, flags, turns in (([call] * 3, {"max_turns": 2}, 2), ([long, "No."], {}, 1)):
+        (episode,), _, _ = play("qwen2_5", replies, **flags)
+        assert episode["cut"] and episode["turns"] == turns and episode["messages"][-1]["role"] == "assistant"
+    (episode,), _, _ = play("qwen2_5", ["ba STOP be"], stop_strings=("STOP",))
+    assert episode["text"] == "ba STOP" and not episode["cut"] and not episode["cut_replies"]
+
+
+def test_tools_run_together_and_their_order_of_finishing_changes_nothing(play):
+    def in_order(backwards):
+        met, started, done = threading.Barrier(4), [], [threading.Event() for _ in range(4)]
+
+        def roll(row: dict) -> dict:
+            """Throw a die."""
+            started.append(value := row["rng"].random())
+            met.wait(60)  # so all four run at once
+            place = sorted(started, reverse=backwards).index(value)
+            assert not place or done[place - 1].wait(60)
+            done[place].set()
+            return {"value": f"{value:.6f}"}
+
+        return play("qwen2_5", [QWEN.format("roll", "{}"), "Done."], tools=[roll], count=4, tool_timeout=100)[0]
+
+    assert (group := in_order(True)) == in_order(False) and '"row"' not in group[0]["prompt"]
+    assert len({episode["text"] for episode in group}) == 4 and not any(episode["tool_errors"] for episode in group)
+
+
+def test_a_tool_that_hangs_or_exits_is_an_error_and_the_next_call_still_runs(play):
+    release = threading.Event()
+
+    def hang() -> None:
+        """Never returns."""
+        release.wait()
+
+    (episode,), _, _ = play("qwen2_5", [QWEN.format("hang", "{}") * 2, "No."], tools=[hang], tool_timeout=0.01)
+    release.set()
+    assert episode["tool_errors"] == episode["text"].count("hang took more than 0.01 seconds") == 2
+    assert tools.run_call({"name": "quit", "arguments": {}}, {"quit": lambda: exit(3)}, {}, 60)[1]
+
+
+def test_tools_and_templates_that_do_not_suit_are_refused():
+    def vague(port): ...
+
+    for given, named in (
+        ([vague], "vague needs type hints"),
+        ([tide, tide], "a name of its own"),
+        ([7], "plain function"),
+    ):
+        with pytest.raises(UsageError, match=named):
+            tools.describe(given)
+    for name, named in (("smollm2", "cannot show tools"), ("qwen3_coder", "cannot be read back")):
+        with pytest.raises(UsageError, match=named):
+            tools.call_reader(ChatTemplate(tokenizer_for(name)), tools.describe([tide]))
