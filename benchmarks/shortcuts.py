@@ -7,6 +7,7 @@ The rows are random tokens.
 """
 
 import shutil
+import sys
 import tempfile
 import time
 from contextlib import nullcontext
@@ -51,12 +52,32 @@ def lomo_step():
     return step
 
 
-def sampling_step(prompts, length, new_tokens):
+def sample(with_own_cache, prompts, length, new_tokens):
+    """Draw 8 replies to each prompt, and return the seconds."""
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
-    use_row_attention(model)
+    if with_own_cache:
+        use_row_attention(model)
     model.generation_config.eos_token_id = [-1]  # so that both ways draw equally many tokens
-    starts, seeds = torch.randint(49_000, (prompts, length)).tolist(), [[number] for number in range(prompts)]
-    return partial(sample_groups, model, starts, seeds, count=8, max_new_tokens=new_tokens)
+    starts = torch.randint(49_000, (prompts, length), generator=torch.Generator().manual_seed(0)).tolist()
+    start = time.perf_counter()
+    sample_groups(model, starts, [[number] for number in range(prompts)], count=8, max_new_tokens=new_tokens)
+    return time.perf_counter() - start
+
+
+def compare_sampling(name, sizes, args):
+    """The other way is transformers' cache, which a model without row attention gets."""
+    speed, memory = [], []
+    with tempfile.NamedTemporaryFile("r") as seconds:
+        for _ in range(args.rounds):
+            results = []
+            for with_own_cache in (True, False):
+                code = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); from shortcuts import sample\n"
+                code += f"open({seconds.name!r}, 'w').write(str(sample({with_own_cache}, *{sizes})))"
+                peak = run_process([sys.executable, "-c", code], threads=args.threads)["private_gb"]
+                results.append((float(Path(seconds.name).read_text()), peak))
+            speed.append(results[1][0] / results[0][0])
+            memory.append(results[0][1] / results[1][1])
+    print(f"| {name} | {spread(speed)} | {spread(memory)} |", flush=True)
 
 
 def compare_runs(name, recipe, flags, switch_off, args):
@@ -87,10 +108,8 @@ def main():
     print("| Shortcut | Speed with it over speed without | Peak memory with it over that without |\n|---|---|---|")
     without = partial(patch, "rawloop.skip_weight_gradients", nullcontext)
     compare("`skip_weight_gradients`, in a clipped LOMO step", lomo_step(), without, args.rounds)
-    without = partial(patch, "rawloop.text.replies.is_flat", lambda model: False)
-    compare("The sampler's own cache, 16 replies", sampling_step(2, 96, 128), without, args.rounds)
     # As in the middle of a step with grpo.py's default sizes.
-    compare("The sampler's own cache, 64 replies", sampling_step(8, 200, 24), without, args.rounds)
+    compare_sampling("The sampler's own cache, 64 replies", (8, 200, 24), args)
     switch_off = "import rawloop.models.lean_lora as lean; lean.make_lean = lambda model: None"
     compare_runs(
         "The lean LoRA layer", "causal_lm.py", {"lora_r": 16, "per_device_train_batch_size": 4}, switch_off, args

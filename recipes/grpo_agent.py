@@ -41,7 +41,7 @@ def respond(messages: Messages, row: dict[str, Any]) -> Messages | str | None:
     if answers.same_value(answers.final_answer(guess), secret):
         return None
     if not (guess.isdecimal() and secret.isdecimal()):
-        return "number"
+        return "guess"
     return "higher" if float(guess) < float(secret) else "lower"
 
 

@@ -65,7 +65,15 @@ def load_data(args: EpisodeFlags, *, tools: Sequence[Tool]) -> tuple[Any, Any, A
     """As `prompts.load_data`, for prompts that are chats and show these tools."""
     if not tools:
         refuse_unused(args, "while the recipe has no tools", "tool_timeout", "tool_threads")
-    return prompts.load_data(args, max_new_tokens=args.max_new_tokens, tools=describe(tools), sample=guessing.games)
+    options: dict[str, Any] = {
+        "max_new_tokens": args.max_new_tokens,
+        "tools": describe(tools),
+        "sample": guessing.games,
+    }
+    if not (args.data_path or args.eval_data_path or args.model_name_or_path or args.tokenizer_name):
+        refuse_unused(args, "with the sample, which has its own words", "scratch_vocab_size")
+        options["tokenizer"] = guessing.tokenizer()
+    return prompts.load_data(args, **options)
 
 
 def try_environment(respond: OfMessages, reward: OfMessages, *splits: Rows | None) -> list[str]:
@@ -138,7 +146,9 @@ def play(
         for call in calls if episode.figures["turns"] < max_turns else ():  # after the last turn nobody would read them
             text, is_error = run_call(call, by_name, episode.row, tool_timeout)
             episode.figures["tool_errors"] += is_error
-            results.append({"role": "tool", "name": "" if isinstance(call, str) else call["name"], "content": text})
+            results.append(
+                {"role": "tool", "name": "" if isinstance(call, str) else as_plain(call["name"]), "content": text}
+            )
         return results
 
     def go_on(episode: _Episode, reply: Reply, has_calls: bool, new: Messages) -> None:

@@ -14,10 +14,12 @@ from rawloop.data.mixing import for_each_source
 from rawloop.data.prepare import converted_rows, spread
 from rawloop.data.records import Source, source_names
 from rawloop.errors import UsageError, say
+from rawloop.models.scratch import scratch_config
 from rawloop.run.flags import TrainingFlags
 from rawloop.run.mixing import datasets_of, each
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
+from rawloop.run.tokenizer import scratch_shape
 from rawloop.samples import digits
 from rawloop.text import open_data
 from rawloop.text.chat import forms, open_rows
@@ -66,15 +68,21 @@ def load_data(
     max_new_tokens: int,
     tools: list[dict[str, Any]] | None = None,
     sample: Callable[[], list[Any]] = digits.questions,
+    tokenizer: Any = None,
 ) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation prompts (either may be None), the tokenizer and the model's config.
 
     Their tokens are `input_ids`. A prompt is shortened so that it fits in `max_length` together with `max_new_tokens`.
     Given the schemas of `tools`, even none, every chat shows those, and the column `chat` keeps it for later turns.
+    A `tokenizer` is for a new model, in place of the one that would be fitted to the data.
     """
     datasets = datasets_of(args, open_data.OWN_FLAGS, sample=sample)
     splits = each(lambda dataset: open_data.read_splits(dataset, [], _read), datasets)
-    tokenizer, config, options = open_data.tokenizer_for(args, splits)
+    if tokenizer is None:
+        tokenizer, config, options = open_data.tokenizer_for(args, splits)
+    else:
+        config = scratch_config(tokenizer, decoder=True, **scratch_shape(args))
+        options = args.encoding_options(tokenizer, config, is_chat=tools is not None)
     max_length = options.pop("max_length")
     if (room := max_length - max_new_tokens) < 1:
         raise UsageError(

@@ -8,4 +8,4 @@ per_device_eval_batch_size: 16
 scratch_width: 64
 max_steps: 300
 logging_steps: 25
-eval_fraction: 0.2
+eval_fraction: 0.5
