@@ -31,9 +31,7 @@ def compare(name, step, without, rounds):
         seconds = []
         for context in (nullcontext, without):
             with context():
-                start = time.perf_counter()
-                step()
-                seconds.append(time.perf_counter() - start)
+                seconds.append(seconds_of(step))
         ratios.append(seconds[1] / seconds[0])
     print(f"| {name} | {spread(ratios[1:])} | |", flush=True)
 
@@ -52,15 +50,18 @@ def lomo_step():
     return step
 
 
-def sample(with_own_cache, prompts, length, new_tokens):
-    """Draw 8 replies to each prompt, and return the seconds."""
+def sampler(with_own_cache, prompts, length, new_tokens):
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     if with_own_cache:
         use_row_attention(model)
     model.generation_config.eos_token_id = [-1]  # so that both ways draw equally many tokens
     starts = torch.randint(49_000, (prompts, length), generator=torch.Generator().manual_seed(0)).tolist()
+    return partial(sample_groups, model, starts, [[n] for n in range(prompts)], count=8, max_new_tokens=new_tokens)
+
+
+def seconds_of(step):
     start = time.perf_counter()
-    sample_groups(model, starts, [[number] for number in range(prompts)], count=8, max_new_tokens=new_tokens)
+    step()
     return time.perf_counter() - start
 
 
@@ -71,8 +72,8 @@ def compare_sampling(name, sizes, args):
         for _ in range(args.rounds):
             results = []
             for with_own_cache in (True, False):
-                code = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); from shortcuts import sample\n"
-                code += f"open({seconds.name!r}, 'w').write(str(sample({with_own_cache}, *{sizes})))"
+                code = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import shortcuts as s\n"
+                code += f"open({seconds.name!r}, 'w').write(str(s.seconds_of(s.sampler({with_own_cache}, *{sizes}))))"
                 peak = run_process([sys.executable, "-c", code], threads=args.threads)["private_gb"]
                 results.append((float(Path(seconds.name).read_text()), peak))
             speed.append(results[1][0] / results[0][0])
@@ -110,6 +111,10 @@ def main():
     compare("`skip_weight_gradients`, in a clipped LOMO step", lomo_step(), without, args.rounds)
     # As in the middle of a step with grpo.py's default sizes.
     compare_sampling("The sampler's own cache, 64 replies", (8, 200, 24), args)
+    without = partial(patch, "rawloop.text.replies.products_in_blocks", nullcontext)
+    compare(
+        "`products_in_blocks`, for 16 replies; it needs `--threads 2`", sampler(True, 2, 16, 24), without, args.rounds
+    )
     switch_off = "import rawloop.models.lean_lora as lean; lean.make_lean = lambda model: None"
     compare_runs(
         "The lean LoRA layer", "causal_lm.py", {"lora_r": 16, "per_device_train_batch_size": 4}, switch_off, args

@@ -1,5 +1,7 @@
 """The sampler against replies that are drawn one at a time, with no cache and no batch."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -63,6 +65,21 @@ def test_replies_do_not_depend_on_the_batch_and_each_token_is_computed_once(fami
         if family != "bloom":
             assert sum(seen) == sum(map(len, PROMPTS)) + sum(lengths) - len(lengths)
     assert sum(seen[1:]) == sum(lengths) - len(lengths)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="only MKL needs them")
+def test_on_two_threads_products_in_blocks_give_the_same_replies(request):
+    config = tiny_config("llama", 20, hidden_size=256, intermediate_size=264, mlp_bias=True)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.generation_config.eos_token_id, layer, swapped = [2], model.model.layers[0].mlp.up_proj, []
+    torch.nn.init.normal_(layer.bias)
+    expected = [[draw_plainly(model, [7] * 70, [0], number, 6, 1.0) for number in range(3)]]
+    tokens_fed(model)
+    layer.register_forward_hook(lambda *_: swapped.append("forward" in vars(layer)))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    assert sample_groups(model, [[7] * 70], [[0]], count=3, max_new_tokens=6) == expected
+    assert all(swapped) and "forward" not in vars(layer)
 
 
 def test_waiting_replies_start_as_others_finish():

@@ -45,6 +45,7 @@ class SharedDecoder:
         self.model, self.group_size = model, group_size
         self.prompts, self.own = _Cache(), _Cache()
         self.masks: dict[int | None, Tensor] = {}
+        self.spreads: dict[int, Tensor] = {}
         self.layout: RowLayout | None = None  # of the contexts that are being read; None for one token a reply
 
     def begin(self, replies: list[Reply], others: list[Reply]) -> Tensor:
@@ -83,7 +84,7 @@ class SharedDecoder:
         ]
         self.groups, self.numbers, self.shared, self.places, self.slots = self._tensor(columns).T
         last_group, _, self.longest, self.filled, _ = map(max, zip(*columns, strict=True))
-        self.group_count, self.layout, self.written = last_group + 1, None, self.own
+        self.group_count, self.layout, self.written, self.spreads = last_group + 1, None, self.own, {}
         return running
 
     def step(self, tokens: Tensor) -> Tensor:
@@ -125,10 +126,15 @@ class SharedDecoder:
 
     def _by_group(self, left: Tensor, right: Tensor) -> Tensor:
         """Multiply each reply's matrices by its prompt's, in one product for the whole group."""
-        spread = left.new_zeros(*right.shape[:2], self.group_size, *left.shape[2:])
-        spread[self.groups, :, self.numbers] = left
-        product = _product(spread.flatten(2, 3), right)
-        return product.unflatten(2, (self.group_size, -1))[self.groups, :, self.numbers]
+        (groups, heads), size = right.shape[:2], self.group_size
+        if heads not in self.spreads:  # whole rows by one index are copied much faster than entries by several
+            matrices = self.groups[:, None] * heads + torch.arange(heads, device=left.device)
+            self.spreads[heads] = (matrices * size + self.numbers[:, None]).flatten()
+        spread = left.new_zeros(groups * heads * size, *left.shape[2:])
+        spread.index_copy_(0, self.spreads[heads], left.flatten(0, 1))
+        product = _product(spread.view(groups, heads, size * left.shape[2], left.shape[3]), right)
+        product = product.view(len(spread), left.shape[2], right.shape[3]).index_select(0, self.spreads[heads])
+        return product.unflatten(0, left.shape[:2])
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self.masks:

@@ -15,6 +15,7 @@ from rawloop.errors import UsageError
 from rawloop.models.decoder import generating
 from rawloop.models.decoding import PaddedDecoder, Reply, SharedDecoder
 from rawloop.models.row_attention import is_flat
+from rawloop.models.thin_products import products_in_blocks
 from rawloop.packing import to_device
 from rawloop.text.chat.control import shared_start
 
@@ -99,7 +100,7 @@ class Sampler:
         Its keys are dropped by the next call, unless it was given to `go_on`.
         """
         self.stopped = []
-        with generating(self.model), ExitStack() as hooks:
+        with generating(self.model), products_in_blocks(self.model), ExitStack() as hooks:
             if self.synced:
                 hooks.enter_context(self.model.register_forward_pre_hook(_tell_other_ranks))
             while not self.stopped or (self.running and not (self.decoder.can_join and len(self.stopped) >= at_least)):
