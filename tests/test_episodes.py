@@ -123,6 +123,22 @@ def test_a_bad_call_becomes_an_error_message_and_a_result_stays_text(name, play)
     json.dumps(episode, ensure_ascii=False).encode()
 
 
+@pytest.mark.parametrize(
+    ("name", "reply", "names"),
+    [
+        ("llama3_1", "<|python_tag|>" + LLAMA.format("tide", "{}"), ["tide"]),
+        ("llama3_1", "<|python_tag|>print(1)", [None]),
+        ("llama3_1", '{"height": 4}', []),
+        ("llama3_1", "Say " + LLAMA.format("tide", "{}"), []),
+        ("qwen3", f"<think>{QWEN.format('wind', '{}')}</think>Well. {QWEN.format('tide', '{}')}", ["tide"]),
+        ("qwen3", QWEN.format("tide", "{}") + '<tool_call>{"name": "wi', ["tide", None]),
+    ],
+)
+def test_what_counts_as_a_call(name, reply, names):
+    calls = tools.call_reader(ChatTemplate(tokenizer_for(name)), tools.describe([tide]))(reply)
+    assert [call["name"] if isinstance(call, dict) else None for call in calls] == names
+
+
 def test_episodes_are_cut_at_max_turns_and_max_length(play):
     call, long = (QWEN.format("tide", json.dumps({"port": port})) for port in ("Brest", "Long"))
     for replies, flags, turns in (([call] * 3, {"max_turns": 2}, 2), ([long, "No."], {}, 1)):

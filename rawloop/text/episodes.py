@@ -83,7 +83,7 @@ def try_environment(respond: OfMessages, reward: OfMessages, *splits: Rows | Non
 
     def both(_: str, row: dict[str, Any]) -> Any:
         row["rng"] = random.Random(0)
-        _next_messages(respond, messages, row, "the first row")
+        _next_messages(respond, messages, row, "before training")
         return reward(messages, row)
 
     return [*dict.fromkeys(rewards.try_reward(both, *splits) + [f"eval_{name}" for name in rewards.EPISODE_FIGURES])]

@@ -23,8 +23,8 @@ class Transcript:
     """One conversation as the model reads it. The prompt's special strings must already be as they are meant."""
 
     def __init__(self, template: ChatTemplate, prompt: Messages, extras: Extras) -> None:
-        self.template, self.turns, self.extras = template, [*prompt], extras
-        self.prompt_turns = len(prompt)
+        self.template, self.extras, self.prompt_turns = template, extras, len(prompt)
+        self.turns = [turn | {"content": turn["content"].replace(MARK, "\ufffd")} for turn in prompt]
         self.replies: list[
             tuple[list[int], int, bool]
         ] = []  # tokens, where the answer starts, whether it opens <think>
