@@ -64,7 +64,7 @@ class Args(run.LoraFlags, run.LoopFlags, run.BatchFlags, episodes.EpisodeFlags):
 
 def parse_args(argv: list[str]) -> Args:
     args = run.parse_settings(Args, argv)
-    has_data = args.data_path or args.eval_data_path
+    has_data = args.data_path or args.eval_data_path or args.datasets
     return args if has_data else run.parse_settings(Args, ["--config", "grpo-guessing", *argv])
 
 

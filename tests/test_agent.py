@@ -1,5 +1,6 @@
 """grpo_agent.py as a whole: the update of a plain loop, and the guarantees."""
 
+import json
 import random
 import re
 
@@ -95,6 +96,13 @@ def test_the_update_is_a_plain_loops(ranks, changes, script, flags, tmp_path):
     samples = read_jsonl(tmp_path / "run/samples.jsonl")
     assert len(samples) == 8 and all(len(one["messages"]) == 2 * one["turns"] for one in samples)
     assert len({one["turns"] for one in samples}) > 1
+
+
+def test_datasets_are_mixed_and_each_is_evaluated(script, flags, tmp_path):
+    datasets = json.dumps({name: {"data_path": str(flags["data_path"])} for name in "ab"})
+    train(script, flags | {"data_path": None, "datasets": datasets, "eval_fraction": 0.2})
+    each = [logged(tmp_path / "run", f"eval_{name}reward")[0][1] for name in ("a/", "b/", "")]
+    assert each[0] + each[1] == pytest.approx(2 * each[2])
 
 
 def test_it_passes_rawloop_check(script, flags):

@@ -70,7 +70,7 @@ def load_data(args: EpisodeFlags, *, tools: Sequence[Tool]) -> tuple[Any, Any, A
         "tools": describe(tools),
         "sample": guessing.games,
     }
-    if not (args.data_path or args.eval_data_path or args.model_name_or_path or args.tokenizer_name):
+    if not (args.has_data() or args.eval_data_path or args.model_name_or_path or args.tokenizer_name):
         refuse_unused(args, "with the sample, which has its own words", "scratch_vocab_size")
         options["tokenizer"] = guessing.tokenizer()
     return prompts.load_data(args, **options)
