@@ -117,7 +117,7 @@ def main(args: Args) -> None:
     register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
     optimizer = run.choose_optimizer(args, rl.decay_param_groups(objective, args.weight_decay), model)  # or your own
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    log = run.Log(args, plan)
+    log = run.Log(args, plan, model=model)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     run.resume(plan, model, optimizer, state, beside=beside)
 

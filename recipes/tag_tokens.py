@@ -86,7 +86,7 @@ def main(args: Args) -> None:
         net = rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, if there are several ranks
     optimizer = run.choose_optimizer(args, rl.decay_param_groups(objective, args.weight_decay), model)  # or your own
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    log = run.Log(args, plan)
+    log = run.Log(args, plan, model=model)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     run.resume(plan, model, optimizer, state)
 

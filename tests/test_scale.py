@@ -1,5 +1,6 @@
 """What large models need: checkpoints from every rank, lean sharding, the flash kernel's inputs, and throughput."""
 
+import re
 import threading
 from itertools import pairwise
 
@@ -201,7 +202,8 @@ def test_the_log_gives_tokens_a_second_memory_and_utilisation(flags):
     rate, seconds, targets, mfu, memory = (logged(flags["output_dir"], name)[0][1] for name in names)
     assert targets < round(rate * seconds) < 4 * targets and memory > 0.05 and "tokens/s  MFU" in output
     per_token = decoder_flops(llama()).per_token
-    assert per_token < mfu * 2e9 / rate < 2 * per_token
+    saved = int(re.search(r"saved (\d+)% of the tokens|$", output)[1] or 0) / 100
+    assert per_token < mfu * 2e9 / (rate * (1 - saved)) < 2 * per_token
 
 
 def test_lomo_takes_mixed_precision_for_its_dtype(flags):

@@ -62,12 +62,12 @@ def sample_on_the_device(family):
         assert sample_groups(model.to(device), *inputs, **options) == expected
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])  # with a cache of our own, and with transformers'
-def test_a_sampled_token_waits_once(family):
+@pytest.mark.parametrize("family", ["llama", "bloom"])  # with a cache of our own, and with transformers'
+def test_sampling_waits_once_in_eight_tokens(family):
     forwards = on_ranks(1, sample_on_the_device, family).split("a forward begins")[1:]
-    if family == "gemma2":  # transformers may read its mask, so only what follows the forward is ours
+    if family == "bloom":  # transformers may read its mask, so only what follows the forward is ours
         forwards = [forward.partition("a forward ends")[2] for forward in forwards]
-    assert len(forwards) > 4 and {forward.count("host waits") for forward in forwards} == {1}
+    assert [forward.count("host waits") for forward in forwards] == [1, *[0] * 7, 1, 0, 0, 1]
 
 
 def probe_with_a_device_at_hand():

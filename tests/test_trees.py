@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from launch import on_ranks
+from launch import ROOT, logged, on_ranks, train, weights
 from test_scale import plain_varlen
-from tiny import tiny_config
+from tiny import save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
 from rawloop import flash
@@ -155,3 +155,18 @@ def test_a_model_that_ignores_positions_is_padded():
 
     model.model.rotary_emb.register_forward_pre_hook(count_on, with_kwargs=True)
     assert try_row_attention(model) == "gives other results for rows that share their start"
+
+
+def test_a_ceiling_on_tokens_changes_no_update_even_on_a_resume_and_the_saving_is_reported(tmp_path):
+    rows = [[*range(3, 23), *[30 + at] * 11] for at in range(12)]  # the last token of each is only predicted
+    flags = {"model_name_or_path": save_tiny(tmp_path / "start", "llama", dropout=0.0), "eval_fraction": 0}
+    flags |= {"data_path": write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": row} for row in rows]), "max_steps": 2}
+    flags |= {"global_batch_size": 12, "optim": "sgd", "learning_rate": 0.5, "logging_steps": 1}
+    flags |= {"mixed_precision": "no", "output_dir": tmp_path / "cut"}
+    script, whole = ROOT / "recipes/causal_lm.py", {"output_dir": tmp_path / "whole", "per_device_max_tokens": 1000}
+    assert f"saved {11 * 20 / (12 * 30):.0%} of the tokens" in train(script, flags | whole)
+    train(script, flags | {"per_device_max_tokens": 100, "stop_after_step": 1}, ranks=2)
+    assert "saved" not in train(script, flags | {"per_device_max_tokens": 10}).rpartition("step 2/2")[2]
+    assert logged(tmp_path / "whole", "micro_batches") == [(1, 1), (2, 1)]
+    assert logged(tmp_path / "cut", "micro_batches") == [(1, 4), (2, 12)]
+    torch.testing.assert_close(weights(tmp_path / "cut/model"), weights(tmp_path / "whole/model"), atol=1e-6, rtol=0)

@@ -74,7 +74,7 @@ def generating(model: Any) -> Iterator[None]:
     """
     frozen = (weight for weight in model.parameters() if not weight.requires_grad)
     with without_cudnn_attention(), autocast_to_fit(frozen, model.device), ExitStack() as hooks:
-        if wants_router_loss(model):  # it would be computed for each token, from a mask that does not fit
+        if wants_router_loss(model.config):  # it would be computed for each token, from a mask that does not fit
             hooks.enter_context(model.register_forward_pre_hook(_without_router_loss, with_kwargs=True))
         yield
 

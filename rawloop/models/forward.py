@@ -35,11 +35,11 @@ def hidden_and_router_loss(model: Any, batch: Packed) -> tuple[Tensor, Tensor | 
     times the batch's targets, so that it can be added to a summed loss. It measures how evenly this batch's tokens
     were routed, so unlike every other loss it depends on how a step is cut.
     """
-    return _run_up_to_head(model, batch, with_router_loss=model.training and wants_router_loss(model))
+    return _run_up_to_head(model, batch, with_router_loss=model.training and wants_router_loss(model.config))
 
 
-def wants_router_loss(model: Any) -> bool:
-    return any(getattr(c, "output_router_logits", False) for c in (model.config, model.config.get_text_config()))
+def wants_router_loss(config: Any) -> bool:
+    return any(getattr(part, "output_router_logits", False) for part in (config, config.get_text_config()))
 
 
 def tree_for(model: Any, batch: Packed) -> Tree | None:
@@ -47,7 +47,7 @@ def tree_for(model: Any, batch: Packed) -> Tree | None:
     if batch.tree is None or batch.padded_inputs or batch.source is not None or batch.token_type_ids is not None:
         return None
     # A router's loss counts the tokens that it sees, so sharing them would change it.
-    if not is_flat(model) or model.config.model_type in LAYER_STACKS or wants_router_loss(model):
+    if not is_flat(model) or model.config.model_type in LAYER_STACKS or wants_router_loss(model.config):
         return None
     is_causal = next((part.is_causal for part in model.get_decoder().modules() if hasattr(part, "is_causal")), False)
     return batch.fitting_tree() if is_causal else None
@@ -99,10 +99,14 @@ def run_language_model(model: Any, batch: Packed, **options: Any) -> Any:
         return _run_encoder_decoder(model, batch.source, batch, options)
     if not is_flat(model):
         # Padding that follows a causal row is never seen, so only a router needs a mask.
-        inputs = _padded_with_mask(batch, 0) if wants_router_loss(model) else {"input_ids": batch.pad(batch.input_ids)}
+        inputs = (
+            _padded_with_mask(batch, 0)
+            if wants_router_loss(model.config)
+            else {"input_ids": batch.pad(batch.input_ids)}
+        )
         return model(**inputs, **options)
     inputs = flat_inputs(batch)
-    if not wants_router_loss(model):
+    if not wants_router_loss(model.config):
         return model(**inputs, **options)
     # The router's loss would read the empty mask, so only the model's body gets it.
     mask = {"attention_mask": inputs.pop("attention_mask")}
@@ -113,7 +117,7 @@ def run_language_model(model: Any, batch: Packed, **options: Any) -> Any:
 def _run_encoder_decoder(model: Any, source: Packed, target: Packed, options: dict[str, Any]) -> Any:
     if not is_flat(model):
         inputs, decoding = _padded_with_mask(source, model.config.pad_token_id), _padded_with_mask(target, 0)
-        if wants_router_loss(model):
+        if wants_router_loss(model.config):
             inputs["decoder_attention_mask"] = decoding["attention_mask"]
         return model(**inputs, decoder_input_ids=decoding["input_ids"], **options)
 

@@ -14,10 +14,12 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
+from rawloop.checkpoint.adapters import stock_model
 from rawloop.data.cache import short_hash
 from rawloop.distributed import gather_in_order, rank_and_world, sum_over_ranks
 from rawloop.errors import UsageError, is_rank_zero, say
 from rawloop.folders import write_atomically
+from rawloop.models.forward import tree_for
 from rawloop.packing import Packed
 from rawloop.precision import count_skip
 from rawloop.run.flags import RunFlags
@@ -46,7 +48,8 @@ class Log:
         """Given a causal language `model`, it also reports the share of the devices' peak rate that is used (MFU)."""
         self.flops, peak = decoder_flops(model), getattr(args, "peak_tflops", None) or peak_tflops()
         self.peak_flops = peak and peak * 1e12 * rank_and_world()[1]
-        self.work = {"tokens": 0.0, "flops": 0.0}  # since the clock was started, so not in a checkpoint
+        self.work = {"tokens": 0.0, "shared": 0.0, "flops": 0.0}  # since the last line, so not in a checkpoint
+        self.model, self.tokens, self.shared = model, 0.0, 0.0
         self.path = plan.output_dir / "metrics.jsonl"
         self.total, self.batch_size = plan.total, plan.batch_size
         self.sums: dict[str, Any] = {"loss": 0.0, "targets": 0, "rows": 0, "micro_batches": 0}
@@ -85,7 +88,10 @@ class Log:
         """
         if batch is not None and batch.rows:
             self.work["tokens"] += sum(batch.lengths) + sum(batch.source.lengths if batch.source else ())
-            lengths = batch.branch_lengths or [(length, length) for length in batch.lengths]
+            tree = None if self.model is None else tree_for(stock_model(self.model), batch)
+            computed = tree.tokens if tree else batch
+            self.work["shared"] += len(batch.input_ids) - len(computed.input_ids)
+            lengths = computed.branch_lengths or [(length, length) for length in computed.lengths]
             self.work["flops"] += self.flops.of(lengths, len(batch.targets)) if self.flops else 0
         counts = {"loss": loss, "targets": targets, "rows": rows, "micro_batches": 1}
         for name, value in (counts | terms).items():
@@ -135,7 +141,8 @@ class Log:
             "seconds_per_step": seconds / steps,
             "peak_memory_gib": peak_memory_gib(),
         }
-        (tokens, flops), self.work = sum_over_ranks(*self.work.values()), dict.fromkeys(self.work, 0.0)
+        (tokens, shared, flops), self.work = sum_over_ranks(*self.work.values()), dict.fromkeys(self.work, 0.0)
+        self.tokens, self.shared = self.tokens + tokens, self.shared + shared
         speed = f"{line['rows_per_second']:.1f} rows/s"
         if tokens:
             line["tokens_per_second"] = tokens / seconds
@@ -199,6 +206,8 @@ class Log:
                 output.close()
         if self.wandb is not None:
             self.wandb.finish()
+        if self.shared:
+            say(f"Computing the rows' shared starts only once saved {self.shared / self.tokens:.0%} of the tokens.")
 
     def _totals(self) -> dict[str, float]:
         # A rank may not have met every term, as when it ran only fillers.

@@ -4,10 +4,11 @@ from rawloop.models.decoder import continue_prompts, load_decoder, prompt_tokens
 from rawloop.models.forward import hidden_and_router_loss, hidden_states, label_logits
 from rawloop.models.probes import may_skip_weights, output_head, use_row_attention
 from rawloop.text.labelling import labels_of, pack_labelled
-from rawloop.text.replies import sample_groups
+from rawloop.text.replies import Sampler, sample_groups
 from rawloop.text.sampling import sample_replies, sample_steered
 
 __all__ = [
+    "Sampler",
     "continue_prompts",
     "hidden_and_router_loss",
     "hidden_states",
