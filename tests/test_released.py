@@ -53,7 +53,8 @@ def test_the_same_command_continues_a_stored_run_to_the_end_that_its_release_rea
     assert_logged_as_then(name, folder)
     if name.startswith("0.2"):
         expected = load_file(RELEASED / f"{name.replace('/', '/ends/')}.safetensors")
-        assert (actual := weights(folder / "model")).keys() == expected.keys()
+        actual = weights(folder / "model")
+        assert actual.keys() == expected.keys()
         for key in expected:
             # Muon orthogonalises in bf16, which one CPU rounds differently from another. The mixture's router picks
             # one expert, so its gradient is only rounding, which AdamW scales up.
