@@ -71,7 +71,7 @@ MISTAKES = {
         "micro-batches",
         before("planned_batches", "args.per_device_train_batch_size = 99"),
     ),
-    "unsharded data": ("ranks", before("planned_batches", "run.bookkeeping.rank_and_world = lambda: (0, 1)")),
+    "unsharded data": ("ranks", before("planned_batches", "run.batching.rank_and_world = lambda: (0, 1)")),
     "no optimizer in the checkpoint": (
         "resume",
         arguments("run.save", {3: "None"}),

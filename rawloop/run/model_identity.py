@@ -35,7 +35,7 @@ def refuse_other_model(saved: Path, flag: str, before: Mapping[str, str], now: M
         if "commit" in before:
             how = f"it was the commit {before['commit']}"
             pin = f"Add --{REVISIONS.get(flag, 'revision')} {before['commit']}"
-            advice = pin if "commit" in now else "Name that model"
+            advice = pin if "commit" in now and flag != "ref_model_name_or_path" else "Name that model"
         raise UsageError(
             f"{saved} was trained from another model than --{flag} names now: {how}. {advice} to continue that run, or "
             "use another --output_dir for a new one."
