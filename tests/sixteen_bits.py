@@ -26,6 +26,7 @@ from safetensors.torch import load_file, save_file
 from text_cases import ROWS
 from tiny import save_tiny, t5_tokenizer, tiny_seq2seq, write_jsonl
 
+AGENT = ROOT / "recipes/grpo_agent.py"
 INPUTS = ROOT / "tests/released/inputs"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 STEPS = 4
@@ -41,6 +42,7 @@ RECIPES = {
     "reward_model": (REWARD_MODEL, "llama", "pairs.jsonl", {}),
     "distill": (ROOT / "recipes/distill.py", "llama", "chats.jsonl", {}),
     "grpo": (GRPO, "digits", "digits.jsonl", SAMPLES | {"num_generations": 8}),
+    "grpo_agent": (AGENT, "digits", "digits.jsonl", SAMPLES | {"num_generations": 8, "max_turns": 2}),
     "lomo_finetune": (LOMO, "llama", "rows.jsonl", {"learning_rate": 0.03}),
     "mbart_translate": (TRANSLATE, "mbart", None, {"max_length": 12}),
     "t5": (TRANSLATE, "t5", None, {"max_length": 12}),
@@ -107,7 +109,7 @@ def train_resume_and_export(run, name, stored, compute, lora, folder, **changes)
     if script != MINIMAL_LM:
         losses = logged(out, "loss")
         assert [step for step, _ in losses] == [*range(1, STEPS + 1)]
-        figures = [*losses, logged(out, "eval_reward" if script == GRPO else "eval_loss")[-1]]
+        figures = [*losses, logged(out, "eval_reward" if script in (GRPO, AGENT) else "eval_loss")[-1]]
         assert torch.tensor(figures).isfinite().all()
-    if script in (CAUSAL_LM, DIRECTOR, GRPO, VISION, VIDEO):
+    if script in (CAUSAL_LM, DIRECTOR, GRPO, AGENT, VISION, VIDEO):
         assert [*out.glob("validation/**/*.mp4" if script == VIDEO else "samples.jsonl")]

@@ -1,8 +1,11 @@
 """A GPU's defaults on the CPU: weights stored in 16 bits, computed in 16 bits, with LoRA and without."""
 
 import pytest
+import torch
 from launch import ROOT, train
 from sixteen_bits import RECIPES, train_resume_and_export
+
+from rawloop.precision import has_bf16
 
 # The stored type, the type to compute in, and whether there is LoRA. Each recipe meets both stored types, and LoRA on
 # and off if it has that; causal_lm meets every combination.
@@ -20,6 +23,8 @@ MATRIX = dict.fromkeys(RECIPES, ONE) | {
 
 @pytest.mark.parametrize(("name", "stored", "compute", "lora"), [(n, *one) for n in MATRIX for one in MATRIX[n]])
 def test_a_recipe_trains_evaluates_samples_resumes_and_exports(name, stored, compute, lora, tmp_path):
+    if name == "video_diffusion" and compute == "bf16" and not has_bf16(torch.device("cpu")):
+        pytest.skip("this recipe refuses bf16 on a CPU that only emulates it")
     train_resume_and_export(train, name, stored, compute, lora, tmp_path)
 
 

@@ -118,7 +118,7 @@ def test_each_layout_memorises_and_its_export_translates_unaided(flags, tmp_path
         tiny_seq2seq(family, len(tokenizer)).save_pretrained(start)
         train(TRANSLATE, flags | {"model_name_or_path": start, "output_dir": folder})
         assert [row["prediction"] for row in read_jsonl(folder / "predictions.jsonl")] == [pair["en"] for pair in pairs]
-        assert {path.suffix for path in folder.glob("*/*")} == {".json", ".safetensors"}
+        assert {path.suffix for path in folder.glob("*/*")} == {".json", ".md", ".safetensors"}
         assert not list(folder.glob("model/state*"))
         folders += [folder / "model", folder / "checkpoint-120"]
         expected += [[reads.format(source).split(), f"{starts} {target} </s>".split()]] * 2
