@@ -38,7 +38,7 @@ def main():
         grouped = {"max_steps": args.steps, "train_sampling_strategy": "group_by_length"}
         contenders = {
             "rawloop": partial(run_recipe, "classify.py", folder, flags, lengths, 32, args.steps, args.threads),
-            "Trainer, defaults": partial(peer, json.dumps({"max_steps": min(args.steps, 16)})),  # its steps are alike
+            "Trainer, defaults": partial(peer, json.dumps({"max_steps": min(args.steps, 8)})),  # its steps are alike
             "Trainer, grouped by length": partial(peer, json.dumps(grouped)),
         }
         compare(contenders, args.rounds)
