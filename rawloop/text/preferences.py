@@ -129,15 +129,10 @@ def pack_pairs(data: Rows, rows: Sequence[int], *, one_target: bool = False) -> 
     """
     if one_target:
         return _pack_for_scores(data, rows)
-    pairs = [[_up_to_last_target(*answer) for answer in _answers(data, row)] for row in rows]
+    pairs = [_answers(data, row) for row in rows]
     answers, scored, forks = ([[answer[part] for answer in pair] for pair in pairs] for part in range(3))
     starts = [data["input_ids"][row][: data["parts"][row][0]] for row in rows]
     return pack_continuations(starts, answers, rows, scored=scored, forks=forks)
-
-
-def _up_to_last_target(tokens: np.ndarray, scored: np.ndarray, forks: np.ndarray) -> tuple[np.ndarray, ...]:
-    end = int(np.flatnonzero(scored)[-1]) + 1
-    return tokens[:end], scored[:end], forks[forks[:, 0] < end]
 
 
 def _pack_for_scores(data: Rows, rows: Sequence[int]) -> Packed:
