@@ -267,3 +267,9 @@ def test_the_sample_learns(tmp_path):
     train(DISTILL, {"output_dir": tmp_path, "max_steps": 60, "eval_on_start": True, "mixed_precision": "no"})
     (_, kl_before), (_, kl) = logged(tmp_path, "eval_kl")
     assert kl < kl_before / 10 and logged(tmp_path, "eval_student_loss")[-1][1] < 1.5
+
+
+def test_a_mix_of_datasets_is_refused_without_a_teacher(tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": "ba be bi"}] * 8)
+    flags = {"datasets": f"{{own: {{data_path: {rows}}}}}", "output_dir": tmp_path / "run", "max_steps": 1}
+    assert "--teacher_model_name_or_path is missing" in refused(ROOT / "recipes/distill.py", flags)

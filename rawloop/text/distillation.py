@@ -38,7 +38,7 @@ class TeacherFlags(LanguageDataFlags):
     def __post_init__(self) -> None:
         if self.teacher_model_name_or_path is None:
             refuse_unused(self, f"without --{FLAG}", "teacher_revision")
-            if self.data_path or self.eval_data_path or self.model_name_or_path or self.tokenizer_name:
+            if self.has_data() or self.eval_data_path or self.model_name_or_path or self.tokenizer_name:
                 raise UsageError(f"--{FLAG} is missing. Only the embedded sample comes with a teacher.")
         elif not (self.model_name_or_path or self.tokenizer_name):
             # Loaded here so that a wrong name is blamed on this flag, and not on --tokenizer_name.
