@@ -101,7 +101,6 @@ def adapted(folder, **settings):
         (("q_proj", "gate_proj", "up_proj"), {"gate_up_proj"}),
         (("down_proj",), {"down_proj"}),
     ],
-    ids=str,
 )
 def test_experts_can_be_named_and_linear_layers_beside_them_keep_their_dropout(targets, stacks, tmp_path):
     model = adapted(save_mixture(tmp_path, "qwen3_moe"), lora_target_modules=targets, lora_dropout=0.3)
