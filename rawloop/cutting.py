@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from rawloop.trees import COST_OF_SHARING, common_starts
 CPU_CALL_COST_IN_TOKENS = 128
 # In a row of about this length, attention costs as much as all the rest of a model of a few billion weights.
 ATTENTION_PARITY = 16384
+T = TypeVar("T")
 
 
 def cut_step(
@@ -76,24 +77,24 @@ def _packed(sizes: np.ndarray, starts: Any, world: int, max_rows: int, ceiling: 
     # The first cut evens out the ranks, and then each rank's micro-batches.
     in_all = savings[1:-1].min() if len(sizes) > 1 else 0  # every piece pays for this once, whatever it holds
     own, room = (costs - in_all).tolist(), sizes.tolist()
-    shares = _balance(range(len(sizes)), own, world, calls * max_rows)
-    cut = [_balance(share, own, calls, max_rows, room, ceiling) for share in shares]
+    shares = balance(range(len(sizes)), own, world, calls * max_rows)
+    cut = [balance(share, own, calls, max_rows, room, ceiling) for share in shares]
     cut = [pieces + [[] for _ in range(max(map(len, cut)) - len(pieces))] for pieces in cut]
     to_beat = (1 - COST_OF_SHARING) * prices([*chain.from_iterable(cut)]).reshape(world, -1).sum(1).max()
     if (savings[1:-1] - in_all).sum() < COST_OF_SHARING * to_beat:
         return cut
 
     # The second keeps rows that start alike together, and then evens out the ranks with whole micro-batches.
-    pieces = _runs(order, sizes, math.ceil(len(sizes) / (calls * world)), ceiling)
+    pieces = fill_in_turn(((row, room[row]) for row in order), ceiling, math.ceil(len(sizes) / (calls * world)))
     pieces += [[] for _ in range(-len(pieces) % world)]
     totals = prices(pieces)
-    shares = _balance(np.argsort(-totals, kind="stable").tolist(), totals.tolist(), world, len(pieces) // world)
+    shares = balance(np.argsort(-totals, kind="stable").tolist(), totals.tolist(), world, len(pieces) // world)
     is_better = max(totals[share].sum() for share in shares) < to_beat
     return [[sorted(pieces[at]) for at in share] for share in shares] if is_better else cut
 
 
-def _balance(
-    items: Iterable[int], costs: list[float], count: int, max_items: int, sizes: Any = None, ceiling: float = math.inf
+def balance(
+    items: Iterable[int], costs: Any, count: int, max_items: int, sizes: Any = None, ceiling: float = math.inf
 ) -> list[list[int]]:
     """Give each item in turn to the least busy of `count` bins, or to a new bin if that one has no room."""
     bins: list[list[int]] = [[] for _ in range(count)]
@@ -110,15 +111,15 @@ def _balance(
     return bins
 
 
-def _runs(order: Any, sizes: np.ndarray, max_rows: int, ceiling: float) -> list[list[int]]:
-    """Cut an order of rows wherever a piece is full."""
-    pieces: list[list[int]] = []
+def fill_in_turn(sizes: Iterable[tuple[T, int]], ceiling: float, max_items: float = math.inf) -> list[list[T]]:
+    """Cut a run of items and their sizes wherever a piece is full. An item above the ceiling has a piece to itself."""
+    pieces: list[list[T]] = []
     filled = 0
-    for row, size in zip(order, sizes[order].tolist(), strict=True):
-        if not pieces or len(pieces[-1]) == max_rows or filled + size > ceiling:
+    for item, size in sizes:
+        if not pieces or len(pieces[-1]) == max_items or filled + size > ceiling:
             pieces.append([])
             filled = 0
-        pieces[-1].append(row)
+        pieces[-1].append(item)
         filled += size
     return pieces
 

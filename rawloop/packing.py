@@ -106,7 +106,7 @@ def pack(data: Any, rows: Sequence[int]) -> Packed:
     A row may be a tree. `data["branches"][row]` then lists pairs of numbers: the index of a token that starts a branch,
     and the position that it has, which is how many tokens it sees before itself. That token is never a target.
     """
-    return _with_tree(_next_tokens(data, rows), COST_OF_SHARING)
+    return with_tree(_next_tokens(data, rows))
 
 
 def _next_tokens(data: Any, rows: Sequence[int]) -> Packed:
@@ -124,7 +124,7 @@ def _next_tokens(data: Any, rows: Sequence[int]) -> Packed:
         inputs.append(tokens[:end])
         targets.append(labels[1 : end + 1])
         branches.append(forks[forks[:, 0] < end])
-    batch = _end_to_end(inputs, targets, rows)
+    batch = pack_aligned(inputs, targets, rows)
     if not any(map(len, branches)):
         return batch
     return _with_branches(batch, np.concatenate([*map(branch_positions, batch.lengths, branches)]))
@@ -159,10 +159,11 @@ def pack_continuations(
             data["branches"].append(np.add(branches, [len(prompt), 0]))
             numbers.append(row)
     # However little it saves: a ceiling on tokens counts the prompt once.
-    return _with_tree(replace(_next_tokens(data, range(len(numbers))), rows=numbers), 0)
+    return with_tree(replace(_next_tokens(data, range(len(numbers))), rows=numbers), 0)
 
 
-def _with_tree(batch: Packed, least_saving: float) -> Packed:
+def with_tree(batch: Packed, least_saving: float = COST_OF_SHARING) -> Packed:
+    """Give the batch its prefix tree, if that has fewer tokens by more than this share."""
     tokens = batch.input_ids.numpy()
     if batch.path_tokens is None or batch.branch_lengths is None:
         paths = np.split(np.arange(len(tokens)), np.cumsum(batch.lengths[:-1], dtype=int))
@@ -170,7 +171,7 @@ def _with_tree(batch: Packed, least_saving: float) -> Packed:
         paths = np.split(batch.path_tokens.numpy(), np.cumsum([seen for _, seen in batch.branch_lengths])[:-1])
     kept, places = merge_paths(tokens, paths)
     if len(kept) < (1 - least_saving) * len(tokens):
-        merged = _with_branches(_end_to_end([tokens[kept]], [[]], []), batch.position_ids.numpy()[kept])
+        merged = _with_branches(pack_aligned([tokens[kept]], [[]], []), batch.position_ids.numpy()[kept])
         batch.tree = Tree(merged, torch.from_numpy(places), _inputs_of(batch))
     return batch
 
@@ -196,11 +197,7 @@ def _with_branches(batch: Packed, positions: np.ndarray) -> Packed:
 
 
 def pack_aligned(inputs: Sequence[Any], targets: Sequence[Any], rows: Sequence[int]) -> Packed:
-    """As `pack`, but `targets[r][t]` is predicted at `inputs[r][t]`. A row's targets may end before its inputs do."""
-    return _with_tree(_end_to_end(inputs, targets, rows), COST_OF_SHARING)
-
-
-def _end_to_end(inputs: Sequence[Any], targets: Sequence[Any], rows: Sequence[int]) -> Packed:
+    """As `pack`, but with no tree, and `targets[r][t]` is predicted at `inputs[r][t]`. The targets may end early."""
     lengths = [len(tokens) for tokens in inputs] or [1]
     starts = np.cumsum([0, *lengths])
     input_ids, labels = np.zeros(starts[-1], np.int64), np.full(starts[-1], IGNORE)

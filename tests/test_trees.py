@@ -1,7 +1,10 @@
 """Rows that share their start are computed once, and give what separate rows give."""
 
 import copy
+import dataclasses
+import json
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -14,8 +17,9 @@ from test_scale import plain_varlen
 from tiny import save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
-from rawloop import flash
+from rawloop import flash, run
 from rawloop.models.probes import try_row_attention
+from rawloop.recipes import causal_lm
 from rawloop.text import hidden_states, label_logits, output_head, pack_labelled
 
 FAMILIES = [("llama", {}), ("mistral", {"sliding_window": 6}), ("gpt2", {}), ("gemma2", {"sliding_window": 9})]
@@ -170,3 +174,11 @@ def test_a_ceiling_on_tokens_changes_no_update_even_on_a_resume_and_the_saving_i
     assert logged(tmp_path / "whole", "micro_batches") == [(1, 1), (2, 1)]
     assert logged(tmp_path / "cut", "micro_batches") == [(1, 4), (2, 12)]
     torch.testing.assert_close(weights(tmp_path / "cut/model"), weights(tmp_path / "whole/model"), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(("rows", "expected"), [([], sys.maxsize), (["--per_device_train_batch_size=3"], 3)])
+def test_a_runs_own_file_keeps_its_ceilings(rows, expected, tmp_path):
+    args = run.parse_settings(causal_lm.Args, ["--per_device_max_tokens=64", *rows])
+    (file := tmp_path / "run.yaml").write_text(json.dumps(dataclasses.asdict(args), indent=0))
+    again = run.parse_settings(causal_lm.Args, [f"--config={file}"])
+    assert run.ceilings(args) == run.ceilings(again) == {"max_rows": expected, "max_tokens": 64}

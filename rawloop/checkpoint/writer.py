@@ -25,6 +25,7 @@ from torch import Tensor
 
 from rawloop.checkpoint.folders import begin_staging, publish, saving
 from rawloop.checkpoint.tensorfile import INDEX, gathered, write_tensors
+from rawloop.cutting import balance, fill_in_turn
 from rawloop.distributed import gather_in_order, on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, printable, say
 
@@ -151,34 +152,23 @@ def _split(
     parts, indexes = dict(files), {}
     for name in (name for name in files if name in splittable):
         layout = files[name]
-        numbers = _in_turn(layout, shard_bytes) if shard_bytes else _evenly(layout, writers)
-        if (count := max(numbers.values(), default=0) + 1) < 2:
+        sizes = {key: _size({key: tensor}) for key, tensor in layout.items()}
+        pieces = fill_in_turn(sizes.items(), shard_bytes) if shard_bytes else _evenly(sizes, writers)
+        if (count := len(pieces)) < 2:
             continue
         names = [name.replace(".", f"-{number:05}-of-{count:05}.") for number in range(1, count + 1)]
-        places = {key: names[number] for key, number in numbers.items()}
+        places = {key: part for part, piece in zip(names, pieces, strict=True) for key in piece}
         del parts[name]
         parts |= {part: {key: tensor for key, tensor in layout.items() if places[key] == part} for part in names}
         indexes[name + INDEX] = {"metadata": {"total_size": _size(layout)}, "weight_map": places}
     return parts, indexes
 
 
-def _evenly(layout: Mapping[str, Tensor], writers: int) -> dict[str, int]:
-    """Return the number of each tensor's part, so that every writer has about as much to write."""
-    sizes, numbers = [0] * max(1, min(writers, math.ceil(_size(layout) / PART_BYTES), len(layout))), {}
-    for key, tensor in sorted(layout.items(), key=lambda item: -_size(dict([item]))):
-        numbers[key] = sizes.index(min(sizes))
-        sizes[numbers[key]] += _size({key: tensor})
-    return numbers
-
-
-def _in_turn(layout: Mapping[str, Tensor], limit: int) -> dict[str, int]:
-    """The same, filling one part after the other. A tensor above the limit has a part to itself."""
-    numbers, number, filled = {}, 0, 0
-    for key, tensor in layout.items():
-        if filled and filled + _size({key: tensor}) > limit:
-            number, filled = number + 1, 0
-        numbers[key], filled = number, filled + _size({key: tensor})
-    return numbers
+def _evenly(sizes: Mapping[str, int], writers: int) -> list[list[str]]:
+    """Return the tensors of each part, so that every writer has about as much to write."""
+    keys, costs = sorted(sizes, key=lambda key: -sizes[key]), sorted(sizes.values(), reverse=True)
+    count = min(writers, math.ceil(sum(costs) / PART_BYTES), len(keys))
+    return [[keys[at] for at in piece] for piece in balance(range(len(keys)), costs, count, len(keys))]
 
 
 def _own_values(shares: Mapping[int, Files], rank: int) -> Iterator[Tensor]:

@@ -12,10 +12,18 @@ from rawloop.checkpoint.weights import named_weights, plain_name
 from rawloop.heap import page_out
 
 
-def round_for_training(weight: Any, dtype: torch.dtype) -> None:
-    """Give a frozen weight another type in place. The adapter is still merged into the values that it had."""
-    weight.unrounded, weight.data = weight.data, weight.data.to(dtype)  # mapped from a file, they cost no memory
-    page_out(weight.unrounded)
+def convert_for_training(model: Any, dtype: torch.dtype) -> None:
+    """Convert the weights to fp32, except for frozen 16-bit matrices that a loop which computes in `dtype` can use.
+
+    If that rounds a matrix, an adapter is still merged into the values that it had.
+    """
+    for weight in model.parameters():
+        is_frozen_matrix = weight.ndim > 1 and not weight.requires_grad
+        if is_frozen_matrix and (weight.dtype, dtype) == (torch.float16, torch.bfloat16):
+            weight.unrounded, weight.data = weight.data, weight.data.to(dtype)
+            page_out(weight.unrounded)  # mapped from a file, they cost no memory
+        elif weight.is_floating_point() and not (is_frozen_matrix and weight.dtype == dtype):
+            weight.data = weight.data.float()
 
 
 def merged_weights(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -17,7 +17,7 @@ from rawloop.loss import Head, leaves_of
 from rawloop.models.forward import hidden_states, label_logits, output_layer, run_language_model
 from rawloop.models.row_attention import STAND_INS, attention_of, bias_one_group, is_flat, set_attention
 from rawloop.models.visiting import on_the_accelerator
-from rawloop.packing import Packed, pack_aligned
+from rawloop.packing import Packed, pack_aligned, with_tree
 from rawloop.precision import autocast_to_fit, narrowest_type
 
 # Their tokens meet only through plain attention. In other encoder-decoders, windows or experts' capacities depend on
@@ -177,7 +177,7 @@ def may_skip_weights(model: Any) -> bool:
 def _batch(model: Any, *rows: list[int]) -> Packed:
     """Return rows with a target at every token, or one for each row if the model classifies whole texts."""
     targets = [row[:1] for row in rows] if type(model).__name__.endswith("ForSequenceClassification") else rows
-    batch = pack_aligned(rows, targets, range(len(rows)))
+    batch = with_tree(pack_aligned(rows, targets, range(len(rows))))
     if model.config.is_encoder_decoder:
         batch = replace(batch, source=pack_aligned([[*row, 8] for row in rows], [[]] * len(rows), batch.rows))
     return batch.to(model.device)

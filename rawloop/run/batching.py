@@ -27,7 +27,9 @@ class BatchFlags(MixFlags):
     def refuse_given(self, given: Collection[str]) -> None:
         super().refuse_given(given)
         # A ceiling on tokens takes the place of the default ceiling on rows, but not of one that the user gave.
-        self.fills_up = self.per_device_max_tokens is not None and "per_device_train_batch_size" not in given
+        name = "per_device_train_batch_size"
+        is_chosen = name in given or getattr(self, name) != getattr(type(self), name)  # run.yaml counts as giving none
+        self.fills_up = self.per_device_max_tokens is not None and not is_chosen
 
 
 def ceilings(args: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from rawloop.errors import UsageError, import_extra, say
 from rawloop.models.adapter_folders import adapter_at
 from rawloop.models.lora import add_adapters, lora_config
-from rawloop.models.merging import round_for_training
+from rawloop.models.merging import convert_for_training
 from rawloop.run.flags import Flags, UsualRate, refuse_unused
 from rawloop.run.released import newest_saved
 from rawloop.run.settings import flag
@@ -78,13 +78,13 @@ class LoraFlags(Flags):
         """Return the config of the adapter that the flags name in place of a model, if they do."""
         return adapter_at(getattr(self, "pretrained_transformer_path", None) or vars(self)["model_name_or_path"])
 
-    def lora_config(self, model: Any, checkpoint: Path | None = None) -> tuple[Any, Path | None]:
+    def lora_config(self, model: Any) -> tuple[Any, Path | None]:
         """Return PEFT's config for this model, and the folder of the adapter that goes on training, if one does."""
         is_merged_in = adapter_at(getattr(model, "name_or_path", None))
         folder = None if is_merged_in else (self.named_adapter() or {}).get("folder")
         shape: Any = {"r": self.lora_r, "lora_alpha": self.lora_alpha, "lora_dropout": self.lora_dropout}
         modules: Any = {"targets": self.lora_target_modules, "whole": self.lora_modules_to_save}
-        modules["resumed"] = (adapter_at(str(checkpoint or self._last_saved() or "")) or {}).get("folder")
+        modules["resumed"] = (adapter_at(str(self._last_saved() or "")) or {}).get("folder")
         return lora_config(
             model, folder, revision=vars(self)["revision"], use_rslora=self.use_rslora, **shape, **modules
         ), folder
@@ -97,31 +97,24 @@ class LoraFlags(Flags):
         return None
 
 
-def add_lora(
-    model: Any, args: Any, device: torch.device, dtype: torch.dtype, *, checkpoint: Path | None = None
-) -> None:
+def add_lora(model: Any, args: Any, device: torch.device, dtype: torch.dtype) -> None:
     """If the flags ask for LoRA, freeze the model and put PEFT's adapters into it, in place.
 
     `dtype` is the type that the loop computes in. The model keeps its class. Frozen layers get no adapter. A run that
-    continues from a `checkpoint` adapts what it did there; by default that is looked for where the flags point.
+    continues from a checkpoint adapts what it did there.
     """
     if args.lora_r:
         from rawloop.models.lean_lora import make_lean
 
-        config, folder = args.lora_config(model, checkpoint)
+        config, folder = args.lora_config(model)
         if args.load_in_4bit:
             from rawloop.models.quantising import quantise
 
             quantise(model, device, dtype)
         add_adapters(model, config, folder, revision=args.revision, seed=args.seed)
         make_lean(model)
-        # Under FSDP, `shard` converts each rank's own rows. A frozen matrix that is stored in `dtype` needs no copy.
-        for weight in () if args.fsdp else model.parameters():
-            is_frozen_matrix = weight.ndim > 1 and not weight.requires_grad
-            if is_frozen_matrix and (weight.dtype, dtype) == (torch.float16, torch.bfloat16):
-                round_for_training(weight, dtype)
-            elif weight.is_floating_point() and not (is_frozen_matrix and weight.dtype == dtype):
-                weight.data = weight.data.float()
+        if not args.fsdp:  # `shard` converts each rank's own rows
+            convert_for_training(model, dtype)
     sizes = [(_count(weight), weight.requires_grad) for weight in model.parameters()]
     trained, total = sum(size for size, is_trained in sizes if is_trained), sum(size for size, _ in sizes)
     say(f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}).")

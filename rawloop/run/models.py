@@ -45,7 +45,7 @@ def load_model(
     if model.can_generate() and not config.is_encoder_decoder:
         as_decoder(model, config, tokenizer)
     if isinstance(args, LoraFlags):
-        add_lora(model, args, device, dtype, checkpoint=plan.checkpoint)
+        add_lora(model, args, device, dtype)
     apply_model_flags(model, args)
     return model
 

@@ -15,6 +15,7 @@ from rawloop.errors import UsageError, say
 from rawloop.models.experts import autocast_experts
 from rawloop.models.forward import hidden_states
 from rawloop.models.loading import TO_SHARD, load_named, positions_of
+from rawloop.models.merging import convert_for_training
 from rawloop.models.probes import output_head, refuse_non_causal, try_row_attention
 from rawloop.models.resizing import vocabulary_of, without_load_report
 from rawloop.packing import Packed
@@ -104,10 +105,8 @@ def load_teacher(args: TeacherFlags, tokenizer: Any, config: Any, dtype: torch.d
         model, report = load_named(AutoModelForCausalLM, name, FLAG, **options)
     if report["missing_keys"]:
         raise UsageError(f"--{FLAG} has no trained {min(report['missing_keys'])}. Is it a language model?")
-    for weight in () if args.fsdp else model.parameters():  # under FSDP, `shard` converts each rank's own rows
-        if weight.dtype in (torch.bfloat16, torch.float16):  # matrices stay in 16 bits, as those of LoRA's base do
-            stays = weight.ndim > 1 and dtype in (weight.dtype, torch.bfloat16)
-            weight.data = weight.data.to(dtype if stays else torch.float32)
+    if not args.fsdp:  # `shard` converts each rank's own rows
+        convert_for_training(model.requires_grad_(False), dtype)
     try:
         refuse_non_causal(model)
     except UsageError as error:

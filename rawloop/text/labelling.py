@@ -14,7 +14,7 @@ from rawloop.data.mixing import sources_of
 from rawloop.data.records import class_names
 from rawloop.errors import say
 from rawloop.models.resizing import ask_for_vocabulary
-from rawloop.packing import IGNORE, Packed, pack_aligned
+from rawloop.packing import IGNORE, Packed, pack_aligned, with_tree
 from rawloop.run.flags import TrainingFlags
 from rawloop.run.identity import continued_run
 from rawloop.run.mixing import Dataset, each
@@ -95,7 +95,7 @@ def pack_labelled(data: Any, rows: Sequence[int]) -> Packed:
     """Return these rows. A row's `labels` are one class for its text, or one for each token with -100 for none."""
     batch = pack_aligned([data["input_ids"][row] for row in rows], [data["labels"][row] for row in rows], rows)
     if "token_type_ids" not in getattr(data, "columns", data):
-        return batch
+        return with_tree(batch)  # for a decoder, which reads no token types
     types = np.concatenate([data["token_type_ids"][row] for row in rows] or [[0]])
     return replace(batch, token_type_ids=torch.from_numpy(types).long())
 
