@@ -1,6 +1,9 @@
 import gc
 import importlib.util
 import os
+from contextlib import suppress
+
+import pytest
 
 # Before torch or transformers is imported: tests stay on this machine, on the CPU, one thread a process.
 os.environ |= {
@@ -18,8 +21,10 @@ os.environ |= {
 os.environ.setdefault("RAWLOOP_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))  # for test_gpu.py
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-import pytest
-from tiny import mbart50_tokenizer, random_pairs, save_tiny, tiny_seq2seq, write_jsonl
+# A batch job's threads do not interrupt each other on waking, which makes gloo's small collectives four times as quick.
+with suppress(AttributeError, OSError):  # only Linux has this
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+gc.set_threshold(20_000)
 
 # torch_xla needs a torch of its own, so these run in a second environment: see .ci/run.
 collect_ignore = [] if importlib.util.find_spec("torch_xla") else ["test_xla.py"]
@@ -27,7 +32,9 @@ collect_ignore = [] if importlib.util.find_spec("torch_xla") else ["test_xla.py"
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "from launch import" not in item.path.read_text(encoding="utf-8") and "sweep" not in item.keywords:
+        if "from launch import" not in item.path.read_text(encoding="utf-8") and not {"slow", "sweep"} & {
+            *item.keywords
+        }:
             item.add_marker("quick")
     gc.freeze()  # or each full collection would walk all of torch and transformers
 
@@ -40,19 +47,20 @@ def private_caches(tmp_path_factory):
         os.environ[name] = str(folder / name.lower())
 
 
+# The fixtures import `tiny` themselves, so that xdist can start its workers without first loading torch.
 @pytest.fixture(scope="session")
 def pairs_file(tmp_path_factory):
     """23 pairs whose targets have from 1 to 40 words."""
+    from tiny import random_pairs, write_jsonl
+
     return write_jsonl(tmp_path_factory.mktemp("data") / "pairs.jsonl", random_pairs(23))
 
 
 @pytest.fixture(scope="session")
 def mbart_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mbart")
-    tokenizer = mbart50_tokenizer()
-    tokenizer.save_pretrained(folder)
-    tiny_seq2seq("mbart", len(tokenizer), dropout=0.1).save_pretrained(folder)
-    return folder
+    from tiny import save_tiny_mbart
+
+    return save_tiny_mbart(tmp_path_factory.mktemp("mbart"), dropout=0.1, encoder_layers=1, decoder_layers=1)
 
 
 @pytest.fixture(scope="session")
@@ -74,4 +82,6 @@ def translate_flags(mbart_folder, pairs_file):
 
 @pytest.fixture(scope="session")
 def gpt2_folder(tmp_path_factory):
+    from tiny import save_tiny
+
     return save_tiny(tmp_path_factory.mktemp("gpt2"), "gpt2")

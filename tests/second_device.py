@@ -12,7 +12,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rawloop
 
@@ -73,8 +72,17 @@ def check_places(name, args, tensors):
         raise RuntimeError(f"{name} got tensors on two devices")
 
 
+def on_each(kind, function, value):
+    """As torch's `tree_map_only`, in a fraction of its time."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)([on_each(kind, function, item) for item in value])
+    if isinstance(value, dict):
+        return {name: on_each(kind, function, item) for name, item in value.items()}
+    return function(value) if isinstance(value, kind) else value
+
+
 def dispatch(operator, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    on_each(torch.Tensor, (tensors := []).append, (args, kwargs))
     wrappers = {id(tensor.held): tensor for tensor in tensors if isinstance(tensor, OnDevice)}
     name, wanted = operator.overloadpacket.__name__, kwargs.get("device")
     if not wrappers and not is_second(wanted):
@@ -85,14 +93,14 @@ def dispatch(operator, args, kwargs):
     if name in READS or (name == "_to_copy" and not stays):
         print("host waits:", name)
 
-    plain_args, plain_kwargs = tree_map_only(OnDevice, lambda tensor: tensor.held, (args, kwargs))
+    plain_args, plain_kwargs = on_each(OnDevice, lambda tensor: tensor.held, (args, kwargs))
     with _disable_current_modes():
         result = operator(*plain_args, **plain_kwargs | ({"device": "cpu"} if is_second(wanted) else {}))
     if name == "copy_" or not stays:
         return args[0] if name == "copy_" else result
     if operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags:
-        return tree_map_only(torch.Tensor, lambda held: wrappers.get(id(held), OnDevice(held)), result)
-    result = tree_map_only(torch.Tensor, OnDevice, result)
+        return on_each(torch.Tensor, lambda held: wrappers.get(id(held), OnDevice(held)), result)
+    result = on_each(torch.Tensor, OnDevice, result)
     is_view = wrappers and any(returned.alias_info for returned in operator._schema.returns)
     return return_and_correct_aliasing(operator, args, kwargs, result) if is_view else result
 

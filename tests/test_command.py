@@ -43,7 +43,6 @@ def test_the_users_flags_lose_only_what_the_check_controls():
     assert without(flags, {"mixed_precision", "max_steps", "report_to"}) == ["--seed", "1", "run.yaml"]
 
 
-@pytest.mark.slow
 def test_the_translation_recipe_passes_every_check(rawloop, translate_flags, tmp_path):
     flags = translate_flags | {"eval_fraction": 0.2, "metric_for_best_model": "loss", "output_dir": "mine"}
     with forked_trials():
@@ -81,7 +80,6 @@ MISTAKES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_check_catches(mistake, translate_flags, tmp_path):
     name, *edits = MISTAKES[mistake]

@@ -17,6 +17,7 @@ from rawloop.models import compiling
 from rawloop.models.training_mode import compile_blocks, recompute_layers, start_training
 from rawloop.text import continue_prompts, may_skip_weights, output_head, sample_groups, use_row_attention
 
+pytestmark = pytest.mark.slow
 # The first has as many tokens as the model is wide, and the last is a filler.
 BATCHES = [(20, 14), (90,), (3, 70, 9, 9, 40), (2, 2), ()]
 NEWER_TORCH = pytest.mark.skipif(torch.__version__ < "2.11", reason="transformers' own code breaks the graph")

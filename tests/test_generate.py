@@ -87,7 +87,6 @@ def sampled(model, **flags):
     return shares([row["text"] for row in generate(model_name_or_path=model, **options, **flags)])
 
 
-@pytest.mark.slow
 def test_a_control_code_steers(tmp_path):
     model = fit(
         CAUSAL_LM, tmp_path / "ctrl", reviews.labelled_texts(), text_format=r"topic: {label}\n{text}", max_steps=300
@@ -96,7 +95,6 @@ def test_a_control_code_steers(tmp_path):
     assert sampled(model, control_code="positive")[1] > 0.8
 
 
-@pytest.mark.slow
 def test_dexperts_steers(gpt2_folder, tmp_path):
     rows = reviews.numbered_texts()
     base = fit(CAUSAL_LM, tmp_path / "base", rows, layout="text")
@@ -125,7 +123,6 @@ def test_with_no_arguments_director_learns_to_steer(tmp_path):
     assert means[0] < 0.3 and means[1] > 0.7
 
 
-@pytest.mark.slow
 def test_classification_and_tagging_exports(tmp_path):
     texts = ["The book was dull.", "We found the view really good today."]
     labels = generate(model_name_or_path=fit(CLASSIFY, tmp_path / "classify"), prompt=texts)

@@ -19,8 +19,6 @@ from launch import (
     MINIMAL_LM,
     REWARD_MODEL,
     TRANSLATE,
-    VIDEO,
-    VISION,
     as_argv,
     logged,
     run,
@@ -28,8 +26,8 @@ from launch import (
     train,
     weights,
 )
+from sixteen_bits import INPUTS, NEEDS, train_resume_and_export
 from sixteen_bits import RECIPES as STORED_IN_16_BITS
-from sixteen_bits import train_resume_and_export
 from test_lomo import assert_rounds_without_bias
 from text_cases import CASES, prepare_case
 
@@ -83,13 +81,12 @@ def recipe(name, base_flags, folder):
     if name in ("dpo", "reward_model"):
         sample = {"model_name_or_path": None, "data_path": None, "eval_fraction": 0.01, "scratch_width": 32}
         return DPO if name == "dpo" else REWARD_MODEL, base_flags | sample
-    if name in ("video_diffusion", "vision_language"):
-        for package in ("diffusers", "av", "ftfy", "accelerate", "PIL") if name == "video_diffusion" else ["PIL"]:
+    if name in NEEDS:
+        for package in NEEDS[name]:
             pytest.importorskip(package)
-        sample = {"model_name_or_path": None, "data_path": None, "eval_fraction": None}
-        if name == "vision_language":
-            return VISION, base_flags | sample | {"max_new_tokens": 2}
-        return VIDEO, base_flags | sample | {"num_inference_steps": 2, "num_samples": 1}
+        script, model, data, own = STORED_IN_16_BITS[name]
+        own = own | ({"cache_latents": True} if name == "video_diffusion" else {})
+        return script, base_flags | own | {"model_name_or_path": INPUTS / model, "data_path": INPUTS / data}
     script, flags, _, _ = prepare_case(name if name in CASES else "causal_lm", base_flags, folder)
     lomo = {"optim": name, "per_device_train_batch_size": 7, "mixed_precision": None, "max_new_tokens": None}
     return (script, flags) if name in CASES else (LOMO, flags | lomo)

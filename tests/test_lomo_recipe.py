@@ -184,7 +184,6 @@ def test_the_run_name_holds_what_differs_from_the_defaults():
     assert parse_settings(Args, base + changed).run_name == "copa-tiny-adalomo-lr0.001-norm5.0-bf16-b"
 
 
-@pytest.mark.slow
 def test_rawloop_check_passes(flags):
     flags |= {"optim": "adalomo", "dtype": "bf16", "per_device_train_batch_size": 2, "global_batch_size": None}
     _, output = check(LOMO, flags)

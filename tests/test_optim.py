@@ -96,7 +96,6 @@ def test_a_scaler_backing_off_is_not_counted_as_a_broken_step():
         count_skip(9, 1, 1.0)
 
 
-@pytest.mark.slow
 def test_importing_rawloop_loads_neither_transformers_nor_an_extra():
     heavy = "{'transformers', 'datasets', 'wandb', 'tensorboard', 'bitsandbytes', 'sacrebleu'}"
     code = f"import sys, rawloop; print({heavy} & set(sys.modules))"

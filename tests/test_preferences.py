@@ -154,7 +154,6 @@ def test_every_guarantee_holds_with_lora_and_fsdp(script, flags):
     assert_passes_check(script, flags | {"lora_r": 2, "fsdp": True, "optim": "adamw", "learning_rate": 1e-2})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("script", [DPO, REWARD_MODEL], ids=lambda script: script.name)
 def test_it_learns_the_sample(script, tmp_path):
     train(script, {"max_steps": 100, "mixed_precision": "no", "output_dir": tmp_path})

@@ -28,6 +28,9 @@ from launch import (
 
 from rawloop.checkpoint.manifest import damage
 
+WITHOUT_EFFECT_ON_WEIGHTS = ("output_dir", "save_steps", "save_total_limit", "dataloader_num_workers")
+UNBROKEN = {}  # the folder of each run that tests compare theirs with
+
 
 @pytest.fixture
 def flags(translate_flags, tmp_path):
@@ -35,9 +38,11 @@ def flags(translate_flags, tmp_path):
 
 
 def assert_ends_as_unbroken(flags, ranks):
-    unbroken = flags["output_dir"].with_name("unbroken")
-    train(TRANSLATE, flags | {"output_dir": unbroken}, ranks)
-    assert_same_run(unbroken, flags["output_dir"])
+    same = {name: value for name, value in flags.items() if name not in WITHOUT_EFFECT_ON_WEIGHTS}
+    if (key := (ranks, *sorted(same.items()))) not in UNBROKEN:
+        train(TRANSLATE, same | {"output_dir": flags["output_dir"].with_name("unbroken")}, ranks)
+        UNBROKEN[key] = flags["output_dir"].with_name("unbroken")
+    assert_same_run(UNBROKEN[key], flags["output_dir"])
 
 
 def checkpoints(flags):
@@ -76,7 +81,6 @@ def test_the_loss_scale_is_restored(flags, tmp_path):
     assert "Nothing has been learnt" in output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_resuming_on_another_number_of_ranks_keeps_the_batch_and_the_rows(fsdp, flags, tmp_path):
     flags |= {"disable_dropout": True, "adam_epsilon": 1e-4, "fsdp": fsdp, "global_batch_size": None}
@@ -88,7 +92,6 @@ def test_resuming_on_another_number_of_ranks_keeps_the_batch_and_the_rows(fsdp, 
     torch.testing.assert_close(weights(tmp_path / "run/model"), weights(tmp_path / "one/model"), atol=1e-4, rtol=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_sigkill_in_the_middle_of_a_save_leaves_the_previous_checkpoint(fsdp, flags, tmp_path):
     die_while_writing = """
@@ -111,7 +114,6 @@ rawloop.checkpoint.writer.write_tensors = dying
     assert_ends_as_unbroken(flags, 2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("whom", ["launcher", "ctrl-c", "one worker", "during evaluation", "launcher killed"])
 def test_a_signal_finishes_the_step_and_saves(whom, flags, tmp_path):
     """The copy waits at a known place until the signal has been sent."""
@@ -180,7 +182,6 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
 """
 
 
-@pytest.mark.slow
 def test_a_killed_worker_heals_under_max_restarts_even_with_a_late_rank(flags, tmp_path):
     flags |= {"save_steps": 2}
     script = edited(TRANSLATE, tmp_path, after("seed_step", DIE_ONCE), prelude(ARRIVE_LATE))
@@ -188,7 +189,6 @@ def test_a_killed_worker_heals_under_max_restarts_even_with_a_late_rank(flags, t
     assert_ends_as_unbroken(flags, 2)
 
 
-@pytest.mark.slow
 def test_two_nodes_heal_after_a_kill_and_end_as_one_node_does(flags, tmp_path):
     """Two workers on the first node and one on the second, so global rank 2 is local rank 0."""
     flags |= {"save_steps": 2}
@@ -203,7 +203,6 @@ def test_two_nodes_heal_after_a_kill_and_end_as_one_node_does(flags, tmp_path):
     assert_ends_as_unbroken(flags, 3)
 
 
-@pytest.mark.slow
 def test_an_error_on_one_rank_ends_both_nodes_long_before_the_timeout(flags, tmp_path):
     fail = "if step == 2 and rank == 1: raise rl.UsageError('only rank 1 saw this')"
     script, port = edited(TRANSLATE, tmp_path, after("seed_step", fail)), free_port()
@@ -213,12 +212,11 @@ def test_an_error_on_one_rank_ends_both_nodes_long_before_the_timeout(flags, tmp
         finish(one, succeeds=False)
 
 
-@pytest.mark.slow
 def test_a_full_disk_gives_a_clear_error_and_the_last_checkpoint_stands(flags, tmp_path):
     """A real file system, with room for one checkpoint, mounted where only this test's processes see it."""
     disk, private = tmp_path / "disk", ["unshare", "--mount", "--map-root-user", "sh", "-c"]
     disk.mkdir()
-    mount = 'mount -t tmpfs -o size=1000k none "$0"'
+    mount = 'mount -t tmpfs -o size=560k none "$0"'
     if os.uname().sysname != "Linux" or run([*private, mount, disk], succeeds=None):
         pytest.skip("cannot mount a small file system here")
     flags |= {"save_steps": 3, "save_total_limit": 1}

@@ -150,7 +150,6 @@ def test_a_mistake_is_named_before_the_weights_are_read(changes, message, flags,
     assert message in refused(TRANSLATE, flags | changes)
 
 
-@pytest.mark.slow
 def test_under_torchrun_a_mistake_is_the_last_thing_shown(flags):
     output = torchrun(TRANSLATE, flags | {"data_path": "missing.csv"}, ranks=2, succeeds=False)
     last_lines = [line.strip() for line in output.splitlines() if line.strip(" =")]
@@ -192,7 +191,6 @@ def test_tensorboard_has_each_step_once_after_going_back(flags):
     )
 
 
-@pytest.mark.slow
 def test_wandb_gets_the_metrics_under_one_run_id(flags):
     pytest.importorskip("wandb")
     flags |= {"report_to": "wandb", "project": "a-test-project"}

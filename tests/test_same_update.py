@@ -6,7 +6,7 @@ import torch
 import transformers
 from edits import before, edited
 from launch import TRANSLATE, logged, read_jsonl, torchrun, train, weights
-from tiny import mbart50_tokenizer, tiny_seq2seq
+from tiny import save_tiny_mbart
 
 STEPS, SMOOTHING, DECAY, CLIP = 5, 0.1, 0.05, 0.9
 
@@ -45,7 +45,7 @@ def plain_loop(folder, pairs_file, optim, rate, batch_size=7):
 def flags(translate_flags, tmp_path):
     settings = {"optim": "sgd", "learning_rate": 0.5, "weight_decay": DECAY, "max_grad_norm": CLIP, "max_steps": STEPS}
     settings |= {"label_smoothing_factor": SMOOTHING, "disable_dropout": True, "output_dir": tmp_path / "run"}
-    return translate_flags | settings
+    return translate_flags | settings | {"model_name_or_path": save_tiny_mbart(tmp_path / "two-layers", dropout=0.1)}
 
 
 def assert_equals_plain_loop(flags):
@@ -57,7 +57,6 @@ def assert_equals_plain_loop(flags):
         torch.testing.assert_close(logged(flags["output_dir"], name), values, rtol=1e-5, atol=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), (2, False), (2, True)])
 def test_torchrun_equals_a_plain_pytorch_loop(ranks, fsdp, flags):
     output = torchrun(TRANSLATE, flags | {"fsdp": fsdp}, ranks)
@@ -95,10 +94,7 @@ def test_compiled_blocks_give_the_same_update(flags, monkeypatch):
 
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_an_untied_head_is_synchronised(fsdp, flags, tmp_path):
-    tokenizer = mbart50_tokenizer()
-    tokenizer.save_pretrained(tmp_path)
-    tiny_seq2seq("mbart", len(tokenizer), tie_word_embeddings=False).save_pretrained(tmp_path)
-    flags |= {"model_name_or_path": tmp_path, "fsdp": fsdp}
+    flags |= {"model_name_or_path": save_tiny_mbart(tmp_path, tie_word_embeddings=False), "fsdp": fsdp}
     train(TRANSLATE, flags, ranks=2)
     assert "lm_head.weight" in weights(flags["output_dir"] / "model")
     assert_equals_plain_loop(flags)

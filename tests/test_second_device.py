@@ -23,7 +23,7 @@ def on_device(script, flags, succeeds=True):
 def test_a_resumed_run_equals_the_cpus_and_a_step_waits_once(name, translate_flags, tmp_path):
     script, flags = recipe(name, translate_flags, tmp_path)
     flags |= exact_flags(script) | {"logging_steps": 4, "gradient_checkpointing": True}
-    train(script, flags | {"output_dir": tmp_path / "cpu"})  # first, since it may have to build the sample
+    train(script, flags | {"output_dir": tmp_path / "cpu"})
     on_device(script, flags | {"stop_after_step": 1})
     output = on_device(script, flags)
     for metric in ("loss", "grad_norm", "eval_loss"):

@@ -88,7 +88,6 @@ def test_preview_shows_rows_and_writes_nothing(case):
     assert not flags["output_dir"].exists()
 
 
-@pytest.mark.slow
 def test_rawloop_check_passes(case):
     script, flags, _, _ = case
     assert_passes_check(script, flags)

@@ -58,7 +58,7 @@ def loss_row_by_row(folder, pairs):
     [
         (train, 4, {}),
         (train, 4, {"fsdp": True, "num_beams": 2}),
-        pytest.param(torchrun, 2, {"fsdp": True}, marks=pytest.mark.slow),
+        (torchrun, 2, {"fsdp": True}),
     ],
 )
 def test_each_evaluation_row_counts_once_and_comes_back_in_order(launch, ranks, changes, flags, tmp_path):
@@ -104,7 +104,6 @@ LAYOUTS = [  # the family, its tokenizer, what the encoder reads, and how the de
 ]
 
 
-@pytest.mark.slow
 def test_each_layout_memorises_and_its_export_translates_unaided(flags, tmp_path):
     """One test for all three, because the process without rawloop must pay for its own imports."""
     pairs, folders, expected = random_pairs(8, longest=6), [], []

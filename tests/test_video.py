@@ -147,7 +147,6 @@ def test_a_stopped_run_ends_with_the_same_bits(changes, flags, tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
-@pytest.mark.slow
 def test_rawloop_check_passes(flags):
     assert_passes_check(VIDEO, flags | {"cache_latents": True, "train_batch_size": 4, "max_train_steps": None})
 

@@ -134,7 +134,6 @@ def test_a_stopped_run_ends_with_the_same_bits_and_the_same_mix(flags, tmp_path)
     assert "data_path: was" in refused(VISION, flags | {"options": ["datasets.texts.weight=5"], "max_steps": 9})
 
 
-@pytest.mark.slow
 def test_rawloop_check_passes(flags):
     assert_passes_check(VISION, flags)
 

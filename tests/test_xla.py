@@ -12,7 +12,6 @@ from test_presets import PRESETS
 from text_cases import CASES, ROWS, prepare_case
 from tiny import write_jsonl
 
-pytestmark = pytest.mark.slow
 REPORT = before(
     "restore_best",
     """

@@ -71,6 +71,13 @@ def tiny_seq2seq(family, vocab_size=50, dropout=0.0, **options):
     return model
 
 
+def save_tiny_mbart(folder, **options):
+    tokenizer = mbart50_tokenizer()
+    tokenizer.save_pretrained(folder)
+    tiny_seq2seq("mbart", len(tokenizer), **options).save_pretrained(folder)
+    return folder
+
+
 def byte_tokenizer(decoder=True):
     """Each of WORDS is one token, with or without a space before it; anything else falls back to bytes."""
     return train_tokenizer([*WORDS, " " + " ".join(WORDS)], 400, decoder=decoder)

@@ -14,4 +14,5 @@ with tempfile.TemporaryDirectory() as folder:
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     transformers.AutoModelForCausalLM.from_pretrained(folder)
+gc.set_threshold(20_000)
 gc.freeze()  # or each child's collections would copy all of this memory

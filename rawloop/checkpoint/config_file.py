@@ -80,7 +80,7 @@ def reword_config(kind: Any, path: Path, base: Path | None) -> None:
                 chosen = fields
                 break
     with suppress(Exception):
-        if _holds(as_read(older := _with_older_names(chosen)), wanted):
+        if (older := _with_older_names(chosen)) != chosen and _holds(as_read(older), wanted):
             chosen = older
     write_json(path, _with_dtype(chosen, saved.get("dtype")))
 
