@@ -32,9 +32,8 @@ collect_ignore = [] if importlib.util.find_spec("torch_xla") else ["test_xla.py"
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "from launch import" not in item.path.read_text(encoding="utf-8") and not {"slow", "sweep"} & {
-            *item.keywords
-        }:
+        is_left_out = "slow" in item.keywords or "sweep" in item.keywords
+        if not is_left_out and "from launch import" not in item.path.read_text(encoding="utf-8"):
             item.add_marker("quick")
     gc.freeze()  # or each full collection would walk all of torch and transformers
 

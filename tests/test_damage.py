@@ -93,6 +93,7 @@ def test_a_run_does_not_train_on_its_own_outputs(pattern, flags, tmp_path):
     assert "has no data file" in refused(CAUSAL_LM, flags | {"data_path": flags["output_dir"]})
 
 
+@pytest.mark.slow
 def test_generate_on_a_full_disk_leaves_a_message_and_no_file(flags, tmp_path):
     disk, private = tmp_path / "disk", ["unshare", "--mount", "--map-root-user", "sh", "-c"]
     disk.mkdir()

@@ -64,8 +64,8 @@ def test_the_docs_give_a_command_for_each_recipes_sample():
 FROM_COLD = [f"torchrun recipes/{name}.py" for name in ("minimal_lm", "video_diffusion")]
 
 
-@pytest.mark.parametrize(  # the video's sample first fits its VAE
-    "command", [pytest.param(one, marks=[pytest.mark.slow] * ("video" in one)) for one in sample_commands()]
+@pytest.mark.parametrize(
+    "command", [pytest.param(one, marks=[pytest.mark.slow] * (one in FROM_COLD)) for one in sample_commands()]
 )
 def test_the_command_trains_and_is_calm(command, tmp_path):
     """Only its first steps: each recipe's own tests run the sample to its end."""

@@ -15,7 +15,11 @@ import rawloop as rl
 from rawloop.run import export_model
 
 OLDER = os.environ.get("RAWLOOP_TRANSFORMERS_4")
-pytestmark = [pytest.mark.skipif(not OLDER, reason="RAWLOOP_TRANSFORMERS_4 is not set"), pytest.mark.xdist_group("4")]
+pytestmark = [
+    pytest.mark.skipif(not OLDER, reason="RAWLOOP_TRANSFORMERS_4 is not set"),
+    pytest.mark.xdist_group("4"),
+    pytest.mark.slow,
+]
 
 BASES = {
     "llama": transformers.AutoModelForCausalLM,

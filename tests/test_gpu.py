@@ -74,7 +74,7 @@ def needs_a_gpu():
         pytest.skip("needs a GPU")
 
 
-def recipe(name, base_flags, folder):
+def recipe(name, base_flags, folder, layers=2):
     base_flags = base_flags | {"max_steps": 4, "eval_fraction": 0.2, "output_dir": folder / "run"}
     if name == "mbart_translate":
         return TRANSLATE, base_flags
@@ -87,7 +87,7 @@ def recipe(name, base_flags, folder):
         script, model, data, own = STORED_IN_16_BITS[name]
         own = own | ({"cache_latents": True} if name == "video_diffusion" else {})
         return script, base_flags | own | {"model_name_or_path": INPUTS / model, "data_path": INPUTS / data}
-    script, flags, _, _ = prepare_case(name if name in CASES else "causal_lm", base_flags, folder)
+    script, flags, _, _ = prepare_case(name if name in CASES else "causal_lm", base_flags, folder, layers)
     lomo = {"optim": name, "per_device_train_batch_size": 7, "mixed_precision": None, "max_new_tokens": None}
     return (script, flags) if name in CASES else (LOMO, flags | lomo)
 

@@ -42,6 +42,7 @@ def test_every_test_is_reported_whether_it_passes_fails_or_is_never_reached(visi
     assert "1 FAILED, 1 skipped, 1 passed" in report and "needs two" in report and "== 41" in report
 
 
+@pytest.mark.slow
 def test_a_visit_without_time_still_reports_each_part_and_fails(tmp_path):
     env = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
     run([ROOT / ".ci/gpu", "--device=cpu", "--minutes=0", f"--report={tmp_path}/report.md"], succeeds=False, env=env)

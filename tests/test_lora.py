@@ -10,7 +10,7 @@ from launch import CAUSAL_LM, GENERATE, LOMO, TRANSLATE, assert_same_run, check,
 from safetensors.torch import load_file
 from test_gpu import recipe
 from text_cases import ROWS, causal_terms, mean_loss, prepare_case
-from tiny import byte_tokenizer, save_tiny, save_tiny_vision, tiny_config, write_jsonl
+from tiny import byte_tokenizer, save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
 
@@ -69,15 +69,8 @@ def test_the_update_is_a_plain_peft_loops(name, ranks, changes, translate_flags,
     "name", ["causal_lm", "mbart_translate", "classify", "vision_language", "video_diffusion", "lomo"]
 )
 def test_every_guarantee_holds(name, translate_flags, tmp_path):
-    script, flags = recipe(name, translate_flags, tmp_path)
-    if name == "vision_language":
-        Image = pytest.importorskip("PIL.Image")
-        Image.new("RGB", (20, 20), "red").save(tmp_path / "a.png")
-        rows = write_jsonl(
-            tmp_path / "a.jsonl", [{"image": "a.png", "question": r["prompt"], "answer": r["text"]} for r in ROWS]
-        )
-        save_tiny_vision(tmp_path / "base", "llava")
-        flags |= {"model_name_or_path": tmp_path / "base", "data_path": rows, "freeze": "*vision_tower*"}
+    script, flags = recipe(name, translate_flags, tmp_path, layers=1)
+    flags |= {"freeze": "*vision_tower*"} if name == "vision_language" else {}
     passed, output = check(script, flags | LORA | {"fsdp": name != "classify"})
     assert passed and output.count("pass  ") == 5 - (name == "lomo"), output
 
@@ -85,7 +78,7 @@ def test_every_guarantee_holds(name, translate_flags, tmp_path):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("whole", [False, True])
 def test_new_tokens_are_trained_and_saved(tied, whole, flags, tmp_path):
-    folder = save_tiny(tmp_path / "grown", "llama", tie_word_embeddings=tied)
+    folder = save_tiny(tmp_path / "grown", "llama", tie_word_embeddings=tied, num_hidden_layers=1)
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(folder)
@@ -111,7 +104,7 @@ def test_a_translation_adapter_loads_with_peft(translate_flags, tmp_path):
 
 @pytest.mark.parametrize("name", ["causal_lm", "classify"])
 def test_a_16_bit_base_gives_one_update_with_and_without_fsdp(name, translate_flags, tmp_path):
-    script, flags, kind, _ = prepare_case(name, translate_flags, tmp_path)
+    script, flags, kind, _ = prepare_case(name, translate_flags, tmp_path, layers=1)
     start = flags["model_name_or_path"]
     (kind if name == "causal_lm" else transformers.AutoModel).from_pretrained(start).bfloat16().save_pretrained(start)
     for lora in ({}, LORA):
@@ -132,7 +125,7 @@ def test_a_16_bit_base_gives_one_update_with_and_without_fsdp(name, translate_fl
 
 @pytest.mark.parametrize("name", ["causal_lm", "classify"])
 def test_an_adapter_folder_is_a_model_to_go_on_from(name, translate_flags, tmp_path):
-    script, flags, _, _ = prepare_case(name, translate_flags, tmp_path)
+    script, flags, _, _ = prepare_case(name, translate_flags, tmp_path, layers=1)
     flags |= {"eval_data_path": flags["data_path"], "max_steps": 3}
     output = train(script, flags | LORA | {"merge_adapter": False})
     (_, loss), adapter = logged(flags["output_dir"], "eval_loss")[-1], flags["output_dir"] / "adapter"
@@ -150,7 +143,8 @@ def test_an_adapter_folder_is_a_model_to_go_on_from(name, translate_flags, tmp_p
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_qlora_trains_after_an_evaluation_resumes_and_merges_into_the_unquantised_base(family, flags, tmp_path):
     pytest.importorskip("bitsandbytes")
-    shape = {"hidden_size": 64} | ({"intermediate_size": 128, "head_dim": 32} if family == "llama" else {})
+    shape = {"hidden_size": 64, "num_hidden_layers": 1}
+    shape |= {"intermediate_size": 128, "head_dim": 32} if family == "llama" else {}
     flags |= {"model_name_or_path": save_tiny(tmp_path / "wide", family, **shape), "load_in_4bit": True}
     flags |= {
         "eval_data_path": flags["data_path"],

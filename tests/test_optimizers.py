@@ -37,7 +37,7 @@ def test_muon_trains_the_hidden_matrices_and_adamw_the_rest(ranks, fsdp, flags):
 def test_it_resumes_to_the_same_bits_and_on_other_ranks(optim, fsdp, flags, tmp_path):
     pytest.importorskip("bitsandbytes")
     flags |= {"optim": optim, "fsdp": fsdp, "disable_dropout": True, "save_steps": 4}
-    flags["model_name_or_path"] = save_tiny(tmp_path / "wide", "llama", intermediate_size=300)
+    flags["model_name_or_path"] = save_tiny(tmp_path / "wide", "llama", intermediate_size=300, num_hidden_layers=1)
     train(CAUSAL_LM, flags | {"stop_after_step": 4}, ranks=2)
     train(CAUSAL_LM, flags, ranks=2)
     train(CAUSAL_LM, flags | {"output_dir": tmp_path / "unbroken"}, ranks=2)

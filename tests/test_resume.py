@@ -114,7 +114,10 @@ rawloop.checkpoint.writer.write_tensors = dying
     assert_ends_as_unbroken(flags, 2)
 
 
-@pytest.mark.parametrize("whom", ["launcher", "ctrl-c", "one worker", "during evaluation", "launcher killed"])
+@pytest.mark.parametrize(
+    "whom",
+    ["launcher", "ctrl-c", "one worker", "during evaluation", pytest.param("launcher killed", marks=pytest.mark.slow)],
+)
 def test_a_signal_finishes_the_step_and_saves(whom, flags, tmp_path):
     """The copy waits at a known place until the signal has been sent."""
     gate = tmp_path / "gate"
@@ -212,6 +215,7 @@ def test_an_error_on_one_rank_ends_both_nodes_long_before_the_timeout(flags, tmp
         finish(one, succeeds=False)
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_a_clear_error_and_the_last_checkpoint_stands(flags, tmp_path):
     """A real file system, with room for one checkpoint, mounted where only this test's processes see it."""
     disk, private = tmp_path / "disk", ["unshare", "--mount", "--map-root-user", "sh", "-c"]

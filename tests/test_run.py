@@ -220,6 +220,7 @@ def test_a_terminal_that_cannot_show_chinese_does_not_end_the_run():
     assert "\\u6211" in on_ranks(1, run_in_an_ascii_terminal)
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_early_gets_no_traceback():
     reader, writer = os.pipe()
     os.close(reader)

@@ -21,7 +21,7 @@ def on_device(script, flags, succeeds=True):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_resumed_run_equals_the_cpus_and_a_step_waits_once(name, translate_flags, tmp_path):
-    script, flags = recipe(name, translate_flags, tmp_path)
+    script, flags = recipe(name, translate_flags, tmp_path, layers=1)
     flags |= exact_flags(script) | {"logging_steps": 4, "gradient_checkpointing": True}
     train(script, flags | {"output_dir": tmp_path / "cpu"})
     on_device(script, flags | {"stop_after_step": 1})

@@ -24,7 +24,7 @@ from tiny import write_jsonl
 
 @pytest.fixture(params=CASES)
 def case(request, translate_flags, tmp_path):
-    return prepare_case(request.param, translate_flags, tmp_path)
+    return prepare_case(request.param, translate_flags, tmp_path, layers=1)
 
 
 @pytest.mark.parametrize(
@@ -36,8 +36,9 @@ def case(request, translate_flags, tmp_path):
     ],
     ids=str,
 )
-def test_the_update_and_the_evaluation_equal_a_plain_loop(ranks, changes, case, tmp_path):
-    script, flags, auto_class, terms = case
+@pytest.mark.parametrize("name", CASES)
+def test_the_update_and_the_evaluation_equal_a_plain_loop(name, ranks, changes, translate_flags, tmp_path):
+    script, flags, auto_class, terms = prepare_case(name, translate_flags, tmp_path)
     flags |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "warmup_steps": 0, "max_steps": 3}
     flags |= {"max_grad_norm": 0, "disable_dropout": True, "per_device_eval_batch_size": 2}
     train(script, flags | changes | {"eval_data_path": write_jsonl(tmp_path / "valid.jsonl", ROWS[:7])}, ranks)

@@ -104,6 +104,7 @@ LAYOUTS = [  # the family, its tokenizer, what the encoder reads, and how the de
 ]
 
 
+@pytest.mark.slow
 def test_each_layout_memorises_and_its_export_translates_unaided(flags, tmp_path):
     """One test for all three, because the process without rawloop must pay for its own imports."""
     pairs, folders, expected = random_pairs(8, longest=6), [], []

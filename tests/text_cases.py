@@ -64,11 +64,12 @@ CASES = {
 }
 
 
-def prepare_case(name, base_flags, folder):
+def prepare_case(name, base_flags, folder, layers=2):
+    """One layer is enough where runs are only compared with each other."""
     script, family, auto_class, terms, own = CASES[name]
     auto_class = getattr(transformers, auto_class)
     flags = base_flags | own | {"output_dir": folder / "run", "model_name_or_path": folder / "start"}
-    save_tiny(flags["model_name_or_path"], family, auto_class)
+    save_tiny(flags["model_name_or_path"], family, auto_class, num_hidden_layers=layers)
     return script, flags | {"data_path": write_jsonl(folder / "rows.jsonl", ROWS)}, auto_class, terms
 
 
