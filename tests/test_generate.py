@@ -31,8 +31,11 @@ def decode_slowly(scores_after, prompt):
 
 
 @torch.no_grad()
-def test_dexperts_follows_its_formula_among_the_base_models_candidates():
+@pytest.mark.parametrize("anti_expert", [None, "mamba"])  # whose cache gets a padded batch wrong
+def test_dexperts_follows_its_formula_among_the_base_models_candidates(anti_expert):
     models = [random_model(seed) for seed in range(3)]
+    if anti_expert:
+        models[2] = transformers.AutoModelForCausalLM.from_config(tiny_config(anti_expert)).eval()
 
     def scores_after(tokens):
         base, expert, anti = (model(tokens).logits[0, -1] for model in models)

@@ -21,7 +21,10 @@ FAMILIES = {
     "gemma2": {"attn_logit_softcapping": 0.3, "sliding_window": 4, "query_pre_attn_scalar": 1},
     "deepseek_v3": LATENT | {"head_dim": 8},  # its values are of another size than its keys
     "bloom": {},  # it has no row attention
+    "mamba": {},  # nor have these two, and with their caches they get a padded batch wrong
+    "roberta": {"is_decoder": True, "use_cache": True},
 }
+PADDED = ("bloom", "mamba", "roberta")
 PROMPTS = [[5, 6, 7, 8, 9], [4], [9, 9], [7] * 35, [8, 4, 6]]
 SEEDS = [[1, number] for number in range(5)]
 
@@ -30,7 +33,7 @@ SEEDS = [[1, number] for number in range(5)]
 def draw_plainly(model, context, seed, number, length, temperature, turn=0):
     tokens = list(context)
     for uniform in np.random.RandomState([*seed, number, turn] if turn else [*seed, number]).random_sample(length):
-        chances = (model(torch.tensor([tokens])).logits[0, -1].double() / temperature).softmax(-1)
+        chances = (model(torch.tensor([tokens]), use_cache=False).logits[0, -1].double() / temperature).softmax(-1)
         tokens.append(int((chances.cumsum(0) <= uniform).sum()))
         if tokens[-1] in model.generation_config.eos_token_id:
             break
@@ -46,7 +49,7 @@ def tiny(family, vocab_size=20):
 
 def tokens_fed(model):
     """Switch the model to row attention, and return a list that gets the size of each forward."""
-    assert use_row_attention(model) == (model.config.model_type != "bloom")
+    assert use_row_attention(model) == (model.config.model_type not in PADDED)
     seen = []
     model.get_input_embeddings().register_forward_hook(lambda layer, inputs, output: seen.append(inputs[0].numel()))
     return seen
@@ -62,9 +65,9 @@ def test_replies_do_not_depend_on_the_batch_and_each_token_is_computed_once(fami
         seen.clear()
         options = {"count": 3, "max_new_tokens": 12, "temperature": 1.5, "max_replies": max_replies}
         assert sample_groups(model, PROMPTS, SEEDS, **options) == expected
-        if family != "bloom":
+        if family not in PADDED:
             assert sum(seen) == sum(map(len, PROMPTS)) + sum(lengths) - len(lengths)
-    assert sum(seen[1:]) == sum(lengths) - len(lengths)
+    assert family in ("mamba", "roberta") or sum(seen[1:]) == sum(lengths) - len(lengths)
 
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="only MKL needs them")

@@ -9,11 +9,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from test_sampler import draw_plainly
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import rawloop as rl
 from rawloop.models.probes import refuse_non_causal
-from rawloop.text import hidden_and_router_loss, output_head, use_row_attention
+from rawloop.text import hidden_and_router_loss, output_head, sample_groups, use_row_attention
 
 pytestmark = pytest.mark.sweep
 VOCABULARY, LENGTHS = 128, (2, 30, 9, 80)
@@ -91,3 +92,26 @@ def test_a_family_is_equal_or_refused_by_name(family, record_property):
     for (name, weight), expected in zip(model.named_parameters(), stock.parameters(), strict=True):
         grads = [torch.zeros_like(weight) if each.grad is None else each.grad for each in (weight, expected)]
         torch.testing.assert_close(*grads, atol=1e-5 + 1e-4 * grads[1].abs().max().item(), rtol=0, msg=name)
+
+
+@pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_a_family_is_sampled_from_its_own_distribution_or_refused_by_name(family, record_property):
+    prompts, seeds = [[5, 6, 7, 8, 9], [4, 30], [*range(40, 60)]], [[0], [1], [2]]
+    try:  # nothing of rawloop runs in here
+        model = build(family).eval()
+        model.generation_config.eos_token_id = [*range(0, VOCABULARY, 8)]  # so that replies end at different moments
+        temperature = model(torch.tensor(prompts[2:]), use_cache=False).logits.std().item() / 2
+        expected = [
+            [draw_plainly(model, prompt, seed, number, 8, temperature) for number in range(2)]
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
+    except Exception as error:
+        pytest.skip(f"does not build or run when tiny: {type(error).__name__}: {str(error)[:80]}")
+    try:
+        refuse_non_causal(model)
+        output_head(model)
+        record_property("path", "flat" if use_row_attention(model) else "padded")
+        assert sample_groups(model, prompts, seeds, count=2, max_new_tokens=8, temperature=temperature) == expected
+    except rl.UsageError as error:
+        assert type(model).__name__ in str(error)
+        record_property("path", "refused")

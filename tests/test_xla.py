@@ -101,6 +101,23 @@ print("seen", json.dumps([widths, reads, names, xla_metrics.metric_data("Compile
     assert len(seen) >= 3 and logged(tmp_path / "run", "compiles")[0][1] >= compiles
 
 
+def test_a_mix_of_datasets_equals_the_eager_recipes(case, on_xla, tmp_path):
+    script, flags, _ = case("causal_lm")
+    parts = {"few": (ROWS[:4], 2), "many": (ROWS[4:], 1)}
+    files = {name: str(write_jsonl(tmp_path / f"{name}.jsonl", rows)) for name, (rows, _) in parts.items()}
+    datasets = {
+        name: {"data_path": file, "eval_data_path": file, "weight": parts[name][1]} for name, file in files.items()
+    }
+    flags |= {"data_path": None, "datasets": json.dumps(datasets), "eval_fraction": None, "global_batch_size": 6}
+    flags |= {"disable_dropout": True, "adam_epsilon": 1e-3, "max_steps": 3, "warmup_steps": 1}
+    train(script, flags | {"output_dir": tmp_path / "eager"})
+    on_xla(flags | {"length_buckets": 96}, 2)
+    assert_close_runs(tmp_path / "run", tmp_path / "eager")
+    assert logged(tmp_path / "run", "few/rows") == [(1, 4), (2, 8), (3, 12)]
+    for name in ("eval_few/loss", "eval_many/loss"):
+        assert logged(tmp_path / "run", name) == [(3, pytest.approx(logged(tmp_path / "eager", name)[0][1], rel=2e-4))]
+
+
 def test_a_run_crosses_from_xla_to_torchrun_and_back(case, on_xla, tmp_path):
     script, flags, _ = case("causal_lm")
     flags |= {"disable_dropout": True, "adam_epsilon": 1e-3, "max_steps": 6, "length_buckets": None}

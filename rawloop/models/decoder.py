@@ -66,6 +66,11 @@ def padded_prompts(prompts: Sequence[Sequence[int]], fill: int, side: str) -> di
     return {"input_ids": pad_sequence(rows, True, fill, padding_side=side), "attention_mask": mask}
 
 
+def cache_of(output: Any) -> dict[str, Any]:
+    """Return a forward's cache as the keyword argument that the next one takes. Its name depends on the family."""
+    return {name: value for name, value in output.items() if name in ("cache", "cache_params", "past_key_values")}
+
+
 @contextmanager
 def generating(model: Any) -> Iterator[None]:
     """Enter this to generate, where every token brings a new shape.

@@ -1,6 +1,6 @@
 """Run a causal model a token at a time, for replies that begin and end at different moments."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -11,8 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rawloop.attention import RowLayout, Segments, attend_by_row
-from rawloop.errors import UsageError
-from rawloop.models.decoder import padded_prompts
 from rawloop.models.row_attention import flat_arguments
 from rawloop.packing import to_device
 
@@ -212,40 +210,3 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
         return torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out_dtype=torch.float32).unflatten(0, left.shape[:2])
     dtype = torch.promote_types(left.dtype, torch.float32)
     return left.to(dtype) @ right.to(dtype)
-
-
-class PaddedDecoder:
-    """For any other model, with transformers' own cache. It takes no newcomer, so each turn reads its context anew."""
-
-    can_join = False
-
-    def __init__(self, model: Any, group_size: int) -> None:
-        self.model, self.group_size = model, group_size
-
-    def begin(self, replies: list[Reply], others: list[Reply]) -> Tensor:
-        size = 1 if replies[0].turn else self.group_size
-        inputs = to_device(padded_prompts([reply.context for reply in replies[::size]], 0, "left"), self.model.device)
-        self.cache: Any = None
-        self.mask, self.rows = inputs["attention_mask"], {reply: at // size for at, reply in enumerate(replies)}
-        return self._forward(inputs["input_ids"]).repeat_interleave(size, 0)
-
-    def keep(self, running: list[Reply], others: Sequence[Reply]) -> list[Reply]:
-        if (kept := [self.rows[reply] for reply in running]) != [*range(len(self.mask))]:
-            rows = to_device(torch.tensor(kept), self.mask.device)
-            self.cache.reorder_cache(rows)
-            self.mask = self.mask[rows]
-        self.rows = {reply: row for row, reply in enumerate(running)}
-        return running
-
-    def step(self, tokens: Tensor) -> Tensor:
-        self.mask = F.pad(self.mask, (0, 1), value=1)
-        return self._forward(tokens[:, None])
-
-    def _forward(self, tokens: Tensor) -> Tensor:
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        inputs = {"input_ids": tokens, "attention_mask": self.mask, "position_ids": positions, "logits_to_keep": 1}
-        output = self.model(**inputs, past_key_values=self.cache, use_cache=True)
-        if (cache := getattr(output, "past_key_values", None)) is None:
-            raise UsageError(f"{type(self.model).__name__} keeps no cache of keys and values, which sampling needs.")
-        self.cache = cache
-        return output.logits[:, -1]

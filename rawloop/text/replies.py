@@ -13,7 +13,8 @@ from torch import Tensor
 from rawloop.distributed import any_rank
 from rawloop.errors import UsageError
 from rawloop.models.decoder import generating
-from rawloop.models.decoding import PaddedDecoder, Reply, SharedDecoder
+from rawloop.models.decoding import Reply, SharedDecoder
+from rawloop.models.padded_decoding import padded_decoder
 from rawloop.models.row_attention import is_flat
 from rawloop.models.thin_products import products_in_blocks
 from rawloop.packing import to_device
@@ -85,7 +86,7 @@ class Sampler:
         self.stop_strings, self.tokenizer = stop_strings, tokenizer
         # Every token has at least one byte. One token more, because decoding may drop a space at the start.
         self.look_back = 1 + max((len(text.encode()) for text in stop_strings), default=0)
-        self.decoder = (SharedDecoder if is_flat(model) else PaddedDecoder)(model, count)
+        self.decoder: Any = SharedDecoder(model, count) if is_flat(model) else None
         self.waiting = deque(enumerate(prompts))
         self.resuming: list[Reply] = []
         self.running: list[Reply] = []
@@ -103,6 +104,7 @@ class Sampler:
         with generating(self.model), products_in_blocks(self.model), ExitStack() as hooks:
             if self.synced:
                 hooks.enter_context(self.model.register_forward_pre_hook(_tell_other_ranks))
+            self.decoder = self.decoder or padded_decoder(self.model, self.count)  # here, as it may run the model
             while not self.stopped or (self.running and not (self.decoder.can_join and len(self.stopped) >= at_least)):
                 if fresh := self.resuming or self._next_groups():
                     self._begin(fresh)

@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import LogitsProcessor, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
-from rawloop.models.decoder import continue_prompts
+from rawloop.models.decoder import cache_of, continue_prompts
+from rawloop.models.padded_decoding import has_good_cache
 
 HEAD_NAME = "director_head"  # the name under which a DIRECTOR head is saved
 
@@ -61,7 +62,7 @@ def continue_steered(
 class _DExperts(LogitsProcessor):
     def __init__(self, experts: list[Any], alpha: float, limits: LogitsProcessorList) -> None:
         self.experts, self.alpha, self.limits = experts, alpha, limits
-        self.caches: list[Any] = [None, None]
+        self.caches: list[Any] = [{}, {}]
         self.mask: Tensor | None = None
         self.seen = 0
 
@@ -77,9 +78,13 @@ class _DExperts(LogitsProcessor):
         inputs = {"input_ids": input_ids[:, self.seen :], "position_ids": positions[:, self.seen :]}
         logits = []
         for index, expert in enumerate(self.experts):
-            output = expert(**inputs, attention_mask=mask, use_cache=True, **(self.caches[index] or {}))
-            self.caches[index] = {name: output[name] for name in ("cache", "past_key_values") if name in output.keys()}  # noqa: SIM118
-            logits.append(output.logits[:, -1].float())
+            if has_good_cache(expert):
+                output = expert(**inputs, attention_mask=mask, use_cache=True, **self.caches[index])
+                self.caches[index] = cache_of(output)
+                logits.append(output.logits[:, -1].float())
+            else:
+                rows = [tokens[is_real][None] for tokens, is_real in zip(input_ids, mask.bool(), strict=True)]
+                logits.append(torch.cat([expert(row, use_cache=False).logits[:, -1] for row in rows]).float())
         self.seen = input_ids.shape[1]
         # The base model chooses the candidates, so that the experts cannot promote a token that makes no sense.
         return self.limits(input_ids, scores) + self.alpha * (logits[0] - logits[1])
