@@ -43,17 +43,13 @@ def _cache_gives_same_logits(model: Any) -> bool:
         tokens = torch.arange(4, 8, device=model.device)
         return torch.cat([decoder.step(tokens), decoder.step(tokens + 1)]).float()
 
+    kind = model.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else narrowest_type(model.parameters())
     modes = {module: module.training for module in model.modules()}
     try:
         expected = after_two_tokens(UncachedDecoder(model.eval()))
         with suppress(RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyError):
             errors = (after_two_tokens(CachedDecoder(model, 2)) - expected).std(1) / expected.std(1)
-            kind = model.device.type
-            dtype = (
-                torch.get_autocast_dtype(kind)
-                if torch.is_autocast_enabled(kind)
-                else narrowest_type(model.parameters())
-            )
             # The median, because rounding may send a token to another expert. A real model errs by some 6 eps.
             return not errors.median() > max(2e-3, 24 * torch.finfo(dtype).eps)
         return False
