@@ -213,6 +213,7 @@ def resume_8_bit_state(folder):
     torch.testing.assert_close(after.state[net.weight], before.state[net.weight], atol=0, rtol=0)
 
     # An offloaded shard lies on the host while its mesh is of another device, here one that holds no values.
+    torch.meta = torch.cpu  # from 2.14, torch asks the module of a mesh's device how many there are
     empty = DTensor.from_local(
         torch.empty(8, 512, device="meta"), DeviceMesh("meta", [0], _init_backend=False, _rank=0), [Shard(0)]
     )

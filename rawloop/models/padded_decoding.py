@@ -123,5 +123,6 @@ class UncachedDecoder:
         def at_the_ends(layer: Any, given: tuple[Tensor]) -> Tensor:
             return given[0].take_along_dim(self.ends[..., None], 1)
 
+        mask = torch.arange(self.tokens.shape[1], device=self.ends.device) <= self.ends
         with self.model.get_output_embeddings().register_forward_pre_hook(at_the_ends):
-            return self.model(input_ids=self.tokens, use_cache=False).logits[:, 0]
+            return self.model(input_ids=self.tokens, attention_mask=mask.long(), use_cache=False).logits[:, 0]
