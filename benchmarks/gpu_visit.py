@@ -1,4 +1,4 @@
-"""A first visit to a GPU: the README's commands, the updates beside the CPU's, and the speed beside Trainer.
+"""A first visit to a GPU: the README's commands, the updates beside the CPU's, and the speed beside a peer.
 
 .ci/gpu
 .ci/gpu --device cpu    # tries all of this at a tiny size
@@ -153,19 +153,19 @@ def result_of(case):
 
 
 def speed(args, folder, deadline):
-    size = "--layers 1 --width 64 --steps 3 --threads 1"
-    if args.device == "cuda":  # Trainer needs some 60 GB for the whole model
-        size = "" if torch.cuda.get_device_properties(0).total_memory > 70e9 else "--layers 4 --width 1024"
-    line = f"python benchmarks/gpu_llama.py --device {args.device} --rounds 1 {size}".strip()
-    results = [run(line, without_installing(line), deadline)]
-    return results if find_spec("accelerate") else [*results, Result("Trainer", SKIPPED, "needs accelerate")]
+    if args.device == "cpu":
+        cases = "--tiny chat-lora mbart"
+    else:  # the two largest need most of an 80 GB card
+        cases = "" if torch.cuda.get_device_properties(0).total_memory > 70e9 else "chat-lora mbart"
+    line = f"python benchmarks/gpu_steps.py {cases}".strip()
+    return [run(line, without_installing(line), deadline)]
 
 
 # Each part's title, and the share of the visit by which it must have ended. What one leaves, the next may use.
 PARTS = {
     "readme": (readme_commands, "The README's commands", 0.27),
     "updates": (updates, "Updates beside the CPU's", 0.68),
-    "speed": (speed, "Speed beside Trainer", 0.98),
+    "speed": (speed, "Speed beside the best peer", 0.98),
 }
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from itertools import chain
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ from rawloop.flash import suits_flash, varlen_kernel
 # Neighbouring rows share one call, under a small mask, while they fit in this many tokens. A call for each short row
 # would cost more than the products that the mask wastes.
 CPU_GROUP_TOKENS, ACCELERATOR_GROUP_TOKENS = 64, 1024
+BLOCK_TOKENS = 1024  # a long row that needs a mask attends with so many queries at a time
 
 
 class FlatRows(Protocol):
@@ -40,7 +43,10 @@ class RowLayout:
     def __init__(self, queries: FlatRows, keys: FlatRows, key_index: Tensor | None = None) -> None:
         self.query_rows, self.query_positions = queries.token_rows, queries.position_ids
         self.key_rows, self.key_positions = keys.token_rows, keys.position_ids
-        self.key_index = key_index
+        self.shares_keys = key_index is not None
+        self.key_index = (
+            torch.arange(len(self.key_rows), device=self.key_rows.device) if key_index is None else key_index
+        )
         self.windows: set[int | None] = set()  # those that the layers have asked for
         limit = CPU_GROUP_TOKENS if self.query_rows.is_cpu else ACCELERATOR_GROUP_TOKENS
         groups: list[tuple[int, int, int]] = []  # the queries, keys and rows in each
@@ -52,7 +58,8 @@ class RowLayout:
         self.masks: dict[tuple[bool, int | None, torch.dtype], list[Tensor | None]] = {}
         # A compiled layer reads only what follows. It would be compiled again for every new list of numbers.
         self.lengths = torch.tensor([*queries.lengths, *keys.lengths], device="cpu")
-        self.longest, self.largest_group = (max(queries.lengths), max(keys.lengths)), max(self.query_counts)
+        # These are upper bounds. The compiler would make a graph of its own for a 1.
+        self.longest, self.largest_group = (max(2, *queries.lengths), max(2, *keys.lengths)), max(2, *self.query_counts)
         self.kernel = varlen_kernel(self.query_rows.device)
         if self.kernel:  # where each row's queries start, and its keys; found on the device, which so waits for no copy
             numbers = torch.arange(len(queries.lengths) + 1, device=self.query_rows.device)
@@ -71,10 +78,13 @@ class RowLayout:
 def _mask(
     queries: Tensor, keys: Tensor, rows: int, causal: bool, window: int | None, dtype: torch.dtype
 ) -> Tensor | None:
-    # After a prefix that is shorter than the row, queries of zeros fill the triangle for less than a mask would cost.
+    # With a short shared prefix, padding the queries lets us use is_causal, which is quicker than an explicit mask.
     is_triangle = queries.shape[1] <= keys.shape[1] <= min(2 * queries.shape[1], window or keys.shape[1])
     if rows == 1 and (is_triangle or not causal):
         return None
+    if rows == 1:  # Only the last block's mask is made. It depends on distance alone, so it serves the others too.
+        queries = queries[:, -BLOCK_TOKENS:]
+        keys = keys[:, -(queries.shape[1] + window - 1) :] if window else keys
     (query_rows, query_positions), (key_rows, key_positions) = queries[:, :, None], keys
     visible = query_rows == key_rows
     if causal:
@@ -106,15 +116,18 @@ def attend_by_row(
     """
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else query.dtype
-    if layout.key_index is not None:
-        key, value = (
-            tensor.transpose(1, 2).index_select(1, layout.key_index).transpose(1, 2) for tensor in (key, value)
-        )
-    if layout.kernel and not (dropout or softcap or relative_bias is not None) and suits_flash(query, value, dtype):
-        tensors = [tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value)]
-        return layout.kernel(*tensors, *layout.starts, *layout.longest, causal=causal, window=window, scale=scale)[None]
-    attend = without_flash or attend_in_groups
-    return attend(query, key, value, relative_bias, layout, dtype, causal, scale, dropout, window, softcap)
+    if not layout.kernel or softcap or relative_bias is not None or not suits_flash(query, value, dtype):
+        attend = without_flash or attend_in_groups
+        return attend(query, key, value, relative_bias, layout, dtype, causal, scale, dropout, window, softcap)
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    if causal and torch.compiler.is_compiling():
+        # It gathers whether or not rows share keys, so that one graph serves both. In fp32 the gradient's sum is fused.
+        key, value = key.float()[layout.key_index], value.float()[layout.key_index]
+    elif layout.shares_keys:
+        key, value = (tensor.index_select(0, layout.key_index) for tensor in (key, value))
+    tensors = [tensor.to(dtype) for tensor in (query, key, value)]
+    options = {"causal": causal, "window": window, "scale": scale, "dropout": dropout}
+    return layout.kernel(*tensors, *layout.starts, *layout.longest, **options)[None]
 
 
 def attend_in_groups(
@@ -132,6 +145,8 @@ def attend_in_groups(
 ) -> Tensor:
     """Attend with one call for each of the layout's groups."""
     by_formula = softcap is not None
+    if layout.shares_keys:
+        key, value = (one.transpose(1, 2).index_select(1, layout.key_index).transpose(1, 2) for one in (key, value))
     if key.shape[1] != query.shape[1] and (by_formula or not query.is_cpu):
         # CUDA's kernel for masks and for fp32 takes no grouped heads, and its stand-in holds all the scores.
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
@@ -142,13 +157,15 @@ def attend_in_groups(
 
     outputs = []
     groups = split(query, layout.query_counts), split(key, layout.key_counts), split(value, layout.key_counts)
-    for q, k, v, mask in zip(*groups, layout.group_masks(causal, window, dtype), strict=True):
+    masks = layout.group_masks(causal, window, dtype)
+    for q, k, v, mask in chain.from_iterable(map(partial(_in_blocks, window=window), *groups, masks)):
         if filled := k.shape[2] - q.shape[2] if mask is None and causal else 0:
             q = F.pad(q, (0, 0, filled, 0))
         if mask is None and causal and (by_formula or relative_bias is not None):
             mask = torch.full((q.shape[2], k.shape[2]), -torch.inf, dtype=dtype, device=q.device).triu(1)
         if relative_bias is not None:
-            mask = relative_bias[..., : q.shape[2], : k.shape[2]] + (0 if mask is None else mask)
+            first = k.shape[2] - q.shape[2]  # the queries are the last of the keys
+            mask = relative_bias[..., first : k.shape[2], : k.shape[2]] + (0 if mask is None else mask)
         if softcap is not None:
             output = _by_formula(q, k, v, mask, scale or q.shape[-1] ** -0.5, dropout, softcap)
         else:
@@ -156,6 +173,18 @@ def attend_in_groups(
             output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=grouped)
         outputs.append((output[:, :, filled:] if filled else output).transpose(1, 2))
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def _in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, window: int | None) -> list[tuple[Any, ...]]:
+    """Cut a row whose mask covers only its last block into blocks of queries, each with the keys that it can see."""
+    if mask is None or mask.shape == (q.shape[2], k.shape[2]):
+        return [(q, k, v, mask)]
+    blocks, stop = [], k.shape[2] - q.shape[2]
+    for part in q.split(len(mask), dim=2):
+        stop += part.shape[2]
+        seen = min(stop, part.shape[2] + window - 1) if window else stop
+        blocks.append((part, k[:, :, stop - seen : stop], v[:, :, stop - seen : stop], mask[-part.shape[2] :, -seen:]))
+    return blocks
 
 
 @contextmanager

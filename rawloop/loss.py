@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import index
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
+from rawloop.compiler import call_compiled, compiles_on
 from rawloop.errors import UsageError
 from rawloop.packing import IGNORE as IGNORE
 
@@ -41,9 +43,12 @@ class Head:
         logits = _at_least_fp32(product) if self.scale == 1 else _at_least_fp32(product) * self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
+    def product(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.layer.weight, self.bias) if self.is_linear() else self.layer(hidden)
+
     def __call__(self, hidden: Tensor) -> Tensor:
         """Return all the logits of these hidden states, in fp32 or wider."""
-        return self.finish(F.linear(hidden, self.layer.weight, self.bias) if self.is_linear() else self.layer(hidden))
+        return self.finish(self.product(hidden))
 
 
 def map_logits(function: OfLogits, hidden: Tensor, head: Head | nn.Linear) -> Tensor:
@@ -51,20 +56,7 @@ def map_logits(function: OfLogits, hidden: Tensor, head: Head | nn.Linear) -> Te
 
     The result has a gradient. If there are several slices, the backward pass computes their logits a second time.
     """
-    output = head if isinstance(head, Head) else Head(head)
-    parts = _slices(len(hidden), output.slice_size())
-
-    def one_slice(rows: Tensor, part: slice) -> Tensor:
-        return function(output(rows), part)
-
-    if len(parts) == 1 or not torch.is_grad_enabled():
-        results = [one_slice(hidden[part], part) for part in parts]
-    else:
-        pieces = zip(hidden.split([part.stop - part.start for part in parts]), parts, strict=True)
-        results = [checkpoint(one_slice, rows, part, use_reentrant=False) for rows, part in pieces]
-    if results[0].ndim == 0:
-        raise UsageError('The function of the logits must give a value for each target, as reduction="none" does.')
-    return torch.cat(results)
+    return _over_slices(function, hidden, head if isinstance(head, Head) else Head(head), summed=False)
 
 
 def sum_over_logits(loss_of: OfLogits, hidden: Tensor, head: Head | nn.Linear) -> Tensor:
@@ -75,10 +67,10 @@ def sum_over_logits(loss_of: OfLogits, hidden: Tensor, head: Head | nn.Linear) -
     """
     output = head if isinstance(head, Head) else Head(head)
     if output.is_linear():
-        total = _sum_with_gradients(loss_of, hidden, output.layer.weight, output.bias, output.finish, None)
+        total = _with_gradients(loss_of, hidden, output.layer.weight, output.bias, output.finish)
         if total is not None:
             return total
-    return map_logits(lambda logits, part: loss_of(logits, part).sum()[None], hidden, output).sum()
+    return _over_slices(loss_of, hidden, output, summed=True)
 
 
 def token_logprobs(hidden: Tensor, head: Head | nn.Linear, targets: Tensor, *, temperature: float = 1.0) -> Tensor:
@@ -91,15 +83,9 @@ def token_logprobs(hidden: Tensor, head: Head | nn.Linear, targets: Tensor, *, t
     is_frozen = not any(weight.requires_grad for weight in output.layer.parameters())
     if not (is_frozen and output.is_linear() and hidden.requires_grad and torch.is_grad_enabled()):
         return map_logits(logprobs_of, hidden, output)
-    # Each result depends only on its own row of `hidden`. So that gradient is taken while the slice's logits exist, and
-    # the backward pass only scales it.
-    results = []
-    for part in _slices(len(hidden), output.slice_size()):
-        rows = hidden[part].detach().requires_grad_()
-        values = logprobs_of(output(rows), part)
-        (slope,) = torch.autograd.grad(values.sum(), rows)
-        results.append(values.detach() + ((hidden[part] - rows.detach()) * _at_least_fp32(slope)).sum(-1))
-    return torch.cat(results)
+    values = _with_gradients(logprobs_of, hidden, output.layer.weight, output.bias, output.finish, summed=False)
+    assert values is not None
+    return values
 
 
 def vocab_loss(
@@ -125,7 +111,7 @@ def vocab_loss(
         losses = F.cross_entropy(logits, targets[part], reduction="none", label_smoothing=label_smoothing)
         return losses if cap is None else losses.clamp(max=cap)
 
-    total = _sum_with_gradients(loss_of, hidden.reshape(-1, hidden.shape[-1]), weight, bias, _at_least_fp32, chunk_rows)
+    total = _with_gradients(loss_of, hidden.reshape(-1, hidden.shape[-1]), weight, bias, _at_least_fp32, chunk_rows)
     assert total is not None
     return total
 
@@ -144,15 +130,63 @@ def _slices(count: int, size: int) -> list[slice]:
     return [slice(count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces)]
 
 
-def _sum_with_gradients(
+def _of_product(
+    function: OfLogits, finish: Any, product: Tensor, part: slice, *, summed: bool, spare: int = 0
+) -> Tensor:
+    """Return `function` of the logits that all but the `spare` last columns give. Compiled, they are never stored."""
+    arguments = function, finish, product, part.start, part.stop, summed, spare
+    if len(product) < 2 or not compiles_on(product.device) or torch.compiler.is_compiling():
+        return _of_logits(*arguments)
+    torch._dynamo.mark_static(product, 1)
+    kind = getattr(function, "__code__", type(function)), product.requires_grad  # each step brings a new closure
+    name = f"the loss {'with' if product.requires_grad else 'without'} gradients"
+    return call_compiled(name, kind, _of_logits, *arguments)
+
+
+def _of_logits(
+    function: OfLogits, finish: Any, product: Tensor, start: int, stop: int, summed: bool, spare: int
+) -> Tensor:
+    logits = finish(product[:, : -index(spare)] if spare else product)  # `index` makes it a constant of the graph
+    # A copy costs nothing in a graph, and keeps a function that works in place from changing the graph's input.
+    values = function(logits.clone() if torch.compiler.is_compiling() else logits, slice(start, stop))
+    return values.sum() if summed else values
+
+
+def _over_slices(function: OfLogits, hidden: Tensor, output: Head, *, summed: bool) -> Tensor:
+    parts = _slices(len(hidden), output.slice_size())
+
+    def one_slice(rows: Tensor, part: slice) -> Tensor:
+        if output.is_linear():
+            return _of_product(function, output.finish, output.product(rows), part, summed=summed)
+        values = function(output(rows), part)
+        return values.sum() if summed else values
+
+    if len(parts) == 1 or not torch.is_grad_enabled():
+        results = [one_slice(hidden[part], part) for part in parts]
+    else:
+        pieces = zip(hidden.split([part.stop - part.start for part in parts]), parts, strict=True)
+        results = [checkpoint(one_slice, rows, part, use_reentrant=False) for rows, part in pieces]
+    if summed:
+        return torch.stack(results).sum()
+    if results[0].ndim == 0:
+        raise UsageError('The function of the logits must give a value for each target, as reduction="none" does.')
+    return torch.cat(results)
+
+
+def _with_gradients(
     loss_of: OfLogits,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     finish: Callable[[Tensor], Tensor],
-    size: int | None,
+    size: int | None = None,
+    *,
+    summed: bool = True,
 ) -> Tensor | None:
-    """Return the summed loss with its gradients already worked out, or None if `loss_of` uses other trained weights."""
+    """Return the loss with its gradients already worked out, or None if `loss_of` uses other trained weights.
+
+    Unless it is `summed`, each value must depend only on its own row of `hidden`, and the head must be frozen.
+    """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     wants_hidden, wants_weight, wants_bias = (
@@ -162,7 +196,9 @@ def _sum_with_gradients(
     # The one hook for LOMO, which may offer to take the weight's gradient as two small factors instead.
     factors = getattr(weight, "gradient_factors", None) if wants_weight and dtype == weight.dtype else None
     receive = factors.offer(len(hidden)) if factors else None
-    matrix, shift = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
+    # cuBLAS is several times slower unless the vocabulary is a multiple of 8, which mBART's and GPT-2's are not.
+    spare = -len(weight) % 8 if _has_cublas(weight) and not receive else 0
+    matrix, shift = _padded(weight, spare, dtype), None if bias is None else _padded(bias, spare, dtype)
     losses, hidden_grads, bias_grads = [], [], []
     weight_grad: Any = None
 
@@ -170,7 +206,7 @@ def _sum_with_gradients(
         rows = hidden[part].detach().to(dtype).requires_grad_(wants_any)
         product = F.linear(rows, matrix, shift)
         edge: Any = get_gradient_edge(product) if wants_any else None  # taken now: `loss_of` may work in place
-        loss = loss_of(finish(product), part).sum()
+        loss = _of_product(loss_of, finish, product, part, summed=summed, spare=spare)
         del product
         if leaves_of(loss) - {rows}:
             return None
@@ -179,35 +215,50 @@ def _sum_with_gradients(
             continue
         if not loss.requires_grad:
             raise UsageError("The loss has no gradient with respect to the logits. Was something in it detached?")
-        (grad,), rows = torch.autograd.grad(loss, [edge]), rows.detach()
+        (grad,), rows = torch.autograd.grad(loss, [edge], torch.ones_like(loss)), rows.detach()
         if wants_hidden:
             hidden_grads.append(grad @ matrix)
         if wants_bias:
-            bias_grads.append(_at_least_fp32(grad).sum(0))
+            bias_grads.append(grad.sum(0, dtype=torch.promote_types(dtype, torch.float32))[: len(weight)])
         if receive:
             weight_grad = grad, rows
-        elif wants_weight and dtype == torch.float16:  # a sum over many targets can pass fp16's largest number
+        elif wants_weight:
             with torch.autocast(device, enabled=False):
                 weight_grad = _add_product_in_fp32(weight_grad, grad.T, rows)
-        elif wants_weight and weight_grad is None:
-            weight_grad = _at_least_fp32(grad.T @ rows)
-        elif wants_weight and weight_grad.dtype == dtype:
-            weight_grad.addmm_(grad.T, rows)
-        elif wants_weight:
-            weight_grad += grad.T @ rows
         del grad
 
     # The gradients are kept in fp32, where multiplying them by an fp16 loss scale cannot overflow.
     hidden_grad = _at_least_fp32(torch.cat(hidden_grads)) if wants_hidden else None
+    weight_grad = weight_grad[: len(weight)] if spare and wants_weight else weight_grad
     grads = hidden_grad, weight_grad, torch.stack(bias_grads).sum(0) if wants_bias else None
-    return _KnownGradients.apply(hidden, weight, bias, (torch.stack(losses).sum(), grads, receive))
+    result = torch.stack(losses).sum() if summed else torch.cat(losses)
+    return _KnownGradients.apply(hidden, weight, bias, (result, grads, receive))
+
+
+def _has_cublas(tensor: Tensor) -> bool:
+    return tensor.is_cuda and not torch.version.hip
+
+
+def _padded(tensor: Tensor, spare: int, dtype: torch.dtype) -> Tensor:
+    """Return the tensor's values in `dtype`, followed by `spare` rows of zeros."""
+    if not spare:
+        return tensor.detach().to(dtype)
+    padded = tensor.new_empty((len(tensor) + spare, *tensor.shape[1:]), dtype=dtype)
+    padded[:-spare], padded[-spare:] = tensor.detach(), 0
+    return padded
 
 
 def _add_product_in_fp32(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    if left.is_cuda and not torch.version.hip:  # cuBLAS multiplies at the speed of 16 bits, and gives its fp32 sums
-        product = torch.mm(left, right, out_dtype=torch.float32)
-        return product if total is None else total.add_(product)
-    return left.float() @ right.float() if total is None else total.addmm_(left.float(), right.float())
+    """Return `total + left @ right`, in `total` itself if there is one."""
+    if _has_cublas(left) and left.itemsize == 2:  # it multiplies in 16 bits, and adds in fp32
+        if total is None:
+            return torch.mm(left, right, out_dtype=torch.float32)
+        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    if left.dtype == torch.float16:  # a sum over many targets can pass fp16's largest number
+        left, right = left.float(), right.float()
+    if total is None:
+        return _at_least_fp32(left @ right)
+    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
 
 
 def graph_of(result: Tensor) -> set[Any]:
@@ -248,5 +299,6 @@ class _KnownGradients(torch.autograd.Function):
             weight_grad = ctx.receive(weight_grad[0], weight_grad[1] * scale)
         elif weight_grad is not None:
             weight_grad = multiply(weight_grad, scale)
-        hidden_grad, bias_grad = (grad if grad is None else multiply(grad, scale) for grad in (hidden_grad, bias_grad))
+        hidden_grad = None if hidden_grad is None else multiply(hidden_grad, scale[..., None])  # one, or one a row
+        bias_grad = None if bias_grad is None else multiply(bias_grad, scale)
         return hidden_grad, weight_grad, bias_grad, None

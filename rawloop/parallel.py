@@ -23,13 +23,13 @@ def sync_gradients(net: nn.Module, enabled: bool) -> Iterator[None]:
 
 
 def replicate(net: nn.Module, device: torch.device, *, find_unused: bool = True) -> nn.Module:
-    """Move `net` to `device` and, if there are other ranks, wrap it in DDP. Every rank must call it.
+    """Move `net` to `device` and, if it is trained on several ranks, wrap it in DDP. Every rank must call it.
 
     Without `find_unused`, every forward must use every trained weight. That spares DDP a search and a host read.
     """
     net.to(device)
     world = rank_and_world()[1]
-    if world == 1:
+    if world == 1 or not any(weight.requires_grad for weight in net.parameters()):
         return net
     # The search also stops DDP from regrouping its buckets after the first step. On three or more ranks that would make
     # a resumed run add gradients in another order, and on a CPU it must end with identical weights.

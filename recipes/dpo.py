@@ -22,7 +22,6 @@ from rawloop.data.cache import Rows
 from rawloop.run import flag
 from rawloop.text import (
     hidden_and_router_loss,
-    load_decoder,
     may_skip_weights,
     output_head,
     preferences,
@@ -126,9 +125,7 @@ def main(args: Args) -> None:
     other, revision = choose_reference(plan) if missing else (None, None)
     if other:
         other_config = preferences.reference_config(other, tokenizer, config)
-        torch.manual_seed(args.seed)  # any rows for added tokens must be the same on every rank
-        stored = run.load_options(args)["dtype"] if args.fsdp else torch.float32
-        model = load_decoder(other, other_config, tokenizer, revision=revision, dtype=stored, will_train=False)
+        model = run.load_frozen(other, args, other_config, tokenizer, dtype, revision=revision)
         fill_reference(wrapped_loss(model, args, device, dtype)[0])
         del model
         gc.collect()  # frees that model before the next one loads

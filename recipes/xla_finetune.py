@@ -68,12 +68,14 @@ class XlaFlags(run.ScheduleFlags, run.MixFlags):
     mixed_precision: Literal["auto", "no", "bf16"] = flag("auto", "auto is bf16 on a TPU, else fp32.", fixed=True)
     dataloader_num_workers: int = flag(1, "Threads that prepare the coming steps and send them to the devices.", low=0)
     torch_compile: bool = flag(False, "")
+    activation_offloading: bool = flag(False, "")
     ddp_timeout: float = flag(1800.0, "")
 
 
 def parse_args(argv: list[str]) -> Any:
     args = run.parse_task(XlaFlags, FLAGS, argv)
     run.refuse_unused(args, "under XLA", "torch_compile", "ddp_timeout", "recompute_share", "peak_tflops")
+    run.refuse_unused(args, "under XLA", "activation_offloading")
     return args
 
 

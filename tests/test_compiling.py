@@ -1,21 +1,32 @@
 """What `--torch_compile` compiles, counted, and its results against the eager model's."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
+import torch._inductor
+import torch.nn.functional as F
 import transformers
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from test_families import EXPERTS, seq2seq_case, summed_loss
 from tiny import tiny_config
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import rawloop as rl
-from rawloop import flash
+from rawloop import compiler, flash
+from rawloop.loss import Head
 from rawloop.models import compiling
 from rawloop.models.training_mode import compile_blocks, recompute_layers, start_training
-from rawloop.text import continue_prompts, may_skip_weights, output_head, sample_groups, use_row_attention
+from rawloop.text import (
+    continue_prompts,
+    hidden_and_router_loss,
+    may_skip_weights,
+    output_head,
+    sample_groups,
+    use_row_attention,
+)
 
 pytestmark = pytest.mark.slow
 # The first has as many tokens as the model is wide, and the last is a filler.
@@ -37,12 +48,12 @@ def graphs(monkeypatch):
         bw_compiler=lambda graph, _: make_boxed_func(graph),
         partition_fn=min_cut_rematerialization_partition,
     )
-    compiled = torch.compile(compiling._forward, dynamic=True, backend=backend)
-    monkeypatch.setattr(compiling, "_compiled", lambda: compiled)
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: backend(graph, inputs))
+    monkeypatch.setattr(compiler, "_failures", {})
+    monkeypatch.setattr(compiler, "_choice", None)
+    compiler._compiled.cache_clear()
     torch.compiler.reset()
-    counters.clear()
-    yield found
-    assert not counters["graph_break"]
+    return found
 
 
 def rows_of(lengths):
@@ -94,7 +105,7 @@ def test_a_layer_is_one_graph_for_training_and_one_for_evaluation(family, option
         assert len(graphs) == expected * kinds
     continue_prompts(model, [[4, 5], [6]], max_new_tokens=3)
     sample_groups(model, [[4, 5], [6]], [[0], [1]], count=2, max_new_tokens=3)
-    assert len(graphs) == 2 * kinds
+    assert len(graphs) == 2 * kinds and not compiler._failures
 
 
 def test_continuations_of_a_shared_prompt(graphs):
@@ -102,6 +113,7 @@ def test_continuations_of_a_shared_prompt(graphs):
     for length in (9, 70):
         replies = [[[4, 5, 6], [7] * 20], [[8, 9], [3, 4, 5, 6]]]
         assert_same_step(pair, rl.pack_continuations([range(3, 8), [9] * length], replies, [0, 1]))
+    assert_same_step(pair, rows_of((5, 9)))  # these share nothing
     assert len(graphs) == 1
 
 
@@ -125,16 +137,140 @@ def test_the_backward_pass_sees_the_dropout_of_the_forward():
     assert not torch.allclose(attend(*inputs), attend(*inputs, seed=1))
 
 
-@pytest.mark.skipif(not flash._torch_function(), reason="this torch has no varlen_attn with windows")
 def test_flash_attention_lies_inside_the_graph(graphs, monkeypatch):
     model = transformers.AutoModelForCausalLM.from_config(tiny_config("llama", num_key_value_heads=1))
     (model, _), _ = compiled_and_eager(model)
     monkeypatch.setattr(flash, "_has_flash", lambda device: True)
     layer = model.to("meta", torch.bfloat16).model.layers[0]  # where the kernel gives shapes, as it has none for a CPU
-    for lengths in BATCHES[:3]:
-        batch = rows_of(lengths).to("meta")
+    tree = rl.pack_continuations([[3] * 9], [[[4, 5], [6, 7, 8]]], [0]).tree.tokens
+    for batch in (one.to("meta") for one in [*map(rows_of, BATCHES[:4]), tree]):
         hidden = model.model.embed_tokens(batch.input_ids[None])
         turns = [hidden.new_empty(1, hidden.shape[1], 16) for _ in range(2)]
         layer(hidden, position_embeddings=turns, row_layout=batch.layout).sum().backward()
     (graph,) = graphs
-    assert "_varlen_attn" in graph.code and "rawloop" not in graph.code
+    assert "_flash_attention_forward" in graph.code and "rawloop" not in graph.code
+
+
+LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+GEMMA_4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 6}
+GEMMA_4 |= {"num_kv_shared_layers": 2, "global_head_dim": 32, "hidden_size_per_layer_input": 8}
+GEMMA_4 |= {"vocab_size_per_layer_input": 50}
+
+
+@NEWER_TORCH
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_5_text", LINEAR),  # its linear attention loops over a row's chunks
+        ("gemma4_text", GEMMA_4),  # later layers read the keys that earlier ones note down
+        ("gpt_oss", EXPERTS | {"sliding_window": 6}),
+        ("mixtral", EXPERTS | {"output_router_logits": True, "router_aux_loss_coef": 1.0}),
+    ],
+)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_other_kinds_of_layer_give_the_eager_update_and_stop_compiling(family, options, recompute, graphs):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a newer transformers")
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **options))
+    pair, counts = (model, copy.deepcopy(model)), []
+    compile_blocks(model)
+    for one in pair:
+        start_training(one, dropout=True)
+        if recompute:
+            recompute_layers(one, None)
+        use_row_attention(one)
+    for lengths in [(20, 14), (3, 70, 9), (150, 4, 4, 4)]:
+        batch, results = rows_of(lengths), []
+        for one in pair:
+            hidden, router_loss = hidden_and_router_loss(one, batch)
+            loss = hidden[:, 0].mean() + router_loss / len(hidden)
+            results.append([loss, *torch.autograd.grad(loss, [*one.parameters()], materialize_grads=True)])
+        torch.testing.assert_close(*results, atol=2e-5, rtol=1e-3)
+        counts.append(len(graphs))
+    # The hooks that collect a router's logits cannot be compiled.
+    assert len(set(counts)) == 1 and bool(counts[0]) == (not compiler._failures) == (family != "mixtral")
+
+
+@NEWER_TORCH
+@pytest.mark.parametrize("compiled", [False, True])
+def test_offloading_moves_each_layers_input_and_nothing_else(compiled, graphs, monkeypatch):
+    moved, host = [], torch.autograd.graph.save_on_cpu()
+    host.pack_hook = lambda tensor: moved.append(tensor.shape) or (tensor.device, tensor.detach().clone())
+    monkeypatch.setattr("rawloop.models.training_mode.save_on_cpu", lambda pin_memory: host)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config("llama", num_hidden_layers=4))
+    pair = [(one, output_head(one)) for one in (model, copy.deepcopy(model)) if use_row_attention(one)]
+    recompute_layers(model, 0.75, offload=True)
+    if compiled:
+        compile_blocks(model)
+    assert_same_step(pair, rows_of((20, 14)))
+    assert moved == [(1, 32, 32)] * 3 and bool(graphs) == compiled
+
+
+def smoothed(logits, targets, teacher):
+    return F.cross_entropy(logits / 0.7, targets, reduction="none", label_smoothing=0.1)
+
+
+def distilled(logits, targets, teacher):
+    return F.kl_div(logits.log_softmax(-1), teacher.softmax(-1), reduction="none").sum(-1)
+
+
+def in_place(logits, targets, teacher):
+    logits[:, 0] = -5
+    return F.cross_entropy(logits, targets, reduction="none")
+
+
+def reads_a_value(logits, targets, teacher):
+    return logits.square().sum(-1) if logits.max() > -1e9 else logits.sum(-1)
+
+
+@pytest.mark.parametrize("function", [smoothed, distilled, in_place, reads_a_value])
+@pytest.mark.parametrize("over_logits", [rl.sum_over_logits, rl.map_logits])
+def test_a_loss_is_one_graph_for_all_slices_or_else_runs_as_it_is(function, over_logits, graphs, monkeypatch, capsys):
+    monkeypatch.setattr(rl.loss, "CPU_LOGITS", 7 * 37)
+    compiler.set_compiling(True)
+    head = Head(torch.nn.Linear(8, 37), *((1.0, None) if function is in_place else (2.0, 3.0)))
+
+    def assert_equals_plain_torch(count):
+        hidden, targets = torch.randn(count, 8, requires_grad=True), torch.randint(37, (count,))
+        teacher = torch.randn(count, 37)
+        ours = over_logits(lambda logits, part: function(logits, targets[part], teacher[part]), hidden, head).sum()
+        theirs = function(head(hidden), targets, teacher).sum()
+        results = [[one, *torch.autograd.grad(one, [hidden, *head.layer.parameters()])] for one in (ours, theirs)]
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+    for count in (23, 37, 7, 2, 1, 8):
+        assert_equals_plain_torch(count)
+    fails, output = function is reads_a_value, capsys.readouterr().out
+    assert len(graphs) == output.count("Compiling the loss") == 1 - fails and output.count("Could not") == fails
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_token_logprobs_are_fused(frozen, graphs, monkeypatch):
+    monkeypatch.setattr(rl.loss, "CPU_LOGITS", 7 * 37)
+    compiler.set_compiling(True)
+    head, hidden = torch.nn.Linear(8, 37).requires_grad_(not frozen), torch.randn(23, 8, requires_grad=True)
+    targets = torch.randint(37, (23,))
+    ours = rl.token_logprobs(hidden, head, targets, temperature=0.5)
+    theirs = (2 * head(hidden)).log_softmax(-1)[range(23), targets]
+    torch.testing.assert_close(*([one, *torch.autograd.grad(one.sigmoid().sum(), hidden)] for one in (ours, theirs)))
+    assert len(graphs) == 1
+
+
+def test_a_mistake_in_a_loss_is_raised_as_it_is(graphs, capsys):
+    compiler.set_compiling(True)
+    with pytest.raises(IndexError, match="out of range"):
+        rl.sum_over_logits(lambda logits, part: logits.sum(5), torch.randn(4, 8), torch.nn.Linear(8, 9))
+    assert not capsys.readouterr().out
+
+
+@NEWER_TORCH
+def test_a_layer_that_fails_after_another_was_compiled_is_still_recomputed_alike(graphs, capsys):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config("llama", num_hidden_layers=3))
+    model.model.layers[1].mlp.register_forward_hook(lambda _, args, output: output if output.sum() < 1e9 else -output)
+    (ours, head), eager = compiled_and_eager(model)
+    for layer in ours.model.layers:  # as diffusers does it, around the compiled forward
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    for lengths in BATCHES[:2]:
+        assert_same_step([(ours, head), eager], rows_of(lengths))
+    assert len(graphs) == capsys.readouterr().out.count("Could not compile LlamaDecoderLayer") == 1

@@ -117,7 +117,7 @@ def compare_flash_with_the_cpu():
 
 def test_the_flash_kernel_gives_the_cpus_attention_and_gradients():
     if "row by row" in call_on_gpu(compare_flash_with_the_cpu):
-        pytest.skip("no varlen_attn with windows for this torch and GPU; the row-by-row path was right")
+        pytest.skip("no flash kernel for this torch and GPU; the row-by-row path was right")
 
 
 def check_16_bit_arithmetic():

@@ -2,13 +2,12 @@
 
 import re
 import threading
-from itertools import pairwise
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from edits import edited, prelude
+from flash_on_cpu import use_plain_flash
 from launch import CAUSAL_LM, LOMO, assert_same_run, logged, on_ranks, refused, train, weights
 from text_cases import prepare_case
 from tiny import tiny_config
@@ -139,18 +138,6 @@ def test_the_probes_run_only_the_layers_that_show_each_kind():
     assert may_skip_weights(model)
 
 
-def plain_varlen(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size):
-    """What torch documents for varlen_attn, as a version without grouped heads has it."""
-    outputs = []
-    for (q0, q1), (k0, k1) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
-        assert q1 - q0 <= max_q and k1 - k0 <= max_k
-        ahead = torch.arange(k1 - k0) - (torch.arange(q1 - q0)[:, None] + (k1 - k0) - (q1 - q0))
-        mask = ((ahead >= -window_size[0]) | (window_size[0] < 0)) & ((ahead <= window_size[1]) | (window_size[1] < 0))
-        parts = (part.transpose(0, 1).float() for part in (query[q0:q1], key[k0:k1], value[k0:k1]))
-        outputs.append(F.scaled_dot_product_attention(*parts, mask, scale=scale).transpose(0, 1))
-    return torch.cat(outputs).to(query.dtype)
-
-
 def attention_inputs(device="cpu"):
     batch = rl.pack_continuations([[1] * 6, [1] * 3], [[[2] * 5, [3] * 3], [[4] * 9]], [0, 1])
     batch = batch.to(device).tree.tokens
@@ -162,8 +149,7 @@ def attention_inputs(device="cpu"):
 def test_the_flash_path_hands_the_kernel_the_right_rows_and_builds_no_mask(causal, window, monkeypatch):
     *tensors, layout = attention_inputs()
     expected = attention.attend_by_row(*tensors, layout, causal=causal, window=window, scale=0.3)
-    monkeypatch.setattr(flash, "_torch_function", lambda: plain_varlen)
-    monkeypatch.setattr(flash, "_has_flash", lambda device: True)
+    use_plain_flash(monkeypatch)
     layout = attention_inputs()[-1]  # a layout chooses its kernel when it is made
     actual = attention.attend_by_row(*tensors, layout, causal=causal, window=window, scale=0.3)
     assert not layout.masks
@@ -171,12 +157,33 @@ def test_the_flash_path_hands_the_kernel_the_right_rows_and_builds_no_mask(causa
 
 
 def test_torchs_own_function_takes_those_arguments_on_the_meta_device(monkeypatch):
-    if flash._torch_function() is None:
-        pytest.skip("this torch has no varlen_attn with windows")
     monkeypatch.setattr(flash, "_has_flash", lambda device: True)
     query, key, value, layout = attention_inputs("meta")
-    output = attention.attend_by_row(query, key.requires_grad_(), value, layout, causal=True, window=4)
+    output = attention.attend_by_row(query, key.requires_grad_(), value, layout, causal=True, window=4, dropout=0.1)
     assert output.shape == query.transpose(1, 2).shape and torch.autograd.grad(output.sum(), key)[0].shape == key.shape
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+@pytest.mark.parametrize(("prefix", "window"), [(0, 5), (0, 23), (150, 30), (150, None)])
+def test_a_long_row_needs_no_mask_of_its_whole_length(prefix, window, softcap, monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK_TOKENS", 16)
+    places = torch.arange(prefix + 70)
+    sides = [attention.Segments([len(part)], 0 * part, part) for part in (places[prefix:], places)]
+    query, key, value = (torch.randn(1, 2, side.lengths[0], 8, requires_grad=True) for side in (*sides, sides[1]))
+    layout = attention.RowLayout(*sides)
+    ours = attention.attend_by_row(query, key, value, layout, causal=True, window=window, softcap=softcap)
+
+    behind, scores = places[prefix:, None] - places, query @ key.mT / 8**0.5
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    theirs = (scores.masked_fill((behind < 0) | (behind >= (window or 999)), -torch.inf).softmax(-1) @ value).transpose(
+        1, 2
+    )
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(one.square().sum(), [query, key, value]) for one in (ours, theirs))
+    )
+    ((mask,),) = layout.masks.values()
+    assert mask.shape == (16, 15 + window if window else len(places))
 
 
 def test_fp16_does_not_overflow_in_the_heads_summed_gradient():

@@ -6,44 +6,44 @@ an operator too, which the compiler calls without looking inside.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rawloop.attention import RowLayout, Segments, attend_in_groups
+from rawloop.compiler import call_compiled
 from rawloop.packing import to_device
-
-# All layers share one function. It needs a graph for each kind of layer, in training and in evaluation.
-MAX_GRAPHS = 64
 
 
 def compile_forward(block: nn.Module) -> None:
     """The block's hooks, such as FSDP's, stay outside the graph."""
-    dynamo, shapes = torch._dynamo.config, torch.fx.experimental._config
-    dynamo.recompile_limit = max(dynamo.recompile_limit, MAX_GRAPHS)
-    # transformers notes things down as a layer runs, which would otherwise leave a checkpointed layer uncompiled.
-    if hasattr(dynamo, "skip_fwd_side_effects_in_bwd_under_checkpoint"):  # not in torch 2.9
-        dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-    shapes.use_duck_shape = False  # or sizes that happen to be equal in the first batch are taken to be so always
-    block.forward = partial(_compiled_or_eager, block)
+    if not _has_convolution(block):
+        block.forward = partial(_compiled_or_eager, block)
+        return
+    # Linear attention and Mamba have one. They loop over a row's chunks, so each length would need a graph of its own.
+    for part in block.children():
+        if not _has_convolution(part) and any(True for _ in part.parameters()):
+            compile_forward(part)
+
+
+def _has_convolution(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.Conv1d) for part in module.modules())
 
 
 def _compiled_or_eager(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Compile training, and the evaluation of flat rows. Generation and a filler's one token are not worth it."""
-    layout = kwargs.get("row_layout")
-    is_worth_it = len(layout.query_rows) > 1 if isinstance(layout, RowLayout) else torch.is_grad_enabled()
-    return (_compiled() if is_worth_it else _forward)(block, *args, **kwargs)
+    is_training, hidden = torch.is_grad_enabled(), args[0] if args else kwargs.get("hidden_states")
+    is_filler = isinstance(hidden, Tensor) and hidden.shape[:-1].numel() < 2
+    if is_filler or not (is_training or isinstance(kwargs.get("row_layout"), RowLayout)):
+        return _forward(block, *args, **kwargs)
+    name = f"{type(block).__name__} {'with' if is_training else 'without'} gradients"
+    return call_compiled(name, (type(block), is_training), _forward, block, *args, **kwargs)
 
 
 def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(block).forward(block, *args, **kwargs)  # looked up now, because FSDP changes the block's class
-
-
-@cache
-def _compiled() -> Any:
-    return torch.compile(_forward, dynamic=True)
 
 
 def attend_as_one_operator(
@@ -62,7 +62,9 @@ def attend_as_one_operator(
     """As `attend_in_groups`. The backward pass computes the attention again, with the same dropout."""
     inputs = [tensor.to(dtype) for tensor in (query, key, value, bias) if tensor is not None]
     seed = torch.randint(2**31, (), device="cpu") if dropout else None
-    return torch.ops.rawloop.attend(inputs, layout.lengths, seed, causal, scale, dropout, window, softcap)
+    return torch.ops.rawloop.attend(
+        inputs, layout.lengths, layout.key_index, seed, causal, scale, dropout, window, softcap
+    )
 
 
 @lru_cache(maxsize=3)  # an encoder's, a decoder's and the one between them, whose masks all layers share
@@ -77,13 +79,15 @@ def _layout_of(lengths: tuple[int, ...], device: torch.device) -> RowLayout:
 
 
 @contextmanager
-def _attention(query: Tensor, lengths: Tensor, seed: Tensor | None, *options: Any) -> Iterator[Any]:
+def _attention(query: Tensor, lengths: Tensor, key_index: Tensor, seed: Tensor | None, *options: Any) -> Iterator[Any]:
     """Yield the attention as a function of its inputs alone."""
     device, (causal, _, _, window, _) = query.device, options
     layout = _layout_of(tuple(lengths.tolist()), device)
     layout.group_masks(causal, window, query.dtype)  # they are kept, so they must not be made inside `vjp`
 
     def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
+        if len(key_index) > key.shape[2]:  # rows share keys. Compiled, their gradients would add up in any order.
+            key, value = key.index_select(2, key_index), value.index_select(2, key_index)
         return attend_in_groups(query, key, value, bias, layout, query.dtype, *options)
 
     with (
@@ -112,18 +116,18 @@ def _empty_output(inputs: list[Tensor], *_: Any) -> Tensor:
 
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    tensors, lengths, seed, *ctx.options = inputs
-    ctx.save_for_backward(*tensors, lengths, seed)
+    tensors, lengths, key_index, seed, *ctx.options = inputs
+    ctx.save_for_backward(*tensors, lengths, key_index, seed)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    *tensors, lengths, seed = ctx.saved_tensors
-    grads = torch.ops.rawloop.attend_backward(grad, tensors, lengths, seed, *ctx.options)
-    return grads, None, None, *[None] * len(ctx.options)
+    *tensors, lengths, key_index, seed = ctx.saved_tensors
+    grads = torch.ops.rawloop.attend_backward(grad, tensors, lengths, key_index, seed, *ctx.options)
+    return grads, None, None, None, *[None] * len(ctx.options)
 
 
 _ARGUMENTS = (
-    "Tensor[] inputs, Tensor lengths, Tensor? seed, "
+    "Tensor[] inputs, Tensor lengths, Tensor key_index, Tensor? seed, "
     "bool causal, float? scale, float dropout, SymInt? window, float? softcap"
 )
 _operator = torch.library.custom_op("rawloop::attend", _attend, mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor")

@@ -17,12 +17,15 @@ from rawloop.packing import to_device
 class LeanLinear(Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         name = _only_adapter(self, self.lora_A)
-        if not name or self.lora_variant or args or kwargs or self.lora_bias[name] or torch.compiler.is_compiling():
+        if not name or self.lora_variant or args or kwargs or self.lora_bias[name]:
             return super().forward(x, *args, **kwargs)
         result = self.base_layer(x.reshape(-1, x.shape[-1]))
         rate = getattr(self.lora_dropout[name], "p", 0.0) * self.lora_dropout[name].training
         down, up = (cast(Tensor, layers[name].weight).to(result.dtype) for layers in (self.lora_A, self.lora_B))
         rows = x.reshape(-1, x.shape[-1]).to(result.dtype)
+        if torch.compiler.is_compiling():  # the compiler fuses the dropout and the sum, and chooses what to keep
+            narrow = nn.functional.linear(nn.functional.dropout(rows, rate) if rate else rows, down)
+            return (result + (narrow * self.scaling[name]) @ up.T).view(*x.shape[:-1], result.shape[-1])
         narrow = _DroppedProduct.apply(rows, down, rate) if rate else nn.functional.linear(rows, down)
         return result.addmm_(narrow * self.scaling[name], up.T).view(*x.shape[:-1], result.shape[-1])
 

@@ -1,9 +1,10 @@
 """Set a stock model up for training: dropout, activation checkpointing and compilation."""
 
-from functools import partial
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from rawloop.distributed import repeated_blocks
@@ -33,18 +34,22 @@ def compile_blocks(model: nn.Module) -> None:
         compile_forward(block)
 
 
-def recompute_layers(model: Any, share: float | None) -> None:
-    """Turn on activation checkpointing for the first `share` of the layers.
+def recompute_layers(model: Any, share: float | None, *, offload: bool = False) -> None:
+    """Turn on activation checkpointing for the first `share` of the layers. `offload` keeps their inputs on the host.
 
     The last layers are the ones to spare, because the backward pass frees their activations first.
     """
     blocks = repeated_blocks(model)
     spared = set(blocks[len(blocks) if share is None else round(share * len(blocks)) :])
     if hasattr(model, "enable_gradient_checkpointing"):  # diffusers
-        run = partial(checkpoint, use_reentrant=False)
-        model.enable_gradient_checkpointing(
-            lambda block, *inputs: block(*inputs) if block in spared else run(block, *inputs)
-        )
+
+        def run(block: nn.Module, *inputs: Any) -> Any:
+            if block in spared:
+                return block(*inputs)
+            with _saved_on_the_host(inputs[0]) if offload else nullcontext():
+                return checkpoint(block, *inputs, use_reentrant=False)
+
+        model.enable_gradient_checkpointing(run)
         return
     if not getattr(model, "supports_gradient_checkpointing", False):
         raise UsageError(f"--gradient_checkpointing: {type(model).__name__} does not support it.")
@@ -55,3 +60,30 @@ def recompute_layers(model: Any, share: float | None) -> None:
     for module in modules:
         if getattr(module, "gradient_checkpointing", False):
             module.gradient_checkpointing = False
+    if offload:
+        for block in blocks:
+            if getattr(block, "gradient_checkpointing", False):
+                _offload_input(block)
+
+
+def _offload_input(block: nn.Module) -> None:
+    """transformers' own offloading lies inside the layer's forward, where it keeps the layer from being compiled."""
+    if type(block).__call__ is not nn.Module.__call__:  # older versions checkpoint the hooks too
+        raise UsageError("--activation_offloading needs a newer transformers: pip install --upgrade transformers")
+    stack = ExitStack()
+
+    def enter(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        stack.enter_context(_saved_on_the_host(args[0] if args else kwargs["hidden_states"]))
+
+    block.register_forward_pre_hook(enter, with_kwargs=True)
+    block.register_forward_hook(lambda *_: stack.close(), always_call=True)
+
+
+def _saved_on_the_host(hidden: Tensor) -> saved_tensors_hooks:
+    """Move only this tensor when it is saved. A compiled layer also saves its weights, which must stay."""
+    host, address = save_on_cpu(pin_memory=hidden.is_cuda), id(hidden.untyped_storage())
+
+    def pack(tensor: Tensor) -> Any:
+        return host.pack_hook(tensor) if id(tensor.untyped_storage()) == address else tensor.detach()
+
+    return saved_tensors_hooks(pack, lambda kept: kept if isinstance(kept, Tensor) else host.unpack_hook(kept))

@@ -13,7 +13,7 @@ GROUPS = {
     "The model": "revision tokenizer_name config_name disable_dropout scratch_*",
     "LoRA": "lora_* use_rslora load_in_4bit merge_adapter",
     "Memory and speed": """per_device_* gradient_* recompute_share fsdp cpu_offload mixed_precision dtype allow_tf32
-        torch_compile""",
+        torch_compile activation_offloading""",
     "The optimizer and its rate": "optim lr_* warmup_* min_lr_ratio decay_ratio weight_decay adam_* max_grad_norm seed",
     "Evaluating and logging": """do_* eval_strategy eval_steps eval_on_start logging_steps report_to project run_name
         peak_tflops""",

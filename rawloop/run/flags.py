@@ -57,6 +57,7 @@ class ModelFlags(Flags):
     revision: str | None = flag(None, "The model's branch, tag or commit on the hub.", fixed=True)
     gradient_checkpointing: bool = flag(False, "Recompute activations in the backward pass, to save memory.")
     recompute_share: float | None = flag(None, "The same for only this share of the layers.", low=0, high=1)
+    activation_offloading: bool = flag(False, "Keep the inputs of the layers that are recomputed in host memory.")
     fsdp: bool = flag(False, "Shard weights, gradients and optimizer state over the ranks.")
     disable_dropout: bool = flag(False, "Train without dropout.", fixed=True)
 
@@ -64,6 +65,8 @@ class ModelFlags(Flags):
         super().__post_init__()
         if self.recompute_share is not None:
             self.gradient_checkpointing = self.recompute_share > 0
+        if not self.gradient_checkpointing:
+            refuse_unused(self, "without --gradient_checkpointing", "activation_offloading")
         if self.model_name_or_path is None:
             refuse_unused(self, "without --model_name_or_path", "revision")
 
@@ -284,7 +287,9 @@ class PrecisionFlags(Flags):
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = flag(
         "auto", "auto is bf16 where the hardware has it, else fp32. Weights stay fp32.", fixed=True
     )
-    torch_compile: bool = flag(False, "Compile each transformer block.")
+    torch_compile: bool | Literal["auto"] = flag(
+        "auto", "Compile the layers and the loss. auto does so on CUDA, unless the run is too short to gain."
+    )
     allow_tf32: bool = flag(False, "Let a GPU multiply fp32 in TF32, which is quicker and less exact.")
 
 

@@ -7,9 +7,11 @@ import transformers
 
 from rawloop.errors import UsageError
 from rawloop.models import loading
-from rawloop.models.decoder import as_decoder
+from rawloop.models.decoder import as_decoder, load_decoder
 from rawloop.models.loading import load_named, positions_of
+from rawloop.models.merging import convert_for_training
 from rawloop.models.training_mode import compile_blocks, recompute_layers, start_training
+from rawloop.run.compiling import compiles_layers
 from rawloop.run.flags import DataFlags, ModelFlags, RecipeFlags
 from rawloop.run.lora import LoraFlags, add_lora
 from rawloop.run.plan import Plan
@@ -47,6 +49,21 @@ def load_model(
     if isinstance(args, LoraFlags):
         add_lora(model, args, device, dtype)
     apply_model_flags(model, args)
+    return model
+
+
+def load_frozen(
+    name: str | None, args: RecipeFlags, config: Any, tokenizer: Any, dtype: torch.dtype, *, revision: str | None = None
+) -> Any:
+    """Return a language model that is only run, such as a reference. Matrices that are stored in 16 bits stay so."""
+    torch.manual_seed(args.seed)  # any rows for added tokens must be the same on every rank
+    stored = loading.TO_SHARD if args.fsdp else "auto"
+    model = load_decoder(name, config, tokenizer, revision=revision, dtype=stored, will_train=False)
+    model.requires_grad_(False).eval()
+    if not args.fsdp:  # `shard` converts each rank's own rows
+        convert_for_training(model, dtype)
+    if compiles_layers(args):
+        compile_blocks(model)
     return model
 
 
@@ -89,8 +106,8 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
     if args.fsdp and any(vars(module).get("layerdrop") for module in model.modules()):
         raise UsageError("This model skips layers at random, which hangs --fsdp. Add --disable_dropout.")
     if args.gradient_checkpointing:
-        recompute_layers(model, args.recompute_share)
+        recompute_layers(model, args.recompute_share, offload=args.activation_offloading)
     if getattr(args, "allow_tf32", False) and torch.cuda.is_available():
         torch.set_float32_matmul_precision("high")
-    if getattr(args, "torch_compile", False):
+    if compiles_layers(args):
         compile_blocks(model)

@@ -19,6 +19,7 @@ from rawloop.data.prepare import DEFAULT_EVAL_FRACTION
 from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, say, suggest
 from rawloop.folders import write_atomically
+from rawloop.run.compiling import choose_compiling
 from rawloop.run.flags import USUAL_EXPORT, RunFlags, export_form
 from rawloop.run.identity import (
     FIRST_READING,
@@ -123,6 +124,7 @@ def plan_run(
         raise SystemExit(0)
     if plan.checkpoint:  # `add_lora` must adapt what that checkpoint did
         args.resume_from_checkpoint = str(plan.checkpoint)
+    choose_compiling(args, plan.total, plan.batch_size / rank_and_world()[1])
     return with_mixes(plan, train, valid)
 
 

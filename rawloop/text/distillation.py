@@ -18,7 +18,9 @@ from rawloop.models.loading import TO_SHARD, load_named, positions_of
 from rawloop.models.merging import convert_for_training
 from rawloop.models.probes import output_head, refuse_non_causal, try_row_attention
 from rawloop.models.resizing import vocabulary_of, without_load_report
+from rawloop.models.training_mode import compile_blocks
 from rawloop.packing import Packed
+from rawloop.run.compiling import compiles_layers
 from rawloop.run.flags import refuse_unused
 from rawloop.run.settings import flag
 from rawloop.samples import reviews
@@ -67,9 +69,9 @@ class Teacher(nn.Module):
         """Return a function that gives the logits for a slice of the batch's targets, over the first `tokens` rows."""
         with torch.no_grad():
             hidden = hidden_states(self.model, batch)
-            # A head that runs the whole model takes all targets in one slice. Under FSDP it must run just once.
-            if len(hidden) <= self.head.slice_size():
-                return self.head(hidden)[:, : self.tokens].__getitem__
+            if not self.head.is_linear():  # it may run the whole model, which under FSDP must happen just once
+                logits = self.head(hidden)[:, : self.tokens]
+                return lambda part: logits[part]
         return lambda part: self.head(hidden[part])[:, : self.tokens]
 
 
@@ -112,6 +114,8 @@ def load_teacher(args: TeacherFlags, tokenizer: Any, config: Any, dtype: torch.d
     except UsageError as error:
         raise UsageError(f"--{FLAG}: {error}") from None
     autocast_experts(model)
+    if compiles_layers(args):
+        compile_blocks(model)
     return Teacher(model, _shared_tokens(tokenizer, config))
 
 
