@@ -1,5 +1,8 @@
+import gc
 import os
+import resource
 import signal
+import sys
 import time
 
 import pytest
@@ -7,10 +10,12 @@ from launch import on_ranks
 from tiny import literal_rows, mbart50_tokenizer, t5_tokenizer
 
 from rawloop import UsageError
+from rawloop.data import cache, progress
 from rawloop.data.cache import cached_rows
 from rawloop.data.columns import Column
+from rawloop.data.fields import fields_of
 from rawloop.data.prepare import BATCH_ROWS, hold_out, text_rows, token_rows
-from rawloop.data.records import Source
+from rawloop.data.records import Source, content_digest
 
 
 @pytest.fixture(autouse=True)
@@ -114,3 +119,47 @@ def test_numbers_keep_their_values(batches):
 def test_a_column_of_anything_else_is_refused(batches):
     with pytest.raises(UsageError, match="The column 'x'"):
         cached_rows(["others", batches], lambda counts: ({"x": batch} for batch in batches))
+
+
+def hold_many_entries():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    held = [literal_rows([[f"row {number}"]], ["text"])["text"] for number in range(40)]
+    views = [column.values[4:] for column in held]
+    del held
+    gc.collect()
+    assert [view.tobytes().decode() for view in views] == [*map(str, range(40))] and not views[0].flags.writeable
+
+
+def test_entries_keep_no_file_open_and_their_views_outlive_them():
+    on_ranks(1, hold_many_entries)
+
+
+def print_each_read_and_hash(path):
+    cache.SETTLED_SECONDS = 0
+    sys.addaudithook(lambda event, given: event == "open" and str(given[0]) == path and print("read", flush=True))
+    assert len({content_digest(Source(path)) for _ in range(3)}) == 1
+
+
+def test_a_file_is_hashed_once_for_all_ranks_and_starts_until_it_changes(tmp_path):
+    (path := tmp_path / "a.txt").write_text("one")
+    os.utime(path, (0, 0))
+    assert [on_ranks(ranks, print_each_read_and_hash, str(path)).count("read") for ranks in (3, 1)] == [1, 0]
+    path.write_text("two")
+    os.utime(path, (0, 0))
+    assert on_ranks(2, print_each_read_and_hash, str(path)).count("read") == 1
+
+
+def test_long_preparation_gives_lines_when_the_output_is_piped(tmp_path, monkeypatch, capsys):
+    def prepare(text):
+        (tmp_path / "a.jsonl").write_text(f'{{"text": "{text}"}}\n' * 2)
+        fields_of(source := Source(str(tmp_path / "a.jsonl")))
+        rows = text_rows(source, {"text": Column("", "text")})
+        token_rows(rows, lambda batch, *_: {"size": [*map(len, batch["text"])]}, t5_tokenizer())
+        return capsys.readouterr()
+
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", float("inf"))
+    assert prepare("ba") == ("", "")
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    out, err = prepare("bebe")
+    lines = {"hashing: 1 MiB", "finding the fields: 2 rows", "reading: 2 rows", "tokenising: 1 of 2 rows"}
+    assert not out and lines <= set(err.splitlines())

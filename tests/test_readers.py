@@ -268,3 +268,24 @@ def test_texts_to_run_a_model_on_are_all_kept_and_none_is_an_error(tmp_path):
     assert read_texts(str(tmp_path / "table.csv"), None, None) == ["a", ""]
     with pytest.raises(UsageError, match="holds no text"):
         read_texts(str(tmp_path / "none.csv"), None, None)
+
+
+@pytest.mark.parametrize("split", [None, "train"], ids=["file", "dataset"])
+def test_a_struct_has_only_its_own_keys_and_a_dotted_name_finds_a_null(split, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = [{"calls": [{"to": {"a": [1, None]}}, {"to": {}}], "pair": {"zh": "一"}}]
+    rows.append({"calls": [{"to": {"b": {"c": 0}}}, {"to": {"b": {"d": ""}}}, None], "pair": {"zh": "二", "en": "two"}})
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "train.parquet")
+    source = Source(str(tmp_path if split else tmp_path / "train.parquet"), split=split)
+    found = [values for _, values in read_records(source, [Column("", name) for name in ("calls", "pair", "pair.en")])]
+    assert found == [[row["calls"], row["pair"], row["pair"].get("en")] for row in rows]
+
+
+def test_the_nulls_of_a_map_and_of_a_json_column_are_meant(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    objects = [{"a": None, "b": 1}, {"c": 2}]
+    columns = {"map": arrow.array(objects, arrow.map_(arrow.string(), arrow.int64()))}
+    columns["json"] = arrow.array([*map(json.dumps, objects)], arrow.json_())
+    parquet.write_table(arrow.table(columns), tmp_path / "a.parquet")
+    records = read_records(Source(str(tmp_path / "a.parquet")), [Column("", name) for name in columns])
+    assert [values for _, values in records] == [[one, one] for one in objects]

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -16,11 +17,13 @@ from typing import IO, Any
 import numpy as np
 
 from rawloop.checkpoint.manifest import MANIFEST, changes, read_manifest, seal, stamp
+from rawloop.data.mapped import mapped_array
 from rawloop.errors import UsageError, say
 
 Columns = Mapping[str, Sequence[Any]]  # each entry is a text, a number or a list of numbers
 Batch = Columns | Iterator[Columns]  # a large batch may come in pieces, which leaves the digest as it is
-VERSION = 5  # raise it when a reader changes what it yields
+VERSION = 6  # raise it when a reader changes what it yields
+SETTLED_SECONDS = 2  # the coarsest step of a file's time, within which a second write would not show
 PARTS = ("values", "offsets")
 UNUSED = "unused field "  # the start of the counts that name a field which nothing reads
 BRANCHES = "branches"
@@ -103,9 +106,12 @@ def cached_rows(key: Any, produce: Callable[[Counter[str]], Iterable[Batch]]) ->
     return _open(built_once(short_hash([VERSION, key]), lambda folder: _build(folder, produce)))
 
 
-def remembered(file: Path, question: str, answer: Callable[[], str]) -> str:
-    """Return `answer()`, which is asked again only once the file has been written to or replaced."""
-    key = [question, os.path.realpath(file), stamp(file.stat())]
+def remembered(files: Sequence[Path], question: str, answer: Callable[[], str]) -> str:
+    """Return `answer()`, which is asked again only once one of the files has been written to or replaced."""
+    statuses = [file.stat() for file in files]
+    if any(abs(time.time() - status.st_ctime) < SETTLED_SECONDS for status in statuses):
+        return answer()
+    key = [question, [*map(os.path.realpath, files)], [*map(stamp, statuses)]]
     return cached_rows(key, lambda counts: [{"answer": [answer()]}])["answer"][0]
 
 
@@ -218,12 +224,8 @@ def _widen(file: IO[bytes], narrow: str, wide: np.dtype) -> None:
 
 def _open(folder: Path) -> Rows:
     index = read_manifest(folder) or {}
-
-    def mapped(name: str, dtype: str) -> np.ndarray:
-        return np.asarray(np.memmap(folder / name, dtype, "r")) if index["files"][name]["bytes"] else np.empty(0, dtype)
-
     columns = {
-        name: Ragged(mapped(f"{name}.values", dtype), mapped(f"{name}.offsets", "int64"))
+        name: Ragged(mapped_array(folder / f"{name}.values", dtype), mapped_array(folder / f"{name}.offsets", "int64"))
         for name, dtype in index["dtypes"].items()
     }
     return Rows(columns, index["digest"], index["counts"])

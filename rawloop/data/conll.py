@@ -9,7 +9,7 @@ from rawloop.data.files import head_lines, read_lines, suffix_of
 from rawloop.errors import UsageError
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".bio")
-ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
+ENTITY_TAG = re.compile(r"O|[BIESLUMW]-\S+")
 
 
 def holds_conll(path: Path, encoding: str | None) -> bool:

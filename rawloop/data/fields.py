@@ -3,9 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
+from typing import Any
 
 from rawloop.data.cache import Columns, cached_rows
 from rawloop.data.columns import Column, loosely
+from rawloop.data.progress import progress
 from rawloop.data.records import Source, field_paths, is_filled, source_key, source_parts
 from rawloop.data.tables import first_row
 from rawloop.errors import UsageError
@@ -34,34 +37,37 @@ def fields_of(source: Source, columns: Sequence[Column] = ()) -> Fields:
     return Fields(names, set(map(loosely, names)), *having)
 
 
+def _records(source: Source, columns: Sequence[Column]) -> Iterator[tuple[str, Any]]:
+    for origin, values in source_parts(source):
+        if values is None:
+            yield str(origin), dict.fromkeys(first_row(origin, source.encoding, columns), "?")
+        elif first := next(values, None):
+            yield from chain([first], values)
+        else:
+            raise UsageError(f"{origin} is empty.")
+
+
 def _scan(source: Source, columns: Sequence[Column]) -> Iterator[Columns]:
     shapes: dict[tuple[object, ...], list[str]] = {}
     seen: Counter[tuple[object, ...]] = Counter()
     filled: set[str] = set()
     lists: set[str] = set()
     chats: set[str] = set()
-    for origin, values in source_parts(source):
-        if values is None:
-            header = first_row(origin, source.encoding, columns)
-            values = iter([(str(origin), dict.fromkeys(header, "?"))])
-        before = seen.total()
-        for where, record in values:
-            shape = tuple(record) if isinstance(record, dict) else (type(record),)
-            if shape not in shapes:
-                if len(shapes) >= MAX_FIELDS:
-                    continue
-                shapes[shape] = [".".join(map(str, keys)) for keys in field_paths(record, where)]
-            seen[shape] += 1
-            for name, value in record.items() if isinstance(record, dict) else ():
-                if name not in filled and is_filled(value):
-                    filled.add(name)
-                if isinstance(value, list):
-                    lists.add(name)
-                    value = value[0] if value else None
-                if isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys()):
-                    chats.add(name)
-        if seen.total() == before == 0:
-            raise UsageError(f"{origin} is empty.")
+    for where, record in progress(_records(source, columns), "finding the fields"):
+        shape = tuple(record) if isinstance(record, dict) else (type(record),)
+        if shape not in shapes:
+            if len(shapes) >= MAX_FIELDS:
+                continue
+            shapes[shape] = [".".join(map(str, keys)) for keys in field_paths(record, where)]
+        seen[shape] += 1
+        for name, value in record.items() if isinstance(record, dict) else ():
+            if name not in filled and is_filled(value):
+                filled.add(name)
+            if isinstance(value, list):
+                lists.add(name)
+                value = value[0] if value else None
+            if isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys()):
+                chats.add(name)
     records = Counter[str]()
     for shape, names in shapes.items():
         records.update(dict.fromkeys(names, seen[shape]))

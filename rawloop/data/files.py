@@ -106,7 +106,7 @@ def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         if file.read(2) != b"\x1f\x8b":
             return path.open("rb")
-    if fault := remembered(path, "gzip", lambda: _gzip_fault(path)):
+    if fault := remembered([path], "gzip", lambda: _gzip_fault(path)):
         raise UsageError(f"{path}{fault}")
     return cast(IO[bytes], gzip.open(path))
 

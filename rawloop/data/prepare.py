@@ -13,11 +13,11 @@ from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
-from tqdm import tqdm
 
 from rawloop.data.cache import UNUSED, Batch, Columns, Rows, cached_rows, short_hash
 from rawloop.data.columns import Column
 from rawloop.data.files import MAX_RECORD_CHARS, TOO_LONG, USUAL_SUFFIXES, find_files, read_lines, suffix_of
+from rawloop.data.progress import progress
 from rawloop.data.records import Record, Source, read_aligned, read_records, source_key
 from rawloop.errors import UsageError
 
@@ -119,11 +119,10 @@ def token_rows(texts: Rows, encode: Callable[..., Columns], tokenizer: Any, **op
     key = [texts.digest, tokenizer_key(tokenizer), options, _code_of(encode), dict(sample)]
 
     def produce(counts: Counter[str]) -> Iterator[Batch]:
-        with _progress("tokenising", total=len(texts)) as bar:
-            for start in range(0, len(texts), BATCH_ROWS):
-                rows = range(start, min(start + BATCH_ROWS, len(texts)))
-                yield (encode(texts.take(some), counts, tokenizer, **options) for some in in_pieces(rows, sizes.item))
-                bar.update(len(rows))
+        numbers = progress(range(len(texts)), "tokenising", total=len(texts))
+        for first in numbers:
+            rows = chain([first], islice(numbers, BATCH_ROWS - 1))
+            yield (encode(texts.take(some), counts, tokenizer, **options) for some in in_pieces(rows, sizes.item))
 
     tokens = cached_rows(key, produce)
     if any(len(column) != len(texts) for column in tokens.columns.values()):
@@ -145,10 +144,6 @@ def tokenizer_key(tokenizer: Any) -> str:
         return short_hash([type(tokenizer).__name__, tokenizer.get_vocab()])
     backend.no_truncation()  # left over from the last call, and set again by the next
     return short_hash(backend.to_str())
-
-
-def _progress(description: str, total: int | None = None) -> tqdm:
-    return tqdm(desc=description, total=total, unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
 
 
 def in_pieces(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
@@ -180,12 +175,10 @@ def _convert_all(
     def size_of(row: Mapping[str, Any]) -> int:
         return sum([len(value) for value in row.values() if isinstance(value, str | list)])
 
-    records = iter(records)
-    with _progress("reading") as bar:
-        for first in records:
-            pieces = in_pieces(converted(chain([first], islice(records, BATCH_ROWS - 1))), size_of)
-            yield ({name: [row[name] for row in rows] for name in rows[0]} for rows in pieces)
-            bar.update(BATCH_ROWS)
+    records = progress(records, "reading")
+    for first in records:
+        pieces = in_pieces(converted(chain([first], islice(records, BATCH_ROWS - 1))), size_of)
+        yield ({name: [row[name] for row in rows] for name in rows[0]} for rows in pieces)
     if not kept:
         reason = ", ".join(f"{count:,} {what}" for what, count in counts.items()) or "it has only a header"
         raise UsageError(f"{origin} has no usable row: {reason}.")

@@ -9,10 +9,13 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
+from rawloop.data.arrow import Struct, arrow_records, parquet_records
+from rawloop.data.cache import remembered
 from rawloop.data.columns import Column
 from rawloop.data.conll import holds_conll, read_conll
 from rawloop.data.files import DATA_SUFFIXES, find_files, read_lines, suffix_of
 from rawloop.data.json_files import holds_json, read_json
+from rawloop.data.progress import progress
 from rawloop.data.tables import MAX_NAMED_UNUSED, first_row, has_header, read_table
 from rawloop.data.tmx import read_tmx
 from rawloop.errors import UsageError, import_extra
@@ -56,15 +59,25 @@ def content_digest(source: Source) -> str:
         return hashlib.sha256(json.dumps([*source.records], default=_as_plain).encode()).hexdigest()
     if source.is_dataset:
         return _load_dataset(source)._fingerprint
+    files = find_files(source.path, source.flag)
+    # A link may give the same bytes another suffix, and so another reader.
+    return remembered(files, f"hash of {[*map(suffix_of, files)]}", lambda: _hash_of(files, source))
+
+
+def _hash_of(files: Sequence[Path], source: Source) -> str:
+    def blocks() -> Iterator[bytes]:
+        for path in files:
+            try:
+                digest.update(f"{suffix_of(path)} {path.stat().st_size}".encode())
+                with path.open("rb") as file:
+                    while block := file.read(2**20):
+                        yield block
+            except OSError as error:
+                raise UsageError(f"--{source.flag}: cannot read {path}: {error.strerror}.") from None
+
     digest = hashlib.sha256()
-    for path in find_files(source.path, source.flag):
-        try:
-            digest.update(f"{suffix_of(path)} {path.stat().st_size}".encode())
-            with path.open("rb") as file:
-                while block := file.read(2**20):
-                    digest.update(block)
-        except OSError as error:
-            raise UsageError(f"--{source.flag}: cannot read {path}: {error.strerror}.") from None
+    for block in progress(blocks(), "hashing", unit="MiB"):
+        digest.update(block)
     return digest.hexdigest()
 
 
@@ -131,16 +144,14 @@ def is_plain_text(path: Path, encoding: str | None) -> bool:
 def source_parts(source: Source) -> Iterator[tuple[Path, Iterator[tuple[str, Any]] | None]]:
     """Yield each file with its structured records, or with None if it is a table."""
     if source.records is not None or source.is_dataset:
-        yield (
-            Path(source.path),
-            _numbered(source.path, _dataset_rows(source) if source.is_dataset else source.records or ()),
-        )
+        records = _dataset_records(source) if source.is_dataset else source.records
+        yield Path(source.path), _numbered(source.path, records or ())
         return
     if any(option is not None for option in (source.dataset_config, source.split, source.revision)):
         raise UsageError(f"--{source.flag}: {source.path} is a plain file, with no dataset config, split or revision.")
     for path in find_files(source.path, source.flag):
         if suffix_of(path) == ".parquet":
-            yield path, _numbered(path, _parquet_rows(path))
+            yield path, _numbered(path, parquet_records(path))
         elif suffix_of(path) == ".tmx":
             yield path, read_tmx(path)
         elif holds_json(path, source.encoding):
@@ -182,7 +193,7 @@ def field_paths(record: Any, where: str) -> list[Keys]:
         raise UsageError(f"{where}: expected an object with fields, but found {str(record)[:40]!r}.")
 
     def walk(value: Any, keys: Keys, in_list: bool) -> Iterator[tuple[bool, Keys]]:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        for key, item in _columns(value).items() if isinstance(value, dict) else enumerate(value):
             yield in_list or isinstance(item, dict), (*keys, key)
             if isinstance(item, dict):
                 yield from walk(item, (*keys, key), in_list)
@@ -190,6 +201,10 @@ def field_paths(record: Any, where: str) -> list[Keys]:
                 yield from walk(item[:MAX_LIST_POSITION], (*keys, key), True)
 
     return [keys for _, keys in sorted(walk(record, (), False), key=lambda found: found[0])]
+
+
+def _columns(value: Any) -> Any:
+    return value.columns if isinstance(value, Struct) else value
 
 
 def _pick_fields(
@@ -239,7 +254,7 @@ def _follow(record: Any, keys: Keys, where: str) -> Any:
         if not isinstance(record, list if isinstance(key, int) else dict):
             break
         try:
-            record = record[key]
+            record = _columns(record)[key]
         except LookupError:
             break
     else:
@@ -247,24 +262,8 @@ def _follow(record: Any, keys: Keys, where: str) -> Any:
     raise UsageError(f"{where}: no field {'.'.join(map(str, keys))!r}, which the first record has.")
 
 
-def _parquet_rows(path: Path) -> Iterator[Any]:
-    import_extra("datasets", f"Reading {path}")
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024):
-            yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UsageError(f"Cannot read {path} as Parquet: {error}") from None
-
-
-def _dataset_rows(source: Source) -> Iterable[Any]:
-    dataset = _load_dataset(source)
-    if not re.search(r"\b(Image|Audio|Video)\(", repr(dataset.features)):
-        return dataset
-    # Media stay as they are stored, as in a Parquet file, and are not decoded.
-    return (row for batch in dataset.with_format("arrow").iter(64) for row in batch.to_pylist())
+def _dataset_records(source: Source) -> Iterator[Any]:
+    return arrow_records(_load_dataset(source).with_format("arrow").iter(64))  # few at once, as rows may hold pictures
 
 
 def _load_dataset(source: Source) -> Any:

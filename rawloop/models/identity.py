@@ -50,7 +50,7 @@ def refuse_damaged(folder: Path) -> None:
 
 def _checksum(file: Path) -> str:
     try:
-        return remembered(file, "checksum", lambda: _as_text(measure(file)))
+        return remembered([file], "checksum", lambda: _as_text(measure(file)))
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
 
