@@ -26,6 +26,11 @@ from rawloop.text.chat.template import PLAIN_IMAGE_TEMPLATE
 
 chat_model, read, t5 = test_faults.chat_model, test_faults.read, test_faults.t5  # fixtures
 END = "<|im_end|>"
+CALLS_TEMPLATE = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}"
+    "{% for call in turn.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 ASK, YES, NO = (
     {"role": role, "content": text} for role, text in (("user", "ba"), ("assistant", "be"), ("assistant", "bi"))
 )
@@ -432,3 +437,46 @@ def test_replies_about_pictures_are_each_trained_in_their_own_context(seen, llav
     batch = vision.pack_mixed(seen.mix, [0, 1], seen.processor)
     ours = -rl.sum_by_row(rl.token_logprobs(hidden_states(model, batch), output_head(model), batch.targets), batch)
     torch.testing.assert_close(ours, torch.stack([sum(losses), losses[0]]))
+
+
+def test_tool_calls_from_parquet_train_what_the_same_json_does(flags, tmp_path):
+    datasets = pytest.importorskip("datasets")
+
+    def row(name, key, value):
+        parameters = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
+        call = {"type": "function", "function": {"name": name, "arguments": {key: value}}}
+        tool = {"type": "function", "function": {"name": name, "parameters": parameters}}
+        return {"tools": [tool], "messages": [ASK, {"role": "assistant", "content": "", "tool_calls": [call]}]}
+
+    rows = [row("tide", "harbour", "Brest"), row("shelf", "item", "nails")]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "rows.parquet")
+    (tmp_path / "plain.jinja").write_text("{{ tools | tojson }}" + CALLS_TEMPLATE)
+    given = flags(rows, chat_template=str(tmp_path / "plain.jinja"))
+    texts = []
+    for path in (given["data_path"], str(tmp_path / "rows.parquet")):
+        data, _, tokenizer, _ = lm_data.load_data(causal_lm.Args(**given | {"data_path": path}))
+        texts.append([tokenizer.decode(tokens) for tokens in data["input_ids"]])
+    assert texts[0] == texts[1] and '{"harbour": "Brest"}' in texts[1][0] and "item" not in texts[1][0]
+
+
+ANSWERS = {"chosen": " blue today.", "rejected": " green today."}
+
+
+@pytest.mark.parametrize("lacking", [{}, {"prompt": None}, {"prompt": ""}, {"prompt": " "}], ids=str)
+@pytest.mark.parametrize("beside", [{}, {"system": "Be brief."}, {"history": [["ba", "be"]]}], ids=str)
+def test_a_pair_without_the_prompt_that_the_others_have_is_dropped_and_counted(lacking, beside, flags):
+    rows = [ANSWERS | beside | lacking, ANSWERS | {"prompt": "Grass is"}, ANSWERS | {"prompt": "Snow is"}]
+    pairs, *_ = preferences.load_data(dpo.Args(**flags(rows)))
+    assert len(pairs) == 2 and pairs.counts["dropped for an empty prompt"] == 1
+
+
+def test_pairs_that_bring_their_own_prompt_are_kept(flags):
+    whole = [{"chosen": [ASK, YES], "rejected": [ASK, NO]}, {"prompt": [ASK], "chosen": [YES], "rejected": [NO]}]
+    for rows in (whole, [{"prompt": "", "chosen": "ba be", "rejected": "ba bi"}] * 2):
+        assert len(preferences.load_data(dpo.Args(**flags(rows)))[0]) == 2
+
+
+def test_a_completion_whose_prompt_is_null_is_dropped_and_counted(flags):
+    rows = [{"prompt": prompt, "completion": " be"} for prompt in (None, "ba")]
+    data, *_ = lm_data.load_data(causal_lm.Args(**flags(rows)))
+    assert len(data) == 1 and data.counts["dropped for an empty prompt"] == 1

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -14,6 +13,7 @@ from rawloop.data.columns import Column, loosely
 from rawloop.data.fields import Fields, fields_of
 from rawloop.data.files import MAX_RECORD_CHARS, find_files, read_lines, suffix_of
 from rawloop.data.prepare import as_list, as_number, as_text, converted_rows
+from rawloop.data.progress import progress
 from rawloop.data.records import Source, is_filled, is_plain_text, source_key
 from rawloop.data.templates import fill, parse_filter, template_fields
 from rawloop.errors import UsageError
@@ -81,7 +81,8 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
     if taken := set(numbers) & {"example", "input_ids", "labels", "targets", BRANCHES}:
         raise UsageError(f"The field {min(taken)} cannot be kept, because rawloop makes a column of that name.")
     if is_prose:
-        return "blocks", cached_rows(["plain text", source_key(source)], partial(_plain_pieces, source))
+        pieces = progress(_plain_pieces(source), "reading", unit="pieces of text")
+        return "blocks", cached_rows(["plain text", source_key(source)], lambda counts: pieces)
 
     fields, form = fields_of(source), None
     formats = [text for text in (args.text_format, args.prompt_format, args.completion_format) if text]
@@ -89,7 +90,7 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
     ignore = () if asked == "auto" else forms.MEDIA
     convert: Callable[[dict[str, Any], str], Any]
     optional: list[str] = []
-    guard = None
+    guard = prompt_field = None
     if layout == "input_ids":
         needed, optional, convert = ["input_ids"], ["labels", *MASKS], _token_ids
         form = forms.Form("", tuple(name for name in forms.MEDIA if name in fields.filled - {*ignore}), False, "")
@@ -100,6 +101,7 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
         convert = partial(_chat, form, None)
     elif layout == "prompt_completion" and not formats:
         needed = [*_pair_names(fields, source.path)]
+        prompt_field = needed[0] if needed[0] in fields.filled else None
         advice = "choose the fields with --prompt_format and --completion_format"
         form = forms.form_of(fields, needed[0], needed[1:], advice=advice, ignore=ignore)
         if form.needs_template or args.templates_plain_text(is_instruction=form.is_instruction):
@@ -134,6 +136,8 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
                 f"{where}: the row has {media}, which a text model cannot see. Use vision_language.py for pictures, "
                 f"or give --layout {_recognise(asked, fields)} to train on the text alone."
             )
+        if prompt_field and record[prompt_field] is None:  # as Parquet holds a row that lacks it
+            return "dropped for an empty prompt"
         value = convert(record, where)
         kept = {name: as_number(record[name], name, where) for name in numbers}
         return (
@@ -260,7 +264,7 @@ def _token_ids(record: dict[str, Any], where: str) -> Any:
     return tokens and [tokens, labels]
 
 
-def _plain_pieces(source: Source, counts: Counter[str]) -> Iterator[Columns]:
+def _plain_pieces(source: Source) -> Iterator[Columns]:
     """Each file is one document. It is cut for tokenising where a word ends a line, which changes no token."""
 
     def piece(lines: list[str], last: bool) -> Columns:

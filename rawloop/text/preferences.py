@@ -36,6 +36,7 @@ from rawloop.text.lm_data import marked
 
 SIDES = ("chosen", "rejected")
 SHORTEST_REPEATED = 5  # characters; two answers may well begin with a shorter prompt by chance
+NO_PROMPT = "dropped for an empty prompt"
 METRICS = ["eval_loss", "eval_accuracy", "eval_margin"]  # the metrics that `score` gives
 
 
@@ -66,13 +67,18 @@ def _read_pairs(dataset: Dataset) -> list[Rows | None]:
 
     def read(source: Source, form: forms.Form, columns: dict[str, Column], *, is_chat: bool) -> Rows:
         # An instruction is not the start of a sentence, so a line break follows it if nothing else does.
-        convert = partial(_chat_pair, form) if is_chat else partial(_text_pair, form, breaks=templated is None)
+        pair = _chat_pair if is_chat else partial(_text_pair, breaks=templated is None)
+        given = dataset.flags.prompt_column
+        has_prompts = bool(given) or form.prompt in open_rows.fields_for(source, given, [*sides.values()]).filled
+        convert = partial(pair, form, has_prompts=has_prompts)
         return converted_rows(source, sides | columns, convert, ["pairs", asdict(form), is_chat, templated])
 
     return open_data.read_splits(dataset, [*sides.values()], read)
 
 
-def _text_pair(form: forms.Form, record: dict[str, Any], where: str, *, breaks: bool) -> dict[str, Any] | str:
+def _text_pair(
+    form: forms.Form, record: dict[str, Any], where: str, *, has_prompts: bool, breaks: bool
+) -> dict[str, Any] | str:
     chosen, rejected = (as_text(record[side], side, where, strip=False) for side in SIDES)
     if not (chosen.strip() and rejected.strip()):
         return "dropped for an empty answer"
@@ -80,6 +86,8 @@ def _text_pair(form: forms.Form, record: dict[str, Any], where: str, *, breaks: 
         return "dropped for identical answers"
     common = chosen[: shared_start(chosen, rejected)]
     prompt = forms.bare_prompt(form, record["prompt"], record, where, known=common)
+    if has_prompts and not prompt.strip():
+        return NO_PROMPT
     if not prompt or (len(prompt.strip()) >= SHORTEST_REPEATED and prompt.strip() in common):  # they are whole texts
         return open_rows.text_row([prompt if prompt and common.startswith(prompt) else common, chosen, rejected], where)
     if breaks and form.is_instruction and not (prompt[-1].isspace() or chosen[0].isspace()):
@@ -87,11 +95,12 @@ def _text_pair(form: forms.Form, record: dict[str, Any], where: str, *, breaks: 
     return open_rows.text_row([prompt, prompt + chosen, prompt + rejected], where)
 
 
-def _chat_pair(form: forms.Form, record: dict[str, Any], where: str) -> dict[str, Any] | str:
+def _chat_pair(form: forms.Form, record: dict[str, Any], where: str, *, has_prompts: bool) -> dict[str, Any] | str:
     answers = [forms.as_turns(record[side], "assistant", where) for side in SIDES]
     if not all(answers):
         return "dropped for an empty answer"
-    chats, extras = forms.conversations(form, open_rows.prompt_of(form, record, where), answers, record, where)
+    prompt = open_rows.prompt_of(form, record, where)
+    chats, extras = forms.conversations(form, prompt, answers, record, where)
     chosen, rejected = chats
     if chosen == rejected:
         return "dropped for identical answers"
@@ -102,6 +111,11 @@ def _chat_pair(form: forms.Form, record: dict[str, Any], where: str) -> dict[str
     if role_of(answers[0][0]) == "assistant":
         while shared and any(chat[shared]["role"] != "assistant" for chat in chats):
             shared -= 1
+    # Whole conversations bring their own question. A system turn or a history cannot stand in for a missing one.
+    asked = chosen[shared - 1] if shared else {}
+    has_question = asked.get("role") == "tool" or (asked.get("role") == "user" and asked["content"].strip())
+    if has_prompts and not has_question and not forms.as_turns(prompt, "user", where):
+        return NO_PROMPT
     if not shared or any(chat[at]["role"] != "assistant" for chat in chats for at in (shared, -1)):
         raise UsageError(f"{where}: chosen and rejected must follow the same prompt, and begin and end with a reply.")
     return open_rows.chat_row([chosen[:shared], *chats], extras, where)
