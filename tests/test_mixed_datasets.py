@@ -268,7 +268,6 @@ MISTAKES = [
     ({"data": CHAT_FILE}, ["--data_path=prose.txt"], "has one already"),
     ({"a": CHAT_FILE}, ["--layout=messages"], "--layout has no effect without --data_path"),
     ({"a": CHAT_FILE | {"prompt_format": "{x}"}}, [], "datasets.a: --prompt_format and --completion_format go"),
-    ({"a": CHAT_FILE | {"text_format": "{label}", "label_names": [False, True]}}, [], "label_names takes text"),
     ({"a": CHAT_FILE, "b": {"data_path": "table.csv"}}, [], "datasets.b: Cannot tell what to train on"),
     ({"a": CHAT_FILE, "b": {"data_path": "gone.jsonl"}}, [], "datasets.b: .*gone.jsonl"),
     ({}, ["--data_path=prose.txt", "--weight=2"], "--weight has no effect without --datasets"),

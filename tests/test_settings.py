@@ -1,11 +1,17 @@
 import dataclasses
+import json
 import re
+from typing import Any
 
 import pytest
+import yaml
 from torch.distributed.run import get_args_parser
 
 from rawloop import UsageError
+from rawloop.recipes import causal_lm
 from rawloop.recipes.mbart_translate import Args
+from rawloop.run.mixing import datasets_of
+from rawloop.run.sections import parse_sections
 from rawloop.run.settings import ALIASES, parse_settings
 
 
@@ -119,11 +125,76 @@ def test_help_lists_every_flag_and_torchrun_passes_each_one_on(capsys):
 
 
 def test_help_opens_with_a_dozen_flags_and_lists_every_flag_once(capsys):
-    from rawloop.recipes.causal_lm import Args as CausalArgs
-
     with pytest.raises(SystemExit):
-        parse_settings(CausalArgs, ["--help"])
+        parse_settings(causal_lm.Args, ["--help"])
     groups = [re.findall(r"^  --(\w+)", part, re.M) for part in capsys.readouterr().out.split("\n\n")]
     first, *others = filter(None, groups)
     assert first[:2] == ["model_name_or_path", "data_path"] and len(first) == 12 and max(map(len, others)) < 20
-    assert sorted(name for group in groups for name in group) == sorted(["config", *vars(CausalArgs())])
+    assert sorted(name for group in groups for name in group) == sorted(["config", *vars(causal_lm.Args())])
+
+
+def datasets_in(config, tmp_path, *, as_flag=False):
+    (tmp_path / "c.yaml").write_text(f"datasets: {config}")
+    args = parse_settings(causal_lm.Args, [f"--datasets={config}" if as_flag else str(tmp_path / "c.yaml")])
+    (tmp_path / "run.yaml").write_text(
+        yaml.safe_dump(json.loads(json.dumps(dataclasses.asdict(args))), sort_keys=False)
+    )
+    assert parse_settings(causal_lm.Args, [str(tmp_path / "run.yaml")]).datasets == args.datasets
+    found = datasets_of(args, ["label_names", "text_format", "apply_chat_template"], sample=list)
+    return {name: dataset.flags for name, dataset in found.items()}
+
+
+@pytest.mark.parametrize("as_flag", [False, True])
+def test_datasets_have_their_names_and_values_as_typed(as_flag, tmp_path):
+    config = """
+  2024-01-01: {data_path: 1.10, weight: 010, label_names: [no, true, 007], text_format: "{label}"}
+  no: &shared {data_path: 2024-01-02, Weight: 10, apply-chat-template: no}
+  off: {<<: *shared, Weight: 2e1}
+  1.50: {data_path: 1:30, weight: 0.50}"""
+    found = datasets_in(config, tmp_path, as_flag=as_flag)
+    assert [(name, flags.data_path, flags.weight) for name, flags in found.items()] == [
+        ("2024-01-01", "1.10", 10),
+        ("no", "2024-01-02", 10),
+        ("off", "2024-01-02", 20),
+        ("1.50", "1:30", 0.5),
+    ]
+    assert found["2024-01-01"].label_names == ("no", "true", "007") and found["off"].apply_chat_template is False
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("\n  chats: {data_path: a}\n  chats: {data_path: b}", "line 3: chats is set twice"),
+        ("{1: {data_path: a}, '1': {data_path: b}}", "1 is set twice"),
+        ("\n  chats:\n    data_path: a\n    data_path: b", "line 4: data_path is set twice"),
+        ("{chats: {data_path: a, data-path: b}}", "datasets.chats: data_path is set twice"),
+        ("{chats: {<<: 3}}", "<< takes a section"),
+        ("&loop {chats: *loop}", "nested too deeply"),
+        ("{chats: {data_path: !!python/name:os.getcwd a}}", "not a plain value"),
+    ],
+)
+@pytest.mark.parametrize("as_flag", [False, True])
+def test_a_mistake_below_the_top_is_named(config, message, as_flag, tmp_path):
+    with pytest.raises(UsageError, match=message.rpartition(": ")[2] if as_flag else message):
+        datasets_in(config, tmp_path, as_flag=as_flag)
+
+
+@dataclasses.dataclass
+class Own:
+    own_model: dict[str, Any] | None = None
+    datasets: dict[str, dict[str, Any]] | None = None
+    seed: int = 0
+
+
+def test_arguments_for_the_users_code_are_what_they_look_like(tmp_path):
+    text = "{no: 010, off: no, day: 2024-01-01, at: 1:30, rates: [1e-4, '1e-4', 0.10], names: {0: a, 01: ~}}"
+    expected = {"no": 10, "off": False, "day": "2024-01-01", "at": "1:30", "rates": [1e-4, "1e-4", 0.1]}
+    assert parse_settings(Own, ["--own_model", text]).own_model == expected | {"names": {0: "a", "01": None}}
+    with pytest.raises(UsageError, match="--own_model: b is set twice"):
+        parse_settings(Own, ["--own_model", "{a: [{b: 1, b: 2}]}"])
+
+
+def test_a_setting_may_stand_in_only_one_section_of_a_file(tmp_path):
+    (tmp_path / "c.yaml").write_text("seed: 1\nrun:\n  seed: 2")
+    with pytest.raises(UsageError, match="line 3: seed is set twice"):
+        parse_sections(Own, Own, [], [str(tmp_path / "c.yaml")])

@@ -15,7 +15,7 @@ from rawloop.data.prepare import hold_out
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
 from rawloop.run.flags import Flags, SourceFlags, data_sources, refuse_unused
-from rawloop.run.settings import Entry, fill_settings, flag
+from rawloop.run.settings import Entry, fill_settings, flag, yaml_entries
 
 T = TypeVar("T")
 Lines = Sequence[Mapping[str, Any]]
@@ -26,7 +26,9 @@ TALLY = "rows by dataset"
 class MixFlags(Flags):
     """The flags that `Plan.rows_at` honours."""
 
-    datasets: dict[str, Any] | None = flag(None, "Several to mix: {chats: {data_path: chats.jsonl, weight: 3}, ...}.")
+    datasets: dict[str, dict[str, Any]] | None = flag(
+        None, "Several to mix: {chats: {data_path: chats.jsonl, weight: 3}, ...}."
+    )
     weight: float | None = flag(None, "Beside those, the share of the rows that --data_path gives.", low=1e-9)
 
     def __post_init__(self) -> None:
@@ -83,22 +85,18 @@ def _is_mixed(args: Any) -> bool:
 
 
 def entry_settings(entry_class: type, entry: Any) -> Any:
-    """Return an entry of `datasets`, as YAML has read it, converted and checked as flags are."""
+    """Return an entry of `datasets`, which is plain data, converted and checked as flags are."""
     if not isinstance(entry, dict):
         raise UsageError("it must be a section, such as {data_path: rows.jsonl, weight: 2}.")
 
     def text(value: Any) -> Any:
         if isinstance(value, list):
             return [*map(text, value)]
+        if isinstance(value, bool):
+            return str(value).lower()
         return value if value is None or isinstance(value, dict) else str(value)
 
-    entry = {str(key).replace("-", "_"): value for key, value in entry.items()}
-    settings: Any = dataset_settings(entry_class, [[(key, text(value), key) for key, value in entry.items()]])
-    for key, value in entry.items():  # YAML has read `no` as false and 1.10 as 1.1, so their text is lost
-        items = value if isinstance(value, list) else [value]
-        if isinstance(getattr(settings, key, None), str | tuple) and any(type(one) in (bool, float) for one in items):
-            raise UsageError(f"{key} takes text, but YAML reads it as {value}. Put it in quotes.")
-    return settings
+    return dataset_settings(entry_class, [yaml_entries((str(key), text(value)) for key, value in entry.items())])
 
 
 def dataset_settings(entry_class: type[T], layers: list[list[Entry]]) -> T:

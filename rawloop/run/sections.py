@@ -4,17 +4,17 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import yaml
 
 from rawloop.errors import UsageError
 from rawloop.run.mixing import dataset_settings, naming
-from rawloop.run.settings import YAML_NULL, Entry, fill_settings, read_command_line, read_yaml, yaml_entries
+from rawloop.run.settings import Entry, fill_settings, read_command_line, read_yaml, yaml_entries
 from rawloop.run.spellings import ALIASES
+from rawloop.run.yaml_text import TAG, Scalar, parse_yaml, scalar
 
 T = TypeVar("T")
-MAPPING, TEXT = "tag:yaml.org,2002:map", "tag:yaml.org,2002:str"
 
 
 def parse_sections(
@@ -27,22 +27,18 @@ def parse_sections(
     """
     argv, options = _take_options(list(sys.argv[1:] if argv is None else argv))
     configs, flags = read_command_line(settings_class, argv)
-    trees = [*map(read_yaml, configs), (_option_tree(options), "--options")]
     layers: list[list[Entry]] = []
     datasets: dict[str, list[list[Entry]]] = {}
-    own_model: dict[str, Any] = {}
-    for root, origin in trees:
-        model, run, named = (_pop_section(root, name, origin) for name in ("model", "run", "datasets"))
-        if own_model or {"target", "_target_"} & {key.value for key, _ in model.value}:
-            own = [pair for pair in model.value if ALIASES.get(pair[0].value, pair[0].value) not in model_names]
-            model.value = [pair for pair in model.value if pair not in own]
-            root.value.append((yaml.ScalarNode(TEXT, "own_model"), yaml.MappingNode(MAPPING, own)))
-        layers.append([entry for node in (root, model, run) for entry in yaml_entries(node, origin)])
-        own_model = next(
-            (text for name, text, _ in layers[-1] if name == "own_model" and isinstance(text, dict)), own_model
-        )
-        for name in [key.value for key, _ in named.value]:
-            datasets.setdefault(name, []).append(yaml_entries(_pop_section(named, name, origin), origin))
+    has_own_model = False
+    for root in [*map(read_yaml, configs), _option_tree(options)]:
+        model, run, named = (_pop_section(root, name) for name in ("model", "run", "datasets"))
+        has_own_model = has_own_model or "target" in model or "_target_" in model
+        own = {key: model.pop(key) for key in [*model] if has_own_model and ALIASES.get(key, key) not in model_names}
+        settings = [*root.items(), *model.items(), *run.items(), *([("own_model", own)] if own else [])]
+        layers.append(yaml_entries(settings))
+        has_own_model = has_own_model or any(name == "own_model" and value for name, value, _ in layers[-1])
+        for name in [*named]:
+            datasets.setdefault(str(name), []).append(yaml_entries(_pop_section(named, name).items()))
 
     sources = {name: dataclasses.asdict(_dataset(dataset_class, name, parts)) for name, parts in datasets.items()}
     return fill_settings(settings_class, [*_merge_sections(layers), [("datasets", sources, "datasets")], flags])
@@ -81,46 +77,43 @@ def _take_options(argv: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
     return argv, options
 
 
-def _option_tree(options: list[tuple[str, str]]) -> yaml.MappingNode:
-    root = yaml.MappingNode(MAPPING, [])
+def _option_tree(options: list[tuple[str, str]]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
     for dotted, text in options:
         section, *names = dotted.split(".")
         if section not in ("model", "datasets", "run") or not names:
             raise UsageError(f"--options: {dotted} must begin with model., datasets. or run.")
         # What lies below a setting is a key of its own section, such as a name pattern, which may hold dots.
         depth = 2 if section == "datasets" else 1
-        *parents, last = [section, *names[:depth], *([".".join(names[depth:])] if names[depth:] else [])]
-        node = root
+        path = [section, *names[:depth], *([".".join(names[depth:])] if names[depth:] else [])]
+        *parents, last = (_as_typed(name) for name in path)
+        parent = root
         for name in parents:
-            child = _pop_section(node, name, "--options")
-            node.value.append((yaml.ScalarNode(TEXT, name), child))
-            node = child
-        node.value = [pair for pair in node.value if pair[0].value != last]
-        node.value.append((yaml.ScalarNode(TEXT, last), _option_value(text)))
+            parent[name] = _pop_section(parent, name)
+            parent = parent[name]
+        parent[last] = _option_value(text)
     return root
 
 
-def _option_value(text: str) -> yaml.Node:
+def _option_value(text: str) -> Any:
     """A list or a section if it is written as one, and otherwise the very text, whatever YAML would make of it."""
     try:
         node = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError):
         node = None
     is_format = isinstance(node, yaml.MappingNode) and ": " not in text
-    if isinstance(node, yaml.CollectionNode) and text[:1] in "[{" and not is_format:
-        return node
-    if not text:
-        return yaml.ScalarNode(YAML_NULL, "")
-    return yaml.ScalarNode(node.tag if isinstance(node, yaml.ScalarNode) and node.value == text else TEXT, text)
+    is_collection = isinstance(node, yaml.CollectionNode) and text[:1] in "[{" and not is_format
+    if not text or is_collection or (isinstance(node, yaml.ScalarNode) and node.value == text):
+        return parse_yaml(text, "--options")
+    return _as_typed(text)
 
 
-def _pop_section(parent: yaml.MappingNode, name: str, origin: str) -> yaml.MappingNode:
-    found = [node for key, node in parent.value if key.value == name]
-    parent.value = [pair for pair in parent.value if pair[0].value != name]
-    if len(found) > 1:
-        raise UsageError(f"{origin}: {name} is set twice.")
-    if not found or found[0].tag == YAML_NULL:
-        return yaml.MappingNode(MAPPING, [])
-    if not isinstance(found[0], yaml.MappingNode):
-        raise UsageError(f"{origin}: {name} must be a section of `name: value` lines.")
-    return yaml.MappingNode(MAPPING, list(found[0].value))
+def _as_typed(text: str) -> Scalar:
+    return scalar(yaml.ScalarNode(TAG + "str", text), "--options")
+
+
+def _pop_section(parent: dict[str, Any], name: str) -> dict[str, Any]:
+    key = next((key for key in parent if key == name), name)
+    if not isinstance(section := parent.pop(name, None), dict | None):
+        raise UsageError(f"{cast(Scalar, key).where}: {name} must be a section of `name: value` lines.")
+    return section or {}

@@ -2,23 +2,21 @@
 
 import dataclasses
 import math
-import re
 import sys
 import textwrap
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
-
-import yaml
 
 from rawloop.checkpoint.folders import RUN_FILE
 from rawloop.data.files import read_text
 from rawloop.errors import UsageError, say, suggest
 from rawloop.run.flag_groups import in_groups
 from rawloop.run.spellings import ALIASES, SWITCHES, outdated_by, respelt
+from rawloop.run.yaml_text import Scalar, as_arguments, as_entry, parse_yaml
 
 T = TypeVar("T")
 Raw = str | list[str] | dict[str, Any] | None
@@ -29,7 +27,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = (_PACKAGE if (_PACKAGE / "recipes" / "configs").is_dir() else _PACKAGE.parent) / "recipes"
 CONFIG_FLAGS = ("config", "config_path", "cfg_path")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-YAML_NULL = "tag:yaml.org,2002:null"
 RECORD_MARKS = {"stop_after_step", "ddp_timeout", "resume_from_checkpoint", "seed"}  # nobody writes all these by hand
 
 
@@ -58,7 +55,7 @@ def presets() -> dict[str, Path]:
 def parse_settings(settings_class: type[T], argv: Sequence[str] | None = None) -> T:
     """Return the settings that the command line asks for; with `--help`, list them and exit."""
     configs, flags = read_command_line(settings_class, argv)
-    return fill_settings(settings_class, [*(yaml_entries(*read_yaml(config)) for config in configs), flags])
+    return fill_settings(settings_class, [*(yaml_entries(read_yaml(config).items()) for config in configs), flags])
 
 
 def read_command_line(settings_class: type, argv: Sequence[str] | None) -> tuple[list[str], list[Entry]]:
@@ -129,61 +126,43 @@ def _read_flags(argv: list[str], kinds: dict[str, Any]) -> list[Entry]:
     return entries
 
 
-def read_yaml(config: str) -> tuple[yaml.MappingNode, str]:
-    """Return the settings of a file or a preset, not yet converted, and its path."""
+def read_yaml(config: str) -> dict[str, Any]:
+    """Return the settings of a file or a preset, not yet converted."""
     path = Path(config).expanduser()
     if not path.is_file():
         if config not in presets():
             raise UsageError(f"--config: no file or preset named {config}.{suggest(path.stem, presets())}")
         path = presets()[config]
-    try:
-        root = yaml.compose(read_text(path, limit=2**20), yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "problem", error)
-        raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML ({problem}).") from None
-    if root is None or root.tag == YAML_NULL:
+    root = parse_yaml(read_text(path, limit=2**20), str(path), is_file=True)
+    if root is None:
         raise UsageError(f"{path} holds no settings.")
-    if not isinstance(root, yaml.MappingNode):
+    if not isinstance(root, dict):
         raise UsageError(f"{path}: expected lines of the form `name: value`, with a space after the colon.")
-    return root, str(path)
+    return root
 
 
-def yaml_entries(root: yaml.MappingNode, path: str) -> list[Entry]:
-    """Scalars are taken as written, because YAML itself reads `1e-4` as text and the language `no` as false."""
+def yaml_entries(settings: Iterable[tuple[str, Any]]) -> list[Entry]:
+    """Return names and values as one layer, in which no setting may stand twice under any spelling."""
     entries: dict[str, Entry] = {}
-    for key, node in root.value:
-        where = f"{path}, line {key.start_mark.line + 1}" if key.start_mark else "--options"
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not isinstance(key, yaml.ScalarNode):
-            raise UsageError(f"{where}: expected `name: value`.")
-        if not all(isinstance(item, yaml.ScalarNode) for item in items) and not isinstance(node, yaml.MappingNode):
-            raise UsageError(f"{where}: {key.value} takes plain values. Quote text that holds `: `.")
-        name = key.value.strip().lower().replace("-", "_").replace(" ", "_")
+    for key, value in settings:
+        place = f"{key.where}: " if isinstance(key, Scalar) else ""
+        if isinstance(value, list) and any(isinstance(item, list | dict) for item in value):
+            raise UsageError(f"{place}{key} takes plain values. Quote text that holds `: `.")
+        name = key.strip().lower().replace("-", "_").replace(" ", "_")
         if name in entries:
-            raise UsageError(f"{where}: {name} is set twice.")
-        text = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
-        if isinstance(node, yaml.MappingNode):
-            text = _section(yaml.serialize(node), f"{where}: {key.value}")
-        entries[name] = (name, None if node.tag == YAML_NULL else text, f"{where}: {key.value}")
+            raise UsageError(f"{place}{name} is set twice.")
+        entries[name] = (name, value, f"{place}{key}")
     return list(entries.values())
 
 
-def _section(text: str, where: str) -> dict[str, Any]:
-    """Return arguments for the user's own code. No type is declared for them, so YAML's rules apply, plus `1e-4`."""
-
-    def with_numbers(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: with_numbers(item) for key, item in value.items()}
-        return float(value) if isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]*\d[eE][-+]?\d+", value) else value
-
-    try:
-        section = with_numbers(yaml.safe_load(text))
-    except (yaml.YAMLError, RecursionError, ValueError):
-        section = None
+def _section(text: Raw, kind: Any, where: str) -> dict[str, Any]:
+    """A `dict[str, dict]` names sections of rawloop's own settings. Any other holds arguments for the user's code."""
+    section = parse_yaml(text, where) if isinstance(text, str) else text
     if not isinstance(section, dict):
         raise UsageError(f"{where} must be a section of plain values, such as {{target: my_data.Rows, size: 10}}.")
-    return section
+    if typing.get_origin(typing.get_args(kind)[1]) is dict:
+        return {str(name): as_entry(entry) for name, entry in section.items()}
+    return as_arguments(section)
 
 
 def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, Any]) -> dict[str, Any]:
@@ -226,7 +205,7 @@ def _without_none(kind: Any) -> Any:
 def _convert(text: Raw, declared: Any, where: str) -> Any:
     kind = _without_none(declared)
     if typing.get_origin(kind) is dict and text not in (None, "none"):
-        return text if isinstance(text, dict) else _section(str(text), where)
+        return _section(text, kind, where)
     if isinstance(text, dict):
         raise UsageError(f"{where} takes a plain value, not a section. Quote text that holds `: ` or starts with {{.")
     if typing.get_origin(kind) is tuple:
