@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 import transformers
@@ -7,6 +8,7 @@ from tiny import save_tiny, write_jsonl
 
 from rawloop import UsageError
 from rawloop.text import classify, tagging
+from rawloop.text.entities import entity_f1
 from rawloop.text.labels import f1_scores
 from rawloop.text.spans import parse_spans, span_f1
 
@@ -137,3 +139,22 @@ def test_a_decoder_without_padding_trains_and_its_export_keeps_the_label_map(gpt
 
     untrained = evaluate | {"model_name_or_path": tmp_path / "start", "eval_data_path": flags["data_path"]}
     assert "has no trained score.weight" in refused(CLASSIFY, untrained | {"output_dir": tmp_path / "random"})
+
+
+@pytest.mark.parametrize("marks", ["BIES", "BILU", "BMES", "BMEW", "bilu"])
+def test_entity_f1_equals_seqevals_in_every_scheme(marks):
+    seqeval, draw = pytest.importorskip("seqeval.metrics"), random.Random(0)
+    tags = ["O", "O", *(f"{mark}-{kind}" for mark in "BIES" for kind in ("X", "Y"))]
+    gold = [draw.choices(tags, k=8) for _ in range(40)]
+    predicted = [[tag if draw.random() < 0.8 else draw.choice(tags) for tag in row] for row in gold]
+    respelt = str.maketrans("BIES", marks)
+    ours = entity_f1(*([[tag.translate(respelt) for tag in row] for row in rows] for rows in (predicted, gold)))
+    assert ours == pytest.approx(seqeval.f1_score(gold, predicted))
+
+
+def test_no_tag_but_the_first_is_taken_for_outside(load):
+    assert entity_f1([["B-PER", "O", "O"]], [["B-PER", "L-PER", "U-LOC"]]) == 0
+    assert entity_f1([["B_PER", "O", "O"]], [["B_PER", "O", "MISC"]]) == 2 / 3
+    record = {"tokens": ["ba", "be", "bi"], "tags": ["U-A", "none", "U-B"]}
+    rows, _, _, config = load(tagging, [record], label_names=("none", "U-A", "U-B"))
+    assert tagging.score(rows, [[1, 0, 1]], config)[0]["eval_entity_f1"] == 1 / 2

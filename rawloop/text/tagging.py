@@ -24,16 +24,9 @@ from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
 from rawloop.text.chat.control import control_strings
+from rawloop.text.entities import ENTITY_TAG, entity_f1
 from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, labels_in, name_classes
-from rawloop.text.labels import (
-    ENTITY_TAG,
-    check_class_weights,
-    choose_names,
-    class_number,
-    entity_f1,
-    f1_scores,
-    own_names,
-)
+from rawloop.text.labels import check_class_weights, choose_names, class_number, f1_scores, own_names
 from rawloop.text.spans import Range, merge, parse_spans, span_f1
 
 METRICS = ["eval_loss", "eval_accuracy", "eval_f1", "eval_macro_f1", "eval_span_f1"]
@@ -130,6 +123,7 @@ def metric_names(config: Any) -> list[str]:
 def score(valid: Rows, predicted: list[list[int]], config: Any) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Return the metrics, and one prediction for each row, given the classes of each row's labelled tokens."""
     names = [name for _, name in sorted(config.id2label.items())]
+    tags = names if ENTITY_TAG.fullmatch(names[0]) else ["O", *names[1:]]  # the first class is outside, by any name
     gold = [labels[labels != IGNORE].tolist() for labels in valid["labels"]]
     predictions, predicted_tags, gold_tags = [], [], []
     for row, classes in enumerate(predicted):
@@ -145,9 +139,9 @@ def score(valid: Rows, predicted: list[list[int]], config: Any) -> tuple[dict[st
         by_word = any(len(mark) == 3 for mark in marks)
         spans = {"spans": merge(wanted, text if by_word else None), "prediction": merge(found, text)}
         if by_word:
-            guesses = {start: names[label] for (start, _), label in zip(ranges, classes, strict=True)}
+            guesses = {start: tags[label] for (start, _), label in zip(ranges, classes, strict=True)}
             predicted_tags.append([guesses.get(start, "O") for start, _, _ in marks])
-            gold_tags.append([names[class_number(tag, names, "a row", any_case=True)] for _, _, tag in marks])
+            gold_tags.append([tags[class_number(tag, names, "a row", any_case=True)] for _, _, tag in marks])
         predictions.append(
             {"text": text, **spans, **({"tags": [names[label] for label in classes]} if by_word else {})}
         )
