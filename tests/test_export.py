@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from tiny import byte_tokenizer, save_tiny, tiny_config, tiny_seq2seq, write_jso
 import rawloop as rl
 from rawloop import run
 from rawloop.checkpoint.manifest import is_untouched
+from rawloop.models.loading import load_named
 from rawloop.models.scratch import train_tokenizer
 from rawloop.run.card import card_text, metrics_text
 
@@ -140,9 +140,9 @@ def test_the_card_gives_the_run_and_no_row_or_path_and_may_be_edited(finished, t
         "pipeline_tag": "text-generation",
         "tags": ["rawloop"],
     }
-    assert settings.items() >= {"recipe": "causal_lm.py", "base": "my base", "learning_rate": 0.01}.items()
+    assert settings.items() >= {"recipe": "causal_lm.py", "optim": "adamw", "learning_rate": 0.01}.items()
     assert metrics | {"step": 2} == pytest.approx(json.loads((folder / "results.json").read_bytes()), rel=1e-5)
-    assert "ba be" not in card.content and trained["data_path"].parent.name not in card.content
+    assert not re.search("ba be|my base", card.content) and trained["data_path"].parent.name not in card.content
     assert is_untouched(folder / "model")
 
     (folder / "model/README.md").write_text("My own words")
@@ -151,23 +151,45 @@ def test_the_card_gives_the_run_and_no_row_or_path_and_may_be_edited(finished, t
     assert (folder / "set-aside-1-model/README.md").read_text() == "My own words"
 
 
-def test_a_users_text_stays_text_and_paths_and_secrets_stay_out():
-    @dataclass
-    class Own:
-        place: str = "/home/ann/x"
-
-    markup = "```\n# Title\n<script>alert(1)</script>\u2028---\n## Final metrics\n{a}/{b}"
-    paths = {"rewards": ["/home/ann lee/r.py:score", "C:\\Users\\ann\\r.py", "~/ann/r.py"], "object": Own()}
-    paths |= {"sets": {"../ann/a.csv": {"api_key": "hush", "url": "https://ann:hush@host/x?sig=hush"}}}
-    settings = {"format": markup, "hub_token": "hush", "examples": [ROW] * 20, "rate": 5e-5, **paths}
+def test_the_card_holds_only_listed_numbers_and_choices():
+    settings = {"url": "https://bob:hush@host", "apikey": "hush", "header": "Bearer hush", "rows": "hush/a.csv"}
+    settings |= {"pin": 4711, "optim": "hush", "beta": "hush", "loss_type": {"hush": 1}, "text_format": "hush"}
+    settings |= {"learning_rate": 5e-5, "mixed_precision": "no", "lora_r": 0, "lora_alpha": 32.0}
     text = card_text(torch.nn.Linear(1, 1), "org/base", "abc", settings, adapter=True)
-    text += metrics_text({"eval_loss_/home/ann/chats": 1.5, "eval_f1_```\n<b>": 0.5})
-    card = ModelCard(text)
+    text += metrics_text({"eval_hush/loss": 1.5, "eval_loss": 0.5})
+    card, (shown, metrics) = ModelCard(text), blocks(text)
     assert (card.data.base_model, card.data.base_model_relation) == ("org/base", "adapter")
-    shown, metrics = blocks(text)
-    assert shown["format"] == markup and shown["rewards"] == ["r.py:score", "r.py", "r.py"] and len(metrics) == 2
-    assert not re.search("ann|hush|home|ba be", text)
-    assert "<" not in re.sub(r"^```yaml\n.*?^```$", "", text, flags=re.S | re.M)
+    assert shown == {"base": "org/base", "revision": "abc", "learning_rate": 5e-5, "mixed_precision": "no"}
+    assert metrics == {"eval_loss": 0.5}
+    assert "hush" not in card_text(torch.nn.Linear(1, 1), "hush/gone", None, settings, adapter=False)
+
+
+def test_an_export_holds_no_path_that_was_not_typed_and_still_serves_its_run(tmp_path):
+    home = tmp_path / "hush"
+    base = save_tiny(home / "models/base", "llama", dropout=0.0)
+    paths = {"name_or_path": str(base), "special_tokens_map_file": "C:\\hush\\map.json", "tokenizer_file": "/hush/a"}
+    for name, more in (("tokenizer_config.json", paths), ("config.json", {"part": {"_name_or_path": str(base)}})):
+        (base / name).write_text(json.dumps(json.loads((base / name).read_bytes()) | more))
+    own = '    notes: str = __import__("os").getcwd()\n    apikey: str = "hush"\n    objective:'
+    (home / "mine.py").write_text(CAUSAL_LM.read_text().replace("    objective:", own, 1))
+    flags = {"data_path": write_jsonl(tmp_path / "rows.jsonl", [{"text": ROW}] * 4), "max_steps": 1, "lora_r": 2}
+    flags |= {"mixed_precision": "no", "save_strategy": "no", "do_eval": False}
+    first = flags | {"model_name_or_path": "models/base"}
+    train(home / "mine.py", first, cwd=home)
+    (folder,) = home.glob("runs/*")
+    assert "This run is finished" in train(home / "mine.py", first, cwd=home)
+    assert "apikey: was" in refused(home / "mine.py", first | {"apikey": "other", "output_dir": folder}, cwd=home)
+
+    # From another working directory, the adapter finds its base and goes on training.
+    moved = folder.rename(tmp_path / "first")
+    train(CAUSAL_LM, flags | {"model_name_or_path": "first/adapter", "output_dir": "second"}, cwd=tmp_path)
+    for one in (moved, tmp_path / "second"):
+        assert [file.name for file in one.glob("[am]*/*") if b"hush" in file.read_bytes()] == []
+        assert (
+            json.loads((one / "adapter/adapter_config.json").read_bytes())["base_model_name_or_path"] == "models/base"
+        )
+        loaded = load_named(transformers.AutoModelForCausalLM, str(one / "adapter"), "model_name_or_path")
+        torch.testing.assert_close(loaded.state_dict(), tensors(one / "model"))
 
 
 @pytest.mark.parametrize("fate", ["deleted", "replaced"])

@@ -1,12 +1,19 @@
 """A folder that holds a PEFT adapter, where a model is expected: find its base, and put the two together."""
 
 import json
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rawloop.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OTHER_WEIGHTS, PREFIX, base_difference
+from rawloop.checkpoint.config_file import read_json
 from rawloop.checkpoint.manifest import read_manifest
 from rawloop.errors import UsageError, import_extra
+from rawloop.folders import write_atomically
+
+BASE = "base_model_name_or_path"
+BASE_PLACES = ".base_places"  # in a run's folder: where the base lies that adapter/ names by a relative path
 
 
 def adapter_at(name: str | None) -> dict[str, Any] | None:
@@ -22,10 +29,18 @@ def adapter_at(name: str | None) -> dict[str, Any] | None:
 
 def base_of(adapter: dict[str, Any]) -> tuple[str, str | None]:
     """Return the name and the revision of the model that the adapter was trained on."""
-    name = adapter.get("base_model_name_or_path")
+    name = adapter.get(BASE)
+    with suppress(OSError, ValueError, LookupError, TypeError):  # an adapter that is on its own has only the name
+        place = read_json(adapter["folder"].resolve().with_name(BASE_PLACES))[str(name)]
+        name = place if os.path.exists(place) else name
     if not isinstance(name, str) or adapter_at(name):
         raise UsageError(f"{adapter['folder'] / ADAPTER_CONFIG}: base_model_name_or_path must name a whole model.")
     return name, adapter.get("revision")
+
+
+def note_base(run_folder: Path, name: str, place: str) -> None:
+    """Let the run's adapter find the base of this name from any working directory."""
+    write_atomically(run_folder / BASE_PLACES, json.dumps({name: place}))
 
 
 def adapter_tensors(folder: Path, file: str = ADAPTER_WEIGHTS) -> dict[str, Any]:
@@ -80,6 +95,9 @@ def attach(model: Any, config: Any, folder: Path) -> Any:
 def stored_config(folder: Path) -> Any:
     config = import_extra("peft", f"The adapter in {folder}").PeftConfig.from_pretrained(str(folder))
     config.inference_mode, config.task_type = False, None  # it may now serve another task
+    if config.base_model_name_or_path and (adapter := adapter_at(str(folder))):
+        base = os.path.expanduser(base_of(adapter)[0])
+        config.base_model_name_or_path = os.path.abspath(base) if os.path.exists(base) else base
     return config
 
 

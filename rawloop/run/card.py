@@ -1,24 +1,39 @@
-"""The model card of an export. People publish it, so it holds no rows of data, no paths and no secrets."""
+"""The model card of an export. People publish it, so it holds only the numbers and choices that are listed here."""
 
-import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rawloop.checkpoint.manifest import CARD, MANIFEST, changes, rewrite
-from rawloop.run.identity import FIRST_READING
-from rawloop.run.log import json_line
-from rawloop.run.model_identity import CONTENTS
+from rawloop.checkpoint.saving import as_json
+from rawloop.run.settings import RECIPES
 from rawloop.version import __version__
 
 RESULTS_HEADING = "\n## Final metrics\n"
-LONGEST_SETTING = 200  # characters; a longer one is more likely to be data
-SECRET = re.compile(r"(^|_)(token|key|secret|password|credentials?)$", re.IGNORECASE)
-# A slash that starts a word, unlike those in `org/model`, `</s>` or `{a}/{b}`; or a path of Windows.
-PATH = re.compile(r"(?<![^\W_])(?<![<})\]])/\S|\b[A-Za-z]:\\|\\\\\w")
+NUMBERS = (
+    *("total_steps", "warmup", "global_batch_size", "max_length", "seed", "disable_dropout", "learning_rate"),
+    *("min_lr_ratio", "decay_ratio", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
+    *("beta", "simpo_gamma", "num_generations", "max_new_tokens", "temperature", "max_turns"),
+    *("label_smoothing_factor", "director_gamma_train"),
+)
+LORA_NUMBERS = ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "load_in_4bit")
+SCRATCH_NUMBERS = ("scratch_width", "scratch_layers", "scratch_dropout", "scratch_vocab_size")
+# A script of the user's may give one of these names any text, so the values are listed too.
+CHOICES = {
+    "optim": ("adamw", "adamw_8bit", "sgd", "muon", "lomo", "adalomo"),
+    "lr_scheduler_type": ("linear", "cosine", "constant", "constant_with_warmup", "warmup_stable_decay"),
+    "mixed_precision": ("auto", "no", "bf16", "fp16"),
+    "loss_type": ("sigmoid", "ipo", "simpo"),
+    "control_strings": ("auto", "text", "tokens"),
+}
+METRICS = (
+    *("loss", "perplexity", "accuracy", "f1", "macro_f1", "span_f1", "entity_f1", "margin", "reward", "length", "cut"),
+    *("turns", "tool_calls", "tool_errors", "kl", "student_loss", "agreement", "lm_loss", "class_loss", "norm_loss"),
+    *("exact_match", "bleu", "chrf", "rouge1", "rouge2", "rougeL"),
+)
 TASKS = {
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",
@@ -28,9 +43,12 @@ TASKS = {
 
 
 def card_text(model: Any, base: str | None, revision: str | None, settings: Mapping[str, Any], *, adapter: bool) -> str:
-    """Return the card, in the hub's format, of a model or of its adapter. Its metrics come later."""
+    """Return the card, in the hub's format, of a model or of its adapter. Its metrics come later.
+
+    `base` is named only with its `revision`, the commit that shows it to be a model of the hub and no local folder.
+    """
     libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__} & {"transformers", "diffusers"}
-    is_on_hub = bool(base and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base, re.ASCII) and not Path(base).exists())
+    is_on_hub = bool(base and revision)
     header = {
         "library_name": "peft" if adapter else min(libraries, default=None),
         "pipeline_tag": next((task for ending, task in TASKS.items() if type(model).__name__.endswith(ending)), None),
@@ -39,14 +57,13 @@ def card_text(model: Any, base: str | None, revision: str | None, settings: Mapp
         "tags": ["rawloop"],
     }
     origin = f"from `{base}`" if is_on_hub else "from a local model" if base else "from scratch"
-    unused = ("lora_", "use_rslora", "load_in_4bit") * (not settings.get("lora_r")) + ("scratch_",) * bool(base)
-    hidden = ("script", "model_name_or_path", "revision", CONTENTS, FIRST_READING)
-    shown = {
-        "recipe": Path(sys.argv[0]).name,
-        "base": base if is_on_hub else base and Path(base).name,
-        "revision": revision,
-    }
-    shown |= {name: value for name, value in settings.items() if name not in hidden and not name.startswith(unused)}
+    script = Path(sys.argv[0]).name
+    shown: dict[str, Any] = {"recipe": script} if (RECIPES / script).is_file() else {}
+    shown |= {"base": base, "revision": revision} if is_on_hub else {}
+    shown |= {name: settings[name] for name, choices in CHOICES.items() if settings.get(name) in choices}
+    shown |= _numbers(settings, NUMBERS)
+    shown |= _numbers(settings, LORA_NUMBERS) if settings.get("lora_r") else {}
+    shown |= {} if base else _numbers(settings, SCRATCH_NUMBERS)
     return (
         f"---\n{yaml.safe_dump({name: value for name, value in header.items() if value}, sort_keys=False)}---\n\n"
         f"# {'An adapter' if adapter else 'A model'} trained {origin}\n\n"
@@ -63,31 +80,15 @@ def add_metrics(folder: Path, metrics: Mapping[str, float]) -> None:
 
 
 def metrics_text(metrics: Mapping[str, float]) -> str:
-    rounded = {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in metrics.items()}
-    return RESULTS_HEADING + _as_code(rounded) if metrics else ""
+    shown = _numbers(metrics, [f"eval_{name}" for name in METRICS])
+    rounded = {name: float(f"{value:.6g}") for name, value in shown.items()}
+    return RESULTS_HEADING + _as_code(rounded) if rounded else ""
+
+
+def _numbers(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    numbers = {name: values[name] for name in names if isinstance(values.get(name), int | float)}
+    return as_json(numbers)  # a subclass of float, such as numpy's, would be written with its Python name
 
 
 def _as_code(values: Mapping[str, Any]) -> str:
-    """Each value is JSON after its name, on one line, so nothing in it can end the block or be taken for markup."""
-    lines = []
-    for name, value in values.items():
-        key, text = (json_line(_public(item)).rstrip() for item in (name, value))
-        if value not in (None, "", [], ()) and not _is_secret(name, value) and len(text) <= LONGEST_SETTING:
-            lines.append(f"{name if name.isidentifier() else key}: {text}\n")
-    return f"\n```yaml\n{''.join(lines)}```\n"
-
-
-def _is_secret(name: Any, value: Any) -> bool:
-    return isinstance(value, str) and bool(SECRET.search(str(name)))
-
-
-def _public(value: Any) -> Any:
-    """Return the value as JSON data, with each path cut down to its last name."""
-    if isinstance(value, Mapping):
-        return {_public(name): _public(item) for name, item in value.items() if not _is_secret(name, item)}
-    if isinstance(value, list | tuple):
-        return [*map(_public, value)]
-    if value is None or isinstance(value, int | float):
-        return value
-    text = str(value)
-    return re.split(r"[/\\]", text.rstrip("/\\"))[-1].partition("?")[0] if PATH.search(text) else text
+    return f"\n```yaml\n{yaml.safe_dump(dict(values), sort_keys=False)}```\n"

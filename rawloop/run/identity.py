@@ -23,6 +23,7 @@ from rawloop.distributed import on_rank_zero
 from rawloop.errors import UsageError, say
 from rawloop.run.lock import lock_folder
 from rawloop.run.model_identity import CONTENTS, describe_models, refuse_other_model, with_plain_paths
+from rawloop.run.privacy import unhashed
 from rawloop.run.released import is_of_another_release, names_the_same_data, newest_saved, run_file_of, version_of
 from rawloop.run.script import describe_script, is_edited
 from rawloop.version import __version__
@@ -77,9 +78,7 @@ def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edit
         )
         newest = [path for path in others if _may_have_these_rows(path, args, settings)]
     saved = sorted(filter(None, newest), key=lambda path: -path.stat().st_mtime)
-    alike = [
-        path for path in saved if all(_saved_settings(path).get(k, v) == v for k, v in _plain_fields(args).items())
-    ]
+    alike = [path for path in saved if _agrees(path, _plain_fields(args))]
     same = [path for path in alike if not is_edited(path, settings["script"])]
     if same or (alike and take_edited):
         return (same or alike)[0].parent
@@ -94,7 +93,7 @@ def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edit
 
 def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> None:
     """Raise an error unless these settings and this script continue the checkpoint or the model in `saved`."""
-    before = _saved_settings(saved)
+    before = unhashed(_saved_settings(saved), settings)
     reread = [name for name in DATA if is_of_another_release(saved) and before.get(name) != settings.get(name)]
     models = sorted(before.get(CONTENTS, {}).keys() & settings[CONTENTS].keys())
     for flag in models:
@@ -227,6 +226,12 @@ def _saved_settings(saved: Path) -> dict[str, Any]:
     if "script" not in settings:  # then its plain fields are not there either
         settings = _comparable(run_file_of(saved)) | settings
     return with_plain_paths(settings)
+
+
+def _agrees(saved: Path, settings: Mapping[str, Any]) -> bool:
+    """Whether the stored run has these values, as far as it has these settings."""
+    before = unhashed(_saved_settings(saved), settings)
+    return all(before.get(name, value) == value for name, value in settings.items())
 
 
 def _name_hash(args: Any, reading: Mapping[str, Any], batch: int) -> str:

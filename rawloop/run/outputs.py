@@ -20,6 +20,7 @@ from rawloop.distributed import on_rank_zero
 from rawloop.errors import say
 from rawloop.folders import write_atomically
 from rawloop.models.adapter_folders import adapter_at, base_of
+from rawloop.models.identity import describe_model
 from rawloop.models.merging import merged_weights
 from rawloop.models.stored_names import DTYPES, as_stored, in_dtype, with_t5_head
 from rawloop.models.tokenizer_files import text_part, write_tokenizer
@@ -29,6 +30,7 @@ from rawloop.run.lock import unlock_folder
 from rawloop.run.log import Log, format_metrics, json_line
 from rawloop.run.model_identity import CONTENTS
 from rawloop.run.plan import Plan
+from rawloop.run.privacy import drop_local_paths, hashed_settings, name_base_as_typed
 from rawloop.run.released import newest_saved
 
 STOPPED = 75  # EX_TEMPFAIL: the same command can be run again
@@ -57,7 +59,7 @@ def export_model(
     model = unwrap(model)
     if isinstance(plan, Plan):
         folder, settings, form, results = plan.output_dir, plan.settings, plan.export, plan.results
-        manifest: dict[str, Any] = {"step": plan.total, "settings": settings}
+        manifest: dict[str, Any] = {"step": plan.total, "settings": hashed_settings(settings)}
     else:
         folder, manifest, form, results = plan, {}, USUAL_EXPORT, {}
         settings = (read_manifest(newest_saved(folder) or folder) or {}).get("settings") or {}
@@ -68,6 +70,8 @@ def export_model(
         if tokenizer is not None:
             name = getattr(text_part(tokenizer), "name_or_path", None)
             write_tokenizer(tokenizer, staging, files_of(name, revision if name == base else None))
+        drop_local_paths(staging)
+        name_base_as_typed(staging, settings)
         card = card_text(stock, base, revision, settings, adapter=adapter) + metrics_text(results)
         (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
 
@@ -104,12 +108,18 @@ def export_model(
 
 
 def _base(model: Any, settings: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    """Return the name and the revision of the whole model that training began from. One from scratch has neither."""
+    """Return the name and the revision of the whole model that training began from.
+
+    A local one has no revision, and one from scratch has neither.
+    """
     flag = "pretrained_transformer_path" if settings.get("pretrained_transformer_path") else "model_name_or_path"
     name = settings.get(flag, getattr(getattr(model, "config", None), "_name_or_path", None))
+    commit = settings.get(CONTENTS, {}).get(flag, {}).get("commit")
     if adapter := adapter_at(name):
-        return base_of(adapter)
-    return name or None, settings.get(CONTENTS, {}).get(flag, {}).get("commit")
+        name, commit = base_of(adapter)
+    if not name or Path(name).expanduser().exists():
+        return name or None, None
+    return name, commit or describe_model(name).get("commit")
 
 
 def finish(plan: Plan, log: Log) -> None:
