@@ -1,6 +1,6 @@
 """A micro-batch as one flat sequence: its rows end to end, with no padding."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -49,7 +49,8 @@ class Packed:
         device = torch.device(device)
         moved = replace(self, **{part.name: to_device(getattr(self, part.name), device) for part in fields(self)})
         if tree := self.fitting_tree():
-            moved.tree = Tree(tree.tokens.to(device), to_device(tree.places, device), _inputs_of(moved))
+            places = to_device(tree.places, device)
+            moved.tree = Tree(tree.tokens.to(device), places, _inputs_of(moved), tree.host_places)
         return moved
 
     def fitting_tree(self) -> "Tree | None":
@@ -67,6 +68,10 @@ class Packed:
         key_positions = self.position_ids[self.path_tokens]
         queries = Segments(own, self.path_places // self.paths.shape[1], self.position_ids)
         return RowLayout(queries, Segments(seen, (key_positions == 0).cumsum(0) - 1, key_positions), self.path_tokens)
+
+    def path_lengths(self) -> list[int]:
+        """Return the length of each row that `pad` makes: a row's own, or a branch's with all that it sees."""
+        return self.lengths if self.branch_lengths is None else [seen for _, seen in self.branch_lengths]
 
     def padded_index(self) -> Tensor:
         """Return where each token would be in a padded `[rows, longest row]` tensor that is then flattened."""
@@ -90,6 +95,7 @@ class Tree:
     tokens: Packed  # as one row with branches
     places: Tensor  # for each of the batch's tokens, where it is among those
     made_from: list[tuple[Tensor, int]]
+    host_places: np.ndarray  # `places` again, which `tree_by_kind` can read without waiting for the device
 
 
 def _inputs_of(batch: Packed) -> list[tuple[Tensor, int]]:
@@ -165,15 +171,42 @@ def pack_continuations(
 def with_tree(batch: Packed, least_saving: float = COST_OF_SHARING) -> Packed:
     """Give the batch its prefix tree, if that has fewer tokens by more than this share."""
     tokens = batch.input_ids.numpy()
-    if batch.path_tokens is None or batch.branch_lengths is None:
-        paths = np.split(np.arange(len(tokens)), np.cumsum(batch.lengths[:-1], dtype=int))
-    else:
-        paths = np.split(batch.path_tokens.numpy(), np.cumsum([seen for _, seen in batch.branch_lengths])[:-1])
-    kept, places = merge_paths(tokens, paths)
+    kept, places = merge_paths(tokens, _paths(batch))
     if len(kept) < (1 - least_saving) * len(tokens):
         merged = _with_branches(pack_aligned([tokens[kept]], [[]], []), batch.position_ids.numpy()[kept])
-        batch.tree = Tree(merged, torch.from_numpy(places), _inputs_of(batch))
+        batch.tree = Tree(merged, torch.from_numpy(places), _inputs_of(batch), places)
     return batch
+
+
+def tree_by_kind(batch: Packed, kind_of: Callable[[int], int]) -> Tree | None:
+    """As `fitting_tree`, but rows and branches share their start only if `kind_of` their lengths is the same."""
+    tree, kinds = batch.fitting_tree(), [*map(kind_of, batch.path_lengths())]
+    if len(set(kinds)) == 1 or (tree is None and batch.branch_lengths is None):
+        return tree
+    # Each branch is written out whole. Its tokens are known here only by their nodes, and each kind gets its own nodes.
+    paths = _paths(batch)
+    lengths, sources = [*map(len, paths)], np.concatenate(paths)
+    nodes = tree.host_places[sources] if tree else sources
+    nodes = nodes + len(sources) * np.repeat(np.unique(kinds, return_inverse=True)[1], lengths)
+    written = np.split(np.arange(len(sources)), np.cumsum(lengths)[:-1])
+    kept, places = merge_paths(nodes, written)
+    # A token that several branches see is predicted from in the first of them, which is the one that it belongs to.
+    places = places[np.unique(sources, return_index=True)[1]]
+    positions = np.concatenate([*map(np.arange, lengths)])[kept]
+    device = batch.input_ids.device
+    merged = _with_branches(pack_aligned([sources[kept]], [[]], []), positions).to(device)
+    merged.input_ids = batch.input_ids[merged.input_ids]
+    return Tree(merged, to_device(torch.from_numpy(places), device), _inputs_of(batch), places)
+
+
+def _paths(batch: Packed) -> list[np.ndarray]:
+    """Return the indices of each row's tokens, or of each branch's with all that it sees, without reading a tensor."""
+    paths, path, start = [], np.zeros(0, int), 0
+    for own, seen in batch.branch_lengths or zip(batch.lengths, batch.lengths, strict=True):
+        path = np.concatenate([path[: seen - own], np.arange(start, start + own)])
+        paths.append(path)
+        start += own
+    return paths
 
 
 def _with_branches(batch: Packed, positions: np.ndarray) -> Packed:

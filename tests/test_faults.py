@@ -18,7 +18,7 @@ from rawloop.recipes import causal_lm, mbart_translate
 from rawloop.run import load_named
 from rawloop.text import classify, lm_data, tagging, translation
 from rawloop.text.chat.control import AS_TEXT, AS_TOKENS
-from rawloop.text.labels import entity_f1
+from rawloop.text.entities import entity_f1
 
 FAULTS = Path(__file__).with_name("faults")
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates") if find_spec("trl") else None
@@ -359,7 +359,9 @@ def test_an_export_remembers_its_source_prefix(t5, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", [{"en": "un", "de": "tidy"}])
     flags = {"model_name_or_path": t5, "data_path": data, "src_lang": "en", "tgt_lang": "de", "max_steps": 1}
     train(TRANSLATE, flags | {"source_prefix": "is ", "output_dir": tmp_path / "run"})
-    spy = edited(GENERATE, tmp_path, prelude("def padded(texts, *args): raise UsageError(texts)"))
+    spy = edited(
+        GENERATE, tmp_path, prelude("def framed(texts, _, frame, **more): raise UsageError([*map(frame, texts)])")
+    )
     assert "['is un', 'is un']" in refused(
         spy, {"model_name_or_path": tmp_path / "run/model", "prompt": ["un", "is un"]}
     )
@@ -422,3 +424,15 @@ def test_an_export_has_the_names_and_shapes_that_save_pretrained_gives(ranks, fs
     train(CAUSAL_LM, flags | {"output_dir": run, "do_train": False}, ranks)
     (again,) = run.glob("eval-*/results.json")
     assert json.loads(again.read_text())["eval_loss"] == json.loads((run / "results.json").read_text())["eval_loss"]
+
+
+def test_a_longrope_model_scores_short_and_long_rows_in_one_batch_as_it_scores_each_alone(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [8.0] * 8, "factor": 10.0}
+    shape = {"rope_parameters": rope, "original_max_position_embeddings": 16, "initializer_range": 0.3}
+    stock = transformers.AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "phi", "phi3", **shape))
+    rows = [torch.arange(size, 2 * size)[None] for size in (8, 40, 12)]
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": row[0].tolist()} for row in rows])
+    flags = {"model_name_or_path": tmp_path / "phi", "do_train": False, "eval_data_path": data, "num_samples": 0}
+    train(CAUSAL_LM, flags | {"mixed_precision": "no", "output_dir": tmp_path / "run"})
+    losses = [row["loss"] for row in read_jsonl(tmp_path / "run/predictions.jsonl")]
+    assert losses == pytest.approx([stock(row, labels=row).loss.item() for row in rows], rel=1e-5)

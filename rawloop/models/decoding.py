@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rawloop.attention import RowLayout, Segments, attend_by_row
+from rawloop.models.rope import rope_by_row
 from rawloop.models.row_attention import flat_arguments
 from rawloop.packing import to_device
 
@@ -29,6 +30,15 @@ class Reply:
     turn: int = 0
     tokens: list[int] = field(default_factory=list)  # sampled in this turn, up to and with the one that stopped it
     is_cut: bool = False  # whether it ran out of room before it stopped
+
+    @property
+    def length(self) -> int:
+        return len(self.context) + len(self.tokens)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it still has only the prompt, as all of its group have."""
+        return self.turn == 0 and not self.tokens
 
 
 class SharedDecoder:
@@ -53,21 +63,24 @@ class SharedDecoder:
         """
         self.prompts.arrange([], [reply.prompt for reply in others + replies])
         self.own.arrange([], others + replies)
-        is_new = replies[0].turn == 0
+        is_new = replies[0].is_new
         self.fed = fed = replies[:: self.group_size] if is_new else replies
-        spans = [np.arange(reply.cached, len(reply.context)) for reply in fed]
+        spans = [np.arange(reply.cached, reply.length) for reply in fed]
         queries = self._segments(spans)
-        self.layout = RowLayout(queries, self._segments([np.arange(len(reply.context)) for reply in fed]))
+        self.layout = RowLayout(queries, self._segments([np.arange(reply.length) for reply in fed]))
         self.empty_mask = flat_arguments(self.layout)["attention_mask"]
         slots = [self.prompts.slots[reply.prompt] if is_new else self.own.slots[reply] for reply in fed]
         starts = [0 if is_new else reply.shared for reply in fed]
         self.written = self.prompts if is_new else self.own
         self.slots = self._tensor(slots)[queries.token_rows]
         self.places = queries.position_ids - self._tensor(starts)[queries.token_rows]
-        self.filled = max(len(reply.context) - start for reply, start in zip(fed, starts, strict=True))
-        tokens = self._tensor([token for reply in fed for token in reply.context[reply.cached :]])
+        self.filled = max(reply.length - start for reply, start in zip(fed, starts, strict=True))
+        tokens = self._tensor([token for reply in fed for token in (reply.context + reply.tokens)[reply.cached :]])
         ends = self._tensor(np.cumsum(queries.lengths) - 1)
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0][:, ends]):
+        with (
+            self.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0][:, ends]),
+            rope_by_row(self.model, [reply.length for reply in fed], queries.token_rows),
+        ):
             logits = self._forward(tokens, queries.position_ids)
         return logits.repeat_interleave(self.group_size, 0) if is_new else logits
 
@@ -77,18 +90,22 @@ class SharedDecoder:
         self.own.arrange(running, others)
         running = sorted(running, key=self.own.slots.__getitem__)
         columns = [
-            (self.prompts.slots[r.prompt], r.number, r.shared, len(r.context) + len(r.tokens) - 1 - r.shared, row)
+            (self.prompts.slots[r.prompt], r.number, r.shared, r.length - 1 - r.shared, row)
             for row, r in enumerate(running)
         ]
         self.groups, self.numbers, self.shared, self.places, self.slots = self._tensor(columns).T
         last_group, _, self.longest, self.filled, _ = map(max, zip(*columns, strict=True))
+        self.longest = max(self.longest, 1)  # no product is empty, even if no reply shares its prompt any more
+        self.lengths = [reply.length for reply in running]
         self.group_count, self.layout, self.written, self.spreads = last_group + 1, None, self.own, {}
         return running
 
     def step(self, tokens: Tensor) -> Tensor:
         """Return the logits after one more token for each running reply."""
         self.masks, self.filled = {}, self.filled + 1
-        logits = self._forward(tokens, self.shared + self.places)
+        # The sampler calls `keep` again before a reply outgrows its frequencies, so these lengths hold until then.
+        with rope_by_row(self.model, self.lengths, self.slots):
+            logits = self._forward(tokens, self.shared + self.places)
         self.places = self.places + 1
         return logits
 
@@ -149,7 +166,7 @@ class SharedDecoder:
         parts = []
         for reply in self.fed:
             parts.append(self.prompts.tensors[name][self.prompts.slots[reply.prompt], :, : reply.shared])
-            parts.append(self.own.tensors[name][self.own.slots[reply], :, : len(reply.context) - reply.shared])
+            parts.append(self.own.tensors[name][self.own.slots[reply], :, : reply.length - reply.shared])
         return torch.cat(parts, 1)[None]
 
     def _forward(self, tokens: Tensor, positions: Tensor) -> Tensor:

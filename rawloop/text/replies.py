@@ -15,6 +15,7 @@ from rawloop.errors import UsageError
 from rawloop.models.decoder import generating
 from rawloop.models.decoding import Reply, SharedDecoder
 from rawloop.models.padded_decoding import padded_decoder
+from rawloop.models.rope import rope_reach
 from rawloop.models.row_attention import is_flat
 from rawloop.models.thin_products import products_in_blocks
 from rawloop.packing import to_device
@@ -105,7 +106,9 @@ class Sampler:
             if self.synced:
                 hooks.enter_context(self.model.register_forward_pre_hook(_tell_other_ranks))
             self.decoder = self.decoder or padded_decoder(self.model, self.count)  # here, as it may run the model
-            while not self.stopped or (self.running and not (self.decoder.can_join and len(self.stopped) >= at_least)):
+            while not (self.stopped and self.decoder.can_join and len(self.stopped) >= at_least):
+                if self.stopped and not (self.running or self.resuming):
+                    break
                 if fresh := self.resuming or self._next_groups():
                     self._begin(fresh)
                 elif self.running:
@@ -126,6 +129,8 @@ class Sampler:
             raise UsageError("go_on takes a reply that the last call of run returned, and takes it once.")
         context = self._checked(context)
         reply.cached = shared_start(reply.context + reply.tokens[:-1], context[:-1])  # the last token was never fed
+        if rope_reach(self.model, reply.length - 1) != rope_reach(self.model, len(context)):
+            reply.cached = 0
         reply.shared, reply.turn = min(reply.shared, reply.cached), reply.turn + 1
         reply.context, reply.tokens, reply.is_cut = context, [], False
         self.resuming.append(reply)
@@ -147,7 +152,7 @@ class Sampler:
 
     def _begin(self, fresh: list[Reply]) -> None:
         source = np.random.RandomState(0)  # seeding one again is much quicker than making one
-        for reply in fresh:
+        for reply in (reply for reply in fresh if not reply.tokens):  # the others are read again in mid-turn
             source.seed([*self.seeds[reply.prompt], reply.number, *[reply.turn] * bool(reply.turn)])
             room = min(self.max_new_tokens, self.max_length - len(reply.context))
             self.draws[reply] = np.minimum(source.random_sample(room), BELOW_ONE).astype(np.float32)
@@ -157,6 +162,7 @@ class Sampler:
     def _decode(self) -> None:
         replies, self.running = self.decoder.keep(self.running, self.stopped), []
         room = min(len(self.draws[reply]) - len(reply.tokens) for reply in replies)
+        room = min(room, *(rope_reach(self.model, reply.length) - reply.length + 1 for reply in replies))
         drawn = [to_device(torch.tensor([reply.tokens[-1] for reply in replies]), self.model.device)]
         for uniform in self._uniform(replies, 1 if drawn[0].is_cpu else min(TOKENS_PER_READ, room)):
             drawn.append(_draw(self.decoder.step(drawn[-1]), uniform, self.temperature))
@@ -176,8 +182,13 @@ class Sampler:
             if has_stopped or reply.is_cut:
                 self.stopped.append(reply)
                 del self.draws[reply]
+            elif reply.length > rope_reach(self.model, reply.length - 1):  # its keys were rotated for a shorter row
+                reply.cached = reply.shared = 0
+                self.resuming.append(reply)
             else:
                 self.running.append(reply)
+        if self.resuming and not self.decoder.can_join:
+            self.resuming, self.running = self.resuming + self.running, []
 
     def _ends_a_string(self, tokens: list[int]) -> bool:
         tail = self.tokenizer.decode(tokens[-self.look_back :]) if self.stop_strings else ""
