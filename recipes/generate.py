@@ -6,8 +6,8 @@ python recipes/generate.py --model_name_or_path runs/NAME/model --data_path text
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -21,8 +21,10 @@ from rawloop.data.prepare import read_texts
 from rawloop.data.templates import fill
 from rawloop.folders import write_atomically
 from rawloop.models.decoder import generating
+from rawloop.models.rope import rope_by_mask
 from rawloop.run import clean_exit, flag, json_line, load_named, parse_settings, positions_of, refuse_unused
 from rawloop.text import continue_prompts, prompt_tokens
+from rawloop.text.inputs import framed, trained_control
 from rawloop.text.steering import HEAD_NAME, dexperts_decoding, director_decoding, director_head
 from rawloop.text.tagging import named_spans
 
@@ -44,6 +46,9 @@ class Args:
     output_path: str | None = flag(None, "A new file for the results, as JSON Lines. By default they are printed.")
     source_prefix: str = flag("", "Put before each input, as T5 needs. By default the one that it was trained with.")
     chat: bool = flag(False, "Send each input as a user's message, through the chat template.")
+    control_strings: Literal["auto", "text", "tokens"] | None = flag(
+        None, "What a special token's string in an input is. By default as in the model's training."
+    )
     batch_size: int = flag(16, "Inputs at a time.", low=1)
     seed: int = flag(42, "For sampling.", low=0)
 
@@ -125,13 +130,18 @@ def continuation(args: Args, model: Any, tokenizer: Any) -> Answer:
     steer = steering(args, model, tokenizer)
     options = decoding_options(args) | {"max_new_tokens": args.max_new_tokens or 64}
 
-    def tokens_of(text: str) -> list[int]:
+    def frame(text: str) -> str:
+        text = args.source_prefix + text
         if args.control_code is not None:
             text = fill(args.control_format, {"label": args.control_code, "text": text})
         if not args.chat:
-            return prompt_tokens(text, tokenizer)
+            return text
         chat = [{"role": "user", "content": text}]
-        return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+
+    def tokens_of(text: str) -> list[int]:
+        (text,), reader = framed([text], tokenizer, frame, control=args.control_strings, is_prompt=not args.chat)
+        return reader(text, add_special_tokens=False)["input_ids"] if args.chat else prompt_tokens(text, reader)
 
     def answer(texts: list[str]) -> list[dict[str, Any]]:
         with steer() as processors:
@@ -148,7 +158,7 @@ def translation(args: Args, model: Any, tokenizer: Any) -> Answer:
 
     def answer(texts: list[str]) -> list[dict[str, Any]]:
         with generating(model):
-            generated = model.generate(**padded(texts, model, tokenizer), **options)
+            generated = model.generate(**padded(args, texts, model, tokenizer), **options)
         return [{"text": text.strip()} for text in tokenizer.batch_decode(generated, skip_special_tokens=True)]
 
     return answer
@@ -156,7 +166,7 @@ def translation(args: Args, model: Any, tokenizer: Any) -> Answer:
 
 def classification(args: Args, model: Any, tokenizer: Any) -> Answer:
     def answer(texts: list[str]) -> list[dict[str, Any]]:
-        logits = model(**padded(texts, model, tokenizer)).logits.float()
+        logits = logits_of(model, padded(args, texts, model, tokenizer)).float()
         has_several = model.config.problem_type == "multi_label_classification"  # then the classes do not compete
         best = (logits.sigmoid() if has_several else logits.softmax(-1)).max(-1)
         pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
@@ -168,30 +178,42 @@ def classification(args: Args, model: Any, tokenizer: Any) -> Answer:
 def scoring(args: Args, model: Any, tokenizer: Any) -> Answer:
     """A reward model was trained on texts that end with EOS, and a decoder's tokenizer does not add one."""
     end = (tokenizer.eos_token or "") if hasattr(model, "score") else ""
+    if args.control_strings == "auto":  # a conversation comes with its template already applied
+        args = replace(args, control_strings="tokens")
+
+    def ended(text: str) -> str:
+        return text if text.rstrip().endswith(end) else text + end
 
     def answer(texts: list[str]) -> list[dict[str, Any]]:
-        texts = [text if text.rstrip().endswith(end) else text + end for text in texts]
-        return [{"score": score} for score in model(**padded(texts, model, tokenizer)).logits[:, 0].tolist()]
+        logits = logits_of(model, padded(args, texts, model, tokenizer, frame=ended))
+        return [{"score": score} for score in logits[:, 0].tolist()]
 
     return answer
 
 
 def tagging(args: Args, model: Any, tokenizer: Any) -> Answer:
     def answer(texts: list[str]) -> list[dict[str, Any]]:
-        inputs = padded(texts, model, tokenizer, return_offsets_mapping=True, return_special_tokens_mask=True)
+        inputs = padded(args, texts, model, tokenizer, return_offsets_mapping=True, return_special_tokens_mask=True)
         offsets, special = inputs.pop("offset_mapping").tolist(), inputs.pop("special_tokens_mask").tolist()
-        classes = model(**inputs).logits.argmax(-1).tolist()
-        rows = zip(texts, offsets, special, classes, strict=True)
+        classes = logits_of(model, inputs).argmax(-1).tolist()
+        rows = zip([args.source_prefix + text for text in texts], offsets, special, classes, strict=True)
         return [{"spans": named_spans(*row, model.config.id2label)} for row in rows]
 
     return answer
 
 
-def padded(texts: list[str], model: Any, tokenizer: Any, **options: Any) -> Any:
-    inputs = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt", verbose=False, **options)
+def padded(args: Args, texts: list[str], model: Any, tokenizer: Any, frame: Any = str, **options: Any) -> Any:
+    prefix, control = args.source_prefix, args.control_strings
+    texts, reader = framed(texts, tokenizer, lambda text: frame(prefix + text), control=control)
+    inputs = reader(texts, padding=True, padding_side="right", return_tensors="pt", verbose=False, **options)
     if (length := inputs["input_ids"].shape[1]) > positions_of(model.config):
         raise UsageError(f"An input has {length} tokens, but this model reads only {positions_of(model.config)}.")
     return inputs.to(model.device)
+
+
+def logits_of(model: Any, inputs: Any) -> torch.Tensor:
+    with rope_by_mask(model, inputs["attention_mask"]):
+        return model(**inputs).logits
 
 
 @torch.no_grad()
@@ -215,15 +237,18 @@ def main(args: Args) -> None:
     if task is not continuation:
         refuse_unused(args, f"on a {architecture}", *CAUSAL_FLAGS, *(() if task is translation else DECODING_FLAGS))
     model = load(getattr(transformers, auto_class), dtype=torch.float32 if device.type == "cpu" else "auto")
+    # What the flags leave open is as the model was trained. An input may already begin with the model's own prefix.
+    own_prefix = "" if args.source_prefix else getattr(config, "source_prefix", "")
+    control: Any = args.control_strings or trained_control(str(args.model_name_or_path))
+    args = replace(args, source_prefix=args.source_prefix or own_prefix, control_strings=control)
     answer = task(args, model.to(device), load(AutoTokenizer))
-
-    prefix = args.source_prefix or getattr(config, "source_prefix", "")
     torch.manual_seed(args.seed)
 
     def lines() -> Iterator[str]:
         for start in range(0, len(inputs), args.batch_size):
             texts = inputs[start : start + args.batch_size]
-            results = answer([prefix + (text if args.source_prefix else text.removeprefix(prefix)) for text in texts])
+            with redirect_stdout(sys.stderr):  # a note must not land among the results
+                results = answer([text.removeprefix(own_prefix) for text in texts])
             yield from (json_line({"input": text, **result}) for text, result in zip(texts, results, strict=True))
 
     if args.output_path:

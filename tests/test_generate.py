@@ -1,12 +1,15 @@
 import json
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from launch import CAUSAL_LM, CLASSIFY, DIRECTOR, GENERATE, TAG_TOKENS, TRANSLATE, read_jsonl, refused, train
-from tiny import tiny_config, write_jsonl
+from tiny import byte_tokenizer, save_tiny, save_tiny_mbart, tiny_config, write_jsonl
 
+from rawloop.checkpoint.manifest import seal
 from rawloop.models.loading import load_named
+from rawloop.recipes import generate as recipe
 from rawloop.samples import reviews
 from rawloop.text import continue_prompts
 from rawloop.text.steering import dexperts_decoding, director_decoding
@@ -43,7 +46,10 @@ def test_dexperts_follows_its_formula_among_the_base_models_candidates(anti_expe
 
     with dexperts_decoding(*models, alpha=1.5, top_k=5, top_p=1.0) as processors:
         steered = continue_prompts(models[0], PROMPTS, max_new_tokens=8, logits_processor=processors)
-    assert steered == [decode_slowly(scores_after, prompt) for prompt in PROMPTS]
+        apart = [
+            continue_prompts(models[0], [one], max_new_tokens=8, logits_processor=processors)[0] for one in PROMPTS
+        ]
+    assert steered == apart == [decode_slowly(scores_after, prompt) for prompt in PROMPTS]
     assert steered != continue_prompts(models[0], PROMPTS, max_new_tokens=8)
 
 
@@ -172,3 +178,77 @@ def test_plain_and_chat_continuations_equal_stock_generate(gpt2_folder, tmp_path
 
 def test_a_loaded_model_fetches_no_kernels(gpt2_folder):
     assert not load_named(transformers.AutoModelForCausalLM, str(gpt2_folder), "expert_path").train().use_kernels
+
+
+BART = {"decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 16, "init_std": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "options"),
+    [
+        (
+            "bart",
+            BART | {"forced_eos_token_id": None, "tie_word_embeddings": False},
+            {},
+        ),  # it counts the padding among its positions
+        ("llama", {}, {"repetition_penalty": 50.0}),
+        ("gpt2", {}, {"no_repeat_ngram_size": 2}),
+        ("gpt2", {}, {"num_beams": 2, "num_return_sequences": 2}),
+        ("gpt2", {"max_position_embeddings": 26}, {}),  # the longest prompt has less room than the others
+    ],
+    ids=str,
+)
+def test_a_continuation_does_not_depend_on_the_other_prompts(family, shape, options):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, 12, **shape)).eval()
+    model.generation_config.eos_token_id = None
+    prompts, expected = [[5, 6, 7] * 7, [9], [4, 8, 3], [7]], []
+    for prompt in prompts:
+        room = min(8, model.config.max_position_embeddings - len(prompt))
+        expected += model.generate(torch.tensor([prompt]), max_new_tokens=room, **options)[:, len(prompt) :].tolist()
+    assert continue_prompts(model, prompts, max_new_tokens=8, **options) == expected
+
+
+def test_generate_gives_a_bart_decoder_the_same_lines_with_any_batch_size(tmp_path, monkeypatch, capsys):
+    save_tiny(tmp_path, "bart", **BART)
+    monkeypatch.setattr(recipe, "ddp_setup", lambda: (0, 1, torch.device("cpu")))  # this process joins no group
+    outputs = []
+    for size in (1, 2):
+        recipe.main(recipe.Args(str(tmp_path), prompt=("ba be bi bo bu", "da"), max_new_tokens=5, batch_size=size))
+        outputs.append([*map(json.loads, capsys.readouterr().out.splitlines())])
+    assert outputs[0] == outputs[1] and len(outputs[0]) == 2
+
+
+def stops_read(folder, **flags):
+    """Run generate.py on a text that holds `</s>`, and return how often the model reads that token."""
+    read = []
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and inputs and inputs[0].shape[-1] > 2:
+            read.append(inputs[0][0].tolist())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recipe, "ddp_setup", lambda: (0, 1, torch.device("cpu")))  # this process joins no group
+        recipe.main(recipe.Args(str(folder), prompt=("ba </s> be",), **flags))
+    return read[0].count(transformers.AutoTokenizer.from_pretrained(folder).eos_token_id)
+
+
+def test_a_special_tokens_string_in_a_prompt_is_read_as_in_training(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "<s>ko {{ messages[0].content }}</s> ku"
+    tokenizer.save_pretrained(save_tiny(tmp_path, "llama"))
+    count = partial(stops_read, tmp_path, max_new_tokens=1)
+    assert (count(), count(control_strings="text")) == (1, 0)
+    assert (count(chat=True), count(chat=True, control_strings="tokens")) == (1, 2)
+    assert count(control_code="ko", control_format="{label}</s>{text}") == 1
+    seal(tmp_path, {"settings": {"control_strings": "tokens"}})
+    assert count(chat=True) == 2
+
+
+@pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification", "translation"])
+def test_a_special_tokens_string_in_any_other_input_stays_text(task, tmp_path):
+    if task == "translation":
+        count = partial(stops_read, save_tiny_mbart(tmp_path), max_new_tokens=1)
+    else:
+        count = partial(stops_read, save_tiny(tmp_path, "bert", getattr(transformers, f"AutoModelFor{task}")))
+    # The tokenizer itself ends each text with one.
+    assert (count(), count(source_prefix="</s> "), count(control_strings="tokens")) == (1, 2, 2)

@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import LogitsProcessor, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
-from rawloop.models.decoder import cache_of, continue_prompts
+from rawloop.models.continuing import continue_prompts
+from rawloop.models.decoder import cache_of
 from rawloop.models.padded_decoding import has_good_cache
+from rawloop.models.rope import rope_reach
 
 HEAD_NAME = "director_head"  # the name under which a DIRECTOR head is saved
 
@@ -62,15 +64,16 @@ def continue_steered(
 class _DExperts(LogitsProcessor):
     def __init__(self, experts: list[Any], alpha: float, limits: LogitsProcessorList) -> None:
         self.experts, self.alpha, self.limits = experts, alpha, limits
-        self.caches: list[Any] = [{}, {}]
-        self.mask: Tensor | None = None
-        self.seen = 0
+        self.latest_mask: Tensor | None = None
+        self.before: Tensor | None = None
 
     def remember(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if self.seen == 0:
-            self.mask = kwargs.get("attention_mask")
+        self.latest_mask = kwargs.get("attention_mask")
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
+        if self.before is None or not torch.equal(self.before, input_ids[:, :-1]):  # another batch of prompts begins
+            self.caches: list[Any] = [{}, {}]
+            self.mask, self.seen = self.latest_mask, 0
         mask = torch.ones_like(input_ids)
         if self.mask is not None:
             mask[:, : self.mask.shape[1]] = self.mask
@@ -78,14 +81,14 @@ class _DExperts(LogitsProcessor):
         inputs = {"input_ids": input_ids[:, self.seen :], "position_ids": positions[:, self.seen :]}
         logits = []
         for index, expert in enumerate(self.experts):
-            if has_good_cache(expert):
+            if has_good_cache(expert) and input_ids.shape[1] <= rope_reach(expert, 1):
                 output = expert(**inputs, attention_mask=mask, use_cache=True, **self.caches[index])
                 self.caches[index] = cache_of(output)
                 logits.append(output.logits[:, -1].float())
             else:
                 rows = [tokens[is_real][None] for tokens, is_real in zip(input_ids, mask.bool(), strict=True)]
                 logits.append(torch.cat([expert(row, use_cache=False).logits[:, -1] for row in rows]).float())
-        self.seen = input_ids.shape[1]
+        self.before, self.seen = input_ids, input_ids.shape[1]
         # The base model chooses the candidates, so that the experts cannot promote a token that makes no sense.
         return self.limits(input_ids, scores) + self.alpha * (logits[0] - logits[1])
 
@@ -94,7 +97,7 @@ class _DExperts(LogitsProcessor):
 def dexperts_decoding(
     model: Any, expert: Any, anti_expert: Any, *, alpha: float, top_k: int, top_p: float
 ) -> Iterator[LogitsProcessorList]:
-    """Yield the `logits_processor` for one call of `model.generate`, without beams and with top-k and top-p off."""
+    """Yield the `logits_processor` for `model.generate`, without beams and with top-k and top-p off."""
     limits = [*([TopKLogitsWarper(top_k)] if top_k else []), *([TopPLogitsWarper(top_p)] if top_p < 1 else [])]
     processor = _DExperts([expert, anti_expert], alpha, LogitsProcessorList(limits))
     with model.register_forward_pre_hook(processor.remember, with_kwargs=True):
