@@ -208,9 +208,10 @@ ASK, YES, NO = (
 
 
 def test_every_layout_of_a_pair_gives_the_same_row(start, tmp_path):
-    texts = [{"prompt": "ba da", "chosen": " be", "rejected": " go"}, {"chosen": "ba da be", "rejected": "ba da go"}]
+    texts = [{"prompt": "ba da", "chosen": " be", "rejected": " go"}]
     texts += [{"prompt": "ba da ", "chosen": "be", "rejected": "go"}]  # here the space belongs to the answers' token
-    assert load(texts, start, tmp_path)[0] == [["<s>ba da", " be</s>", " go</s>"]] * 3
+    for rows in (texts, [{"chosen": "ba da be", "rejected": "ba da go"}] * 2):
+        assert load(rows, start, tmp_path)[0] == [["<s>ba da", " be</s>", " go</s>"]] * 2
     chats = [
         {"prompt": [ASK], "chosen": [YES], "rejected": [NO]},
         {"chosen": [ASK, YES], "rejected": [ASK, NO]},

@@ -11,12 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from rawloop.attention import without_cudnn_attention
-from rawloop.errors import UsageError
 from rawloop.models.experts import autocast_experts
 from rawloop.models.forward import wants_router_loss
-from rawloop.models.loading import load_model, positions_of
+from rawloop.models.loading import load_model
 from rawloop.models.probes import refuse_non_causal
-from rawloop.packing import to_device
 from rawloop.precision import autocast_to_fit
 
 
@@ -86,21 +84,6 @@ def generating(model: Any) -> Iterator[None]:
 
 def _without_router_loss(model: Any, inputs: Any, options: dict[str, Any]) -> Any:
     return inputs, options | {"output_router_logits": False}
-
-
-def continue_prompts(model: Any, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[int]]:
-    """Generate from prompts of any lengths. Return the new tokens of each, up to and with the one that stopped it."""
-    config = model.generation_config
-    inputs = to_device(padded_prompts(prompts, config.pad_token_id or 0, "left"), model.device)
-    tokens = inputs["input_ids"]
-    stops = np.atleast_1d(config.eos_token_id).tolist()
-    room = positions_of(model.config) - tokens.shape[1]
-    if room < 1:
-        raise UsageError(f"A prompt of {tokens.shape[1]} tokens fills all of this model's positions.")
-    options |= {"max_new_tokens": min(options["max_new_tokens"], room), "max_length": None}
-    with generating(model):
-        rows = model.generate(**inputs, **options)[:, tokens.shape[1] :].tolist()
-    return [row[: next((at + 1 for at, token in enumerate(row) if token in stops), len(row))] for row in rows]
 
 
 def prompt_tokens(text: str, tokenizer: Any) -> list[int]:

@@ -1,7 +1,7 @@
 """Run a stock transformers model on a `Packed` batch: flat if `use_row_attention` allowed that, else padded."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from rawloop.attention import RowLayout
 from rawloop.checkpoint.adapters import stock_model
 from rawloop.errors import UsageError
+from rawloop.models.rope import rope_by_mask, rope_by_row, rope_reach
 from rawloop.models.row_attention import flat_arguments, flat_inputs, is_flat
-from rawloop.packing import Packed, Tree
+from rawloop.packing import Packed, Tree, tree_by_kind
 
 # For each family of encoders, the module that holds all its layers.
 LAYER_STACKS = dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert", "electra"], "encoder")
@@ -44,13 +45,22 @@ def wants_router_loss(config: Any) -> bool:
 
 def tree_for(model: Any, batch: Packed) -> Tree | None:
     """Return the batch's prefix tree if the model is to run on that, in place of the separate rows."""
-    if batch.tree is None or batch.padded_inputs or batch.source is not None or batch.token_type_ids is not None:
+    shares = batch.tree is not None or batch.branch_lengths is not None
+    if not shares or batch.padded_inputs or batch.source is not None or batch.token_type_ids is not None:
         return None
-    # A router's loss counts the tokens that it sees, so sharing them would change it.
-    if not is_flat(model) or model.config.model_type in LAYER_STACKS or wants_router_loss(model.config):
+    if not is_flat(model) or model.config.model_type in LAYER_STACKS:
         return None
+    if wants_router_loss(model.config):  # it counts the tokens that it sees, so sharing them would change it
+        batch = replace(batch, tree=None)
     is_causal = next((part.is_causal for part in model.get_decoder().modules() if hasattr(part, "is_causal")), False)
-    return batch.fitting_tree() if is_causal else None
+    return tree_by_kind(batch, partial(rope_reach, model)) if is_causal else None
+
+
+def _own_rope(model: Any, batch: Packed) -> AbstractContextManager[Any]:
+    if "attention_mask" in batch.padded_inputs:
+        return rope_by_mask(model, batch.padded_inputs["attention_mask"])
+    is_padded = batch.padded_inputs or not is_flat(model)
+    return rope_by_row(model, batch.path_lengths(), None if is_padded else batch.layout.query_rows)
 
 
 def _run_up_to_head(model: Any, batch: Packed, *, with_router_loss: bool) -> tuple[Tensor, Tensor | float]:
@@ -72,6 +82,7 @@ def _run_up_to_head(model: Any, batch: Packed, *, with_router_loss: bool) -> tup
         return torch.zeros((*labels.shape, output.shape[-1]), device=output.device)
 
     with ExitStack() as stack:
+        stack.enter_context(_own_rope(model, batch))
         stack.enter_context(output_layer(model).register_forward_pre_hook(take_input))
         if with_router_loss:
             stack.enter_context(output_layer(model).register_forward_hook(give_constant_logits))
@@ -152,6 +163,8 @@ def label_logits(model: Any, batch: Packed) -> Tensor:
         if is_flat(model):
             del inputs["attention_mask"]
             stack.enter_context(_body_on_flat_rows(model, batch))
+        else:
+            stack.enter_context(_own_rope(model, batch))
         logits = model(**inputs).logits.float()
     places = batch.target_rows if logits.ndim == 2 else batch.padded_index()[batch.target_positions]
     return logits.flatten(0, -2).index_select(0, places)
@@ -180,5 +193,6 @@ def _body_on_flat_rows(model: Any, batch: Packed) -> Iterator[None]:
         output.last_hidden_state = batch.pad(hidden.index_select(0, tree.places) if tree else hidden)
 
     body = getattr(model.base_model, layers) if layers else model.base_model
-    with body.register_forward_pre_hook(flatten, with_kwargs=True), body.register_forward_hook(pad_again):
+    rope = _own_rope(model, tree.tokens if tree else batch)
+    with body.register_forward_pre_hook(flatten, with_kwargs=True), body.register_forward_hook(pad_again), rope:
         yield

@@ -19,7 +19,7 @@ def parse_task(common: Any, by_objective: Mapping[str, tuple[type, ...]], argv: 
 
     def written(name: str) -> str | None:
         files, flags = files_and_flags([word for word in argv if word not in ("--help", "-h")], kinds)
-        entries = [*(entry for file in files for entry in yaml_entries(*read_yaml(file))), *flags]
+        entries = [*(entry for file in files for entry in yaml_entries(read_yaml(file).items())), *flags]
         return next((str(text) for key, text, _ in reversed(entries) if key == name and text), None)
 
     task = written("task")

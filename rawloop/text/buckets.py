@@ -12,6 +12,7 @@ from rawloop.batches import Batch
 from rawloop.data.cache import BRANCHES, Ragged, Rows
 from rawloop.errors import UsageError
 from rawloop.models.forward import LAYER_STACKS
+from rawloop.models.rope import rope_by_mask, rope_reach
 from rawloop.packing import IGNORE, pack
 
 SHORTEST_BUCKET = 16
@@ -106,7 +107,13 @@ def _model_inputs(model: Any, batch: Batch) -> Batch:
 
 def padded_logits(model: Any, batch: Batch) -> Tensor:
     """Return the model's logits for a `pad_rows` batch, in fp32. No shape depends on the data."""
-    return model(**_model_inputs(model, batch)).logits.float()
+    if "branch_ends" in batch and batch["input_ids"].shape[1] > (limit := rope_reach(model, 1)):
+        raise UsageError(
+            f"This chat template rewrites earlier replies, and this model rotates rows of over {limit} tokens in "
+            f"another way. Under XLA, keep --length_buckets within {limit}, or give another --chat_template."
+        )
+    with rope_by_mask(model, batch["attention_mask"]):
+        return model(**_model_inputs(model, batch)).logits.float()
 
 
 def padded_logits_and_states(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,6 @@ from rawloop.data.prepare import as_text
 from rawloop.errors import UsageError, say, suggest
 
 NO_LABEL = ("-1", "n/a", "na", "nan", "null", "?", "-")
-ENTITY_TAG = re.compile(r"[BIES]-.+")
 MAX_LISTED = 100
 
 
@@ -86,24 +85,6 @@ def report_classes(names: Sequence[str], labels: np.ndarray, *, from_data: bool)
         spellings.setdefault(loosely(name).strip("_.,;:!'\"") if re.search(r"[^\W\d]", name) else name, []).append(name)
     for twins in [twins for twins in spellings.values() if len(twins) > 1][:MAX_LISTED]:
         say(f"warning: {', '.join(map(repr, twins))} are separate classes, but look like spellings of one.")
-
-
-def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """Return the type, first word and last word of each entity, by the rules of CoNLL's scorer and of seqeval."""
-    found, start, before, kind_before = set(), 0, "O", ""
-    for at, tag in enumerate([*tags, "O"]):
-        mark, kind = (tag[0], tag[2:]) if ENTITY_TAG.fullmatch(tag) else ("O", "")
-        goes_on = before in "BI" and mark in "IE" and kind == kind_before
-        if before != "O" and not goes_on:
-            found.add((kind_before, start, at - 1))
-        start, before, kind_before = start if goes_on else at, mark, kind
-    return found
-
-
-def entity_f1(predicted: Iterable[Sequence[str]], gold: Iterable[Sequence[str]]) -> float:
-    """Return F1 over all the rows' entities. One is right only if its type and both its ends are."""
-    pairs = [(entities(ours), entities(theirs)) for ours, theirs in zip(predicted, gold, strict=True)]
-    return 2 * sum(len(ours & theirs) for ours, theirs in pairs) / max(sum(len(a) + len(b) for a, b in pairs), 1)
 
 
 def check_class_weights(weights: Sequence[float], names: Sequence[str]) -> None:

@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save, save_file
 from torch import Tensor
-from tqdm import tqdm
 
 from rawloop.batches import Batch, step_rows
 from rawloop.data.cache import Rows, cache_dir, short_hash
+from rawloop.data.progress import progress
 from rawloop.distributed import rank_and_world
 from rawloop.errors import UsageError, is_rank_zero, say
 from rawloop.folders import flush
@@ -204,9 +204,8 @@ def fill_cache(
     (rank, world), missing, pipeline = rank_and_world(), [path for path in jobs if not path.exists()], None
     # Each rank starts at its own share and then looks through the rest, so the cache may be shared or not.
     start = len(missing) * rank // world
-    for path in tqdm(
-        missing[start:] + missing[:start], "encoding", leave=False, disable=None if is_rank_zero() else True
-    ):
+    in_turn = missing[start:] + missing[:start]
+    for path in progress(in_turn, "encoding", total=len(in_turn), unit="files") if is_rank_zero() else in_turn:
         if not path.exists():
             pipeline = pipeline or load_encoders(args, device, dtype)
             _store(path, jobs[path](pipeline))

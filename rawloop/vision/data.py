@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from rawloop.data.cache import BRANCHES, Columns, Rows
 from rawloop.data.columns import Column, loosely
 from rawloop.data.fields import fields_of
 from rawloop.data.media import checked_rows, file_hash
 from rawloop.data.prepare import as_text, converted_rows, tokenizer_key
+from rawloop.data.progress import progress
 from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import UsageError
@@ -169,7 +169,7 @@ def tokenize(chats: Rows, folder: Path, processor: Any, max_length: int, control
 
     def produce(counts: Counter[str]) -> Iterator[Columns]:
         both = zip(chats["messages"], chats["images"], strict=True)
-        for conversation, listed in tqdm(both, "checking", len(chats), False, delay=1, disable=None):
+        for conversation, listed in progress(both, "checking", total=len(chats)):
             row = _encode(conversation, sources_in(listed), processor, max_length, control, counts)
             yield {name: [value] for name, value in row.items()}
 

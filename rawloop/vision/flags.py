@@ -60,7 +60,7 @@ MODEL_SECTION = [field.name for field in dataclasses.fields(VisionModelFlags)]  
 class VisionFlags(DatasetFlags, TrainingFlags, VisionModelFlags):
     """The flags of the recipe for images and text."""
 
-    datasets: dict[str, Any] = flag(None, "In a file or --options a.b=value ...: the datasets by name.")
+    datasets: dict[str, dict[str, Any]] = flag(None, "In a file or --options a.b=value ...: the datasets by name.")
     no_model: bool = flag(False, "Run only the data path, and report rows a second.")
     num_samples: int = flag(4, "Held-out questions to answer at each evaluation; 0 for none.", low=0)
     max_new_tokens: int = flag(32, "The most tokens in each answer.", low=1)
