@@ -28,23 +28,23 @@ def compiles_on(device: torch.device) -> bool:
     return device.type == "cuda" if _choice is None else _choice
 
 
-def call_compiled(name: str, kind: Hashable, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Return `function(*args, **kwargs)`, from one graph that serves inputs of any sizes.
+def call_compiled(name: str, kind: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Return `function(*args)`, from one graph that serves inputs of any sizes.
 
     Calls of one `kind` share their graphs. If they cannot be compiled they run as they are, and the run says so once.
     """
     if kind in _failures:
         # Graphs that exist stay in use, because a checkpointed call must be recomputed the way that it first ran.
         with torch.compiler.set_stance("eager_on_recompile"):
-            return _compiled(name, kind, function)(*args, **kwargs)
+            return _compiled(name, kind, function)(*args)
     try:
-        return _compiled(name, kind, function)(*args, **kwargs)
+        return _compiled(name, kind, function)(*args)
     except Exception as error:
         is_recomputing = torch._C._current_graph_task_id() != -1  # checkpointing ends that early with an exception
         if is_recomputing or isinstance(error, torch.OutOfMemoryError):
             raise
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
-    result = function(*args, **kwargs)  # a mistake in the function itself is raised here, with its own traceback
+    result = function(*args)  # a mistake in the function itself is raised here, with its own traceback
     if reason not in _failures.values():
         say(f"Could not compile {name}, which so runs more slowly ({reason}).")
     _failures[kind] = reason
@@ -72,6 +72,7 @@ def _configure() -> None:
     dynamo: Any = torch._dynamo.config
     dynamo.recompile_limit = max(dynamo.recompile_limit, MAX_GRAPHS)
     dynamo.specialize_float = True  # or every epsilon and rate would be handed over as a tensor in each call
+    dynamo.skip_nnmodule_hook_guards = False  # or a hook that only some layers have would be ignored
     dynamo.optimize_ddp = False  # it would cut a large layer into pieces, though DDP already reduces between layers
     # transformers notes things down as a layer runs, which would otherwise leave a checkpointed layer uncompiled.
     if hasattr(dynamo, "skip_fwd_side_effects_in_bwd_under_checkpoint"):  # not in torch 2.9

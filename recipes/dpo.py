@@ -51,6 +51,7 @@ class Loss(nn.Module):
 
     def __init__(self, model: Any, args: Args) -> None:
         super().__init__()
+        self.packed = use_row_attention(model)
         self.model, self.head, self.args = model, output_head(model), args
 
     def forward(self, batch: rl.Packed, reference: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -75,7 +76,6 @@ class Loss(nn.Module):
 
 def wrapped_loss(model: Any, args: Args, device: torch.device, dtype: torch.dtype) -> tuple[Loss, nn.Module]:
     """Return the model's loss, and its wrapper. Every rank must call it."""
-    use_row_attention(model)
     objective = Loss(model, args)
     if args.fsdp:
         return objective, rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
@@ -88,7 +88,7 @@ def score_pairs(
 ) -> list[list[float]]:
     """Return the loss module's two results for each of these rows, in order. Every rank must call it."""
     outputs: dict[int, list[float]] = {}
-    lengths = data["input_ids"].lengths()[rows]
+    lengths = preferences.pair_sizes(data, objective.model)[rows]
     objective.eval()
     for places in run.eval_batches(args, lengths):
         mine = [rows[place] for place in places]
@@ -144,7 +144,8 @@ def main(args: Args) -> None:
         return preferences.score(results)
 
     tokens, collate = data["input_ids"], partial(preferences.pack_pairs, data)
-    batches = run.planned_batches(args, plan, tokens.lengths(), collate, device, packed=True, tokens=tokens)
+    sizes = preferences.pair_sizes(data, model)
+    batches = run.planned_batches(args, plan, sizes, collate, device, packed=objective.packed, tokens=tokens)
     stop_requested = rl.watch_signals()
     if plan.eval_first:
         log.evaluation(0, *evaluate())

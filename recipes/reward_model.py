@@ -45,7 +45,7 @@ def evaluate(objective: Loss, valid: Rows, args: Args, device: torch.device, dty
     """Return the metrics, and the predictions in input order. Every rank must call it."""
     outputs: dict[int, list[float]] = {}
     objective.eval()
-    for rows in run.eval_batches(args, valid["input_ids"].lengths()):
+    for rows in run.eval_batches(args, preferences.pair_sizes(valid, objective.model)):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             results = objective(preferences.pack_pairs(valid, rows, one_target=True).to(device))
         outputs.update(zip(rows, torch.stack(results, dim=1).tolist(), strict=True))
@@ -66,7 +66,7 @@ def main(args: Args) -> None:
 
     preferences.as_reward_model(config, tokenizer)
     model = run.load_model(AutoModelForSequenceClassification, args, plan, config, tokenizer, device, dtype)
-    use_row_attention(model)
+    packed = use_row_attention(model)
     objective = Loss(model)
     if args.fsdp:
         net = rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
@@ -79,7 +79,8 @@ def main(args: Args) -> None:
     run.resume(plan, model, optimizer, state)
 
     tokens, collate = data["input_ids"], partial(preferences.pack_pairs, data, one_target=True)
-    batches = run.planned_batches(args, plan, tokens.lengths(), collate, device, packed=True, tokens=tokens)
+    sizes = preferences.pair_sizes(data, model)
+    batches = run.planned_batches(args, plan, sizes, collate, device, packed=packed, tokens=tokens)
     validate = partial(evaluate, objective, valid, args, device, dtype)
     stop_requested = rl.watch_signals()
     if plan.eval_first:

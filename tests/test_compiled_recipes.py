@@ -54,8 +54,7 @@ def test_two_ranks_with_lora_and_checkpointing(fsdp, tmp_path):
     script, flags = case("causal_lm", "bf16", "no", True, tmp_path)
     flags |= {"fsdp": fsdp, "gradient_checkpointing": True, "global_batch_size": 3, "per_device_train_batch_size": 1}
     output = assert_same_update(edited(script, tmp_path, TRACED), flags, tmp_path, ranks=2)
-    # The first layer's input has no gradient, so it has a graph of its own.
-    assert "Could not" not in output and output.count("DecoderLayer with gradients") == 2
+    assert "Could not" not in output and output.count("DecoderLayer with gradients") == 1
 
 
 @pytest.mark.sweep

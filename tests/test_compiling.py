@@ -188,8 +188,7 @@ def test_other_kinds_of_layer_give_the_eager_update_and_stop_compiling(family, o
             results.append([loss, *torch.autograd.grad(loss, [*one.parameters()], materialize_grads=True)])
         torch.testing.assert_close(*results, atol=2e-5, rtol=1e-3)
         counts.append(len(graphs))
-    # The hooks that collect a router's logits cannot be compiled.
-    assert len(set(counts)) == 1 and bool(counts[0]) == (not compiler._failures) == (family != "mixtral")
+    assert len(set(counts)) == 1 and counts[0] and not compiler._failures
 
 
 @NEWER_TORCH

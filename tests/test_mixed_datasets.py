@@ -158,6 +158,7 @@ def test_a_datasets_loss_is_what_it_scores_alone(name, llama, mbart_folder, tmp_
     assert name != "dpo" or "log-probabilities for 7 pairs" in output
 
     alone = {"model_name_or_path": tmp_path / "run/model", "eval_data_path": paths["b"], "do_train": False}
+    alone["mixed_precision"] = SHORT["mixed_precision"]
     train(script, flags | alone | parts["b"][1] | {"output_dir": tmp_path / "alone"})
     found = results(tmp_path / "run")
     assert found["eval_b/loss"] == pytest.approx(results(tmp_path / "alone")["eval_loss"], rel=1e-4)

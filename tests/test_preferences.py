@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from edits import edited, prelude
 from launch import DPO, REWARD_MODEL, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train, weights
 from tiny import byte_tokenizer, random_pairs, save_tiny, tiny_config, write_jsonl
 
@@ -255,3 +256,21 @@ def test_mistakes_are_named_and_the_preview_marks_the_answers(flags, tmp_path):
     assert "its vocabulary is not" in refused(DPO, flags | {"ref_model_name_or_path": tmp_path / "other"})
     write_jsonl(flags["data_path"], [{"chosen": [ASK, YES], "rejected": [ASK | {"content": "bo"}, NO]}])
     assert "line 1: chosen and rejected must follow the same prompt" in refused(DPO, flags)
+
+
+@pytest.mark.parametrize("script", [DPO, REWARD_MODEL])
+def test_a_padded_family_keeps_to_the_ceiling_on_tokens(script, flags, tmp_path):
+    show = """
+pad = rl.Packed.pad
+def shown(batch, *args):
+    padded = pad(batch, *args)
+    print("padded to", padded.shape[:2].numel())
+    return padded
+rl.Packed.pad = shown"""
+    byte_tokenizer().save_pretrained(tmp_path / "bloom")
+    config = tiny_config("bloom", len(byte_tokenizer()))
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "bloom")
+    flags |= {"model_name_or_path": tmp_path / "bloom", "per_device_max_tokens": 130, "global_batch_size": 11}
+    output = train(edited(script, tmp_path, prelude(show)), flags | {"per_device_train_batch_size": None})
+    sizes = [int(line.split()[-1]) for line in output.splitlines() if line.startswith("padded to")]
+    assert 90 < max(sizes) <= 130

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from flash_on_cpu import use_plain_flash
 from launch import ROOT, logged, on_ranks, train, weights
-from test_scale import plain_varlen
 from tiny import save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
-from rawloop import flash, run
+from rawloop import run
 from rawloop.models.probes import try_row_attention
 from rawloop.recipes import causal_lm
 from rawloop.text import hidden_states, label_logits, output_head, pack_labelled
@@ -110,14 +110,13 @@ def test_each_distinct_start_is_one_token_of_the_tree(seed):
 
 @pytest.mark.parametrize("seed", [0, 1, 3, 4])
 def test_the_flash_kernel_takes_trees_in_bf16(seed, monkeypatch):
-    (family, options), data, calls = FAMILIES[seed % 2], random_tree(seed), []
+    (family, options), data = FAMILIES[seed % 2], random_tree(seed)
     model, stock = flat_and_stock(family, **options)
     objective, batch = RowLosses(model), rl.pack(data, range(len(data["input_ids"])))
-    monkeypatch.setattr(flash, "_torch_function", lambda: lambda *a, **k: calls.append(a) or plain_varlen(*a, **k))
-    monkeypatch.setattr(flash, "_has_flash", lambda device: True)
+    calls = use_plain_flash(monkeypatch)
     with torch.autocast("cpu", torch.bfloat16):
         losses = objective(batch) / batch.target_rows.bincount()
-    assert len(calls[0][0]) == len(batch.tree.tokens.input_ids) < len(batch.input_ids)
+    assert len(calls[0]) == len(batch.tree.tokens.input_ids) < len(batch.input_ids)
     torch.testing.assert_close(losses, separate_losses(stock, data), atol=2e-2, rtol=0)
 
 

@@ -4,6 +4,7 @@ Flash attention is one operator already. Attention in groups has other groups in
 an operator too, which the compiler calls without looking inside.
 """
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 
 from rawloop.attention import RowLayout, Segments, attend_in_groups
 from rawloop.compiler import call_compiled
@@ -18,9 +20,9 @@ from rawloop.packing import to_device
 
 
 def compile_forward(block: nn.Module) -> None:
-    """The block's hooks, such as FSDP's, stay outside the graph."""
+    """The block's hooks, such as FSDP's, stay outside the graph. A forward that the user has put in stays as it is."""
     if not _has_convolution(block):
-        block.forward = partial(_compiled_or_eager, block)
+        vars(block).setdefault("forward", partial(_compiled_or_eager, block))
         return
     # Linear attention and Mamba have one. They loop over a row's chunks, so each length would need a graph of its own.
     for part in block.children():
@@ -34,16 +36,41 @@ def _has_convolution(module: nn.Module) -> bool:
 
 def _compiled_or_eager(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Compile training, and the evaluation of flat rows. Generation and a filler's one token are not worth it."""
+    forward = type(block).forward  # looked up now, because FSDP changes the block's class
     is_training, hidden = torch.is_grad_enabled(), args[0] if args else kwargs.get("hidden_states")
     is_filler = isinstance(hidden, Tensor) and hidden.shape[:-1].numel() < 2
-    if is_filler or not (is_training or isinstance(kwargs.get("row_layout"), RowLayout)):
-        return _forward(block, *args, **kwargs)
+    has_cache = any(isinstance(one, Cache) for one in (*args, *kwargs.values()))  # each layer would need its own graph
+    if is_filler or has_cache or not (is_training or isinstance(kwargs.get("row_layout"), RowLayout)):
+        return forward(block, *args, **kwargs)
     name = f"{type(block).__name__} {'with' if is_training else 'without'} gradients"
-    return call_compiled(name, (type(block), is_training), _forward, block, *args, **kwargs)
+    with _collecting_outputs():
+        return call_compiled(name, (type(block), is_training), _call, forward, block, args, kwargs)
 
 
-def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(block).forward(block, *args, **kwargs)  # looked up now, because FSDP changes the block's class
+def _call(forward: Any, block: nn.Module, args: Any, kwargs: Any) -> Any:
+    return forward(block, *args, **kwargs)
+
+
+@contextmanager
+def _collecting_outputs() -> Iterator[None]:
+    """Let the hooks that collect a vision tower's hidden states, or a router's logits, be compiled with a layer.
+
+    transformers hands them their lists in a context variable, which the compiler cannot read. It has another way, but
+    takes it only when the whole model is compiled. The lists start empty, so that all layers share one graph.
+    """
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    if getattr(collector, "compiling", True) or collector is None:
+        yield
+        return
+    collected = collector.get() or {}
+    inner: dict[str, list[Any]] = {key: [] for key in collected if "hidden_states" not in key}
+    collector.global_var, collector.compiling = collected | inner, True
+    try:
+        yield
+    finally:
+        collector.global_var, collector.compiling = None, False
+    for key, outputs in inner.items():
+        collected[key] += outputs
 
 
 def attend_as_one_operator(

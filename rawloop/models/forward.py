@@ -43,6 +43,12 @@ def wants_router_loss(config: Any) -> bool:
     return any(getattr(part, "output_router_logits", False) for part in (config, config.get_text_config()))
 
 
+def shares_starts(model: Any) -> bool:
+    """Whether a causal model computes the start that rows have in common only once."""
+    # A router's loss counts the tokens that it sees, so sharing them would change it.
+    return is_flat(model) and not wants_router_loss(model.config)
+
+
 def tree_for(model: Any, batch: Packed) -> Tree | None:
     """Return the batch's prefix tree if the model is to run on that, in place of the separate rows."""
     shares = batch.tree is not None or batch.branch_lengths is not None

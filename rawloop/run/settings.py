@@ -26,6 +26,7 @@ Entry = tuple[str, Raw, str]  # a name as written, its text, and where it stands
 _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = (_PACKAGE if (_PACKAGE / "recipes" / "configs").is_dir() else _PACKAGE.parent) / "recipes"
 CONFIG_FLAGS = ("config", "config_path", "cfg_path")
+SWITCH_OR_AUTO = bool | Literal["auto"]
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 RECORD_MARKS = {"stop_after_step", "ddp_timeout", "resume_from_checkpoint", "seed"}  # nobody writes all these by hand
 
@@ -211,7 +212,8 @@ def _convert(text: Raw, declared: Any, where: str) -> Any:
     if typing.get_origin(kind) is tuple:
         items = [] if text in (None, "", "none") else text if isinstance(text, list) else str(text).split(",")
         return tuple(_convert(item, typing.get_args(kind)[0], where) for item in items)
-    if kind is not declared and (text is None or (kind is not str and str(text).lower() in ("none", "null"))):
+    is_none = text is None or (kind is not str and str(text).lower() in ("none", "null"))
+    if is_none and type(None) in typing.get_args(declared):
         return None
     if not isinstance(text, str):
         raise UsageError(f"{where} needs one value.")
@@ -225,6 +227,8 @@ def _convert(text: Raw, declared: Any, where: str) -> Any:
             if str(choice).lower() == word:
                 return choice
         raise UsageError(f"{where} is {text!r}; choose from {_describe(kind)}.{suggest(word, map(str, choices))}")
+    if declared == SWITCH_OR_AUTO and word == "auto":
+        return word
     if kind is bool and word in BOOLEANS:
         return BOOLEANS[word]
     try:
@@ -235,10 +239,13 @@ def _convert(text: Raw, declared: Any, where: str) -> Any:
         return number
     if kind is int and number.is_integer():
         return int(word) if word.isdecimal() else int(number)
-    raise UsageError(f"{where} must be {_describe(kind)}, but is {text!r}.")
+    raise UsageError(f"{where} must be {_describe(declared)}, but is {text!r}.")
 
 
-def _describe(kind: Any) -> str:
+def _describe(declared: Any) -> str:
+    kind = _without_none(declared)
+    if declared == SWITCH_OR_AUTO:
+        return "auto, true or false"
     if typing.get_origin(kind) is Literal:
         return ", ".join(map(str, typing.get_args(kind)))
     if typing.get_origin(kind) is tuple:
@@ -254,7 +261,5 @@ def _help(settings_class: Any) -> str:
         shown = str(field.default).lower() if isinstance(field.default, bool) else field.default
         default = "" if shown in (None, "", ()) else f"; default {shown}"
         lines = textwrap.wrap(field.metadata.get("help", ""), 110, initial_indent=" " * 6, subsequent_indent=" " * 6)
-        entries[field.name] = "\n".join(
-            [f"  --{field.name}  ({_describe(_without_none(kinds[field.name]))}{default})", *lines]
-        )
+        entries[field.name] = "\n".join([f"  --{field.name}  ({_describe(kinds[field.name])}{default})", *lines])
     return "\n\n".join([(sys.modules[settings_class.__module__].__doc__ or "").strip(), *in_groups(entries)]).strip()

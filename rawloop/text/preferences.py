@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
+from rawloop.checkpoint.adapters import stock_model
 from rawloop.checkpoint.loading import read_state
 from rawloop.data.cache import BRANCHES, Rows
 from rawloop.data.columns import Column
@@ -18,6 +19,7 @@ from rawloop.data.mixing import for_each_source
 from rawloop.data.prepare import as_text, converted_rows, spread_numbers
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
+from rawloop.models.forward import shares_starts
 from rawloop.models.loading import load_named
 from rawloop.models.resizing import vocabulary_of
 from rawloop.packing import Packed, pack_continuations
@@ -134,6 +136,17 @@ def _answers(data: Rows, row: int) -> list[tuple[np.ndarray, np.ndarray, np.ndar
         (tokens[start:end], scored[start:end], forks[(start <= forks[:, 0]) & (forks[:, 0] < end)] - [start, 0])
         for start, end in pairwise(edges)
     ]
+
+
+def pair_sizes(data: Rows, model: Any) -> np.ndarray:
+    """Return the most tokens that each pair can take in a forward of this model, for cutting a step.
+
+    Unless the model computes the prompt once, each answer and each branch is a row of its own, padded to the longest.
+    """
+    if shares_starts(stock_model(model)):
+        return data["input_ids"].lengths()
+    prompt, chosen, rejected = np.fromiter(data["parts"], np.dtype((np.int64, 3)), len(data)).T
+    return (2 + data[BRANCHES].lengths().max() // 2) * (prompt + np.maximum(chosen, rejected))
 
 
 def pack_pairs(data: Rows, rows: Sequence[int], *, one_target: bool = False) -> Packed:
