@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -29,6 +30,7 @@ from rawloop.text import (
     sample_groups,
     use_row_attention,
 )
+from rawloop.text.groups import cut_groups
 
 
 def reward(reply: str, row: dict[str, Any]) -> float:
@@ -84,7 +86,7 @@ def main(args: Args) -> None:
     rank, world, device = rl.ddp_setup(timeout=args.ddp_timeout)
     dtype = rl.autocast_dtype(args.mixed_precision, device)
     autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
-    train, valid, tokenizer, config = prompts.load_data(args, max_new_tokens=args.max_new_tokens)
+    train, valid, tokenizer, config = prompts.load_data(args, max_new_tokens=args.max_new_tokens, reward=reward)
     data = train or valid
     if args.preview:
         return prompts.preview(data, tokenizer)
@@ -112,7 +114,7 @@ def main(args: Args) -> None:
     log = run.Log(args, plan, model=model, why_no_gradient=rewards.NO_GRADIENT)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     run.resume(plan, model, optimizer, state)
-    ranks: Any = {"rank": rank, "world": world, "device": device, "packed": True}
+    ranks: Any = {"rank": rank, "world": world, "device": device}
     stops = model.generation_config.eos_token_id
 
     def sample(data: Rows, rows: list[int], step: int, unsaved: int, **options: Any) -> list[list[dict[str, Any]]]:
@@ -146,22 +148,24 @@ def main(args: Args) -> None:
         groups = sample(data, rows, step, step, count=args.num_generations, temperature=args.temperature)
         scores = torch.tensor([[reply["reward"] for reply in group] for group in groups])
         advantages = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)
-        lengths = torch.tensor([sum(reply["length"] for reply in group) for group in groups])
+        lengths = np.array([[reply["length"] for reply in group] for group in groups])
         tokens = int(lengths.sum())  # of the whole step on all ranks, so the cut cannot matter
         # A group with equal rewards has no advantage, and so no gradient but the KL term's.
         varied = scores.amin(1) < scores.amax(1)
         useful = [at for at in range(len(rows)) if args.beta or varied[at]]
-        sizes = lengths.numpy() + [len(data["input_ids"][row]) for row in rows]
-        parts = rl.cut_step(useful, sizes, **run.ceilings(args), **ranks) or [[]]
+        prompt_lengths = np.array([len(data["input_ids"][row]) for row in rows])
+        by_group, by_reply = prompt_lengths + lengths.sum(1), prompt_lengths[:, None] + lengths
+        parts = cut_groups(model, useful, by_group, by_reply, **run.ceilings(args), **ranks) or [[]]
         for part in parts:
-            starts = [data["input_ids"][rows[at]] for at in part]
-            replies = [[reply["tokens"] for reply in groups[at]] for at in part]
+            places = [divmod(number, args.num_generations) for number in part]
+            starts = [data["input_ids"][rows[at]] for at, _ in places]
+            replies = [[groups[at][reply]["tokens"]] for at, reply in places]
             batch = rl.pack_continuations(starts, replies, part).to(device)
             with torch.no_grad(), autocast():
                 reference = frozen(batch) if frozen else None
             with rl.sync_gradients(net, part is parts[-1]):
                 with autocast():
-                    loss = net(batch, rl.to_device(advantages[part].flatten(), device), reference)
+                    loss = net(batch, rl.to_device(advantages.flatten()[part], device), reference)
                 scaler.scale(loss * world / tokens).backward()  # ranks average their gradients; shares must add up
             log.add(loss * scores.numel() / tokens, targets=0, rows=0, batch=batch)
         # Each rank counts its share of the groups, and every logged figure is then a mean over the replies.

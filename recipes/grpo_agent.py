@@ -29,6 +29,7 @@ from rawloop.text import (
     rewards,
     use_row_attention,
 )
+from rawloop.text.groups import cut_groups
 
 Messages = list[dict[str, Any]]
 # Functions that the model may call. Each needs type hints, and a docstring that describes its Args.
@@ -37,8 +38,8 @@ TOOLS: list[Callable[..., Any]] = []
 
 def respond(messages: Messages, row: dict[str, Any]) -> Messages | str | None:
     """Answer a reply that calls no tool: with the user's text, with messages, or with None to end the episode."""
-    guess, secret = messages[-1]["content"].strip(), answers.right_answer(row)
-    if answers.same_value(answers.final_answer(guess), secret):
+    guess, secret = answers.final_answer(messages[-1]["content"]), answers.right_answer(row)
+    if answers.same_value(guess, secret):
         return None
     if not (guess.isdecimal() and secret.isdecimal()):
         return "guess"
@@ -96,7 +97,7 @@ def main(args: Args) -> None:
     rank, world, device = rl.ddp_setup(timeout=args.ddp_timeout)
     dtype = rl.autocast_dtype(args.mixed_precision, device)
     autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
-    train, valid, tokenizer, config = episodes.load_data(args, tools=TOOLS)
+    train, valid, tokenizer, config = episodes.load_data(args, tools=TOOLS, reward=reward)
     data = train or valid
     if args.preview:
         return prompts.preview(data, tokenizer)
@@ -124,8 +125,8 @@ def main(args: Args) -> None:
     log = run.Log(args, plan, model=model, why_no_gradient=rewards.NO_GRADIENT)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     run.resume(plan, model, optimizer, state)
-    ranks: Any = {"rank": rank, "world": world, "device": device, "packed": True}
-    limits = args.limits(tokenizer, config)
+    ranks: Any = {"rank": rank, "world": world, "device": device}
+    limits, tools = args.limits(tokenizer, config), episodes.ToolWatch(resumes=plan.start > 0)
 
     def sample(data: Rows, rows: list[int], step: int, unsaved: int, **options: Any) -> list[list[dict[str, Any]]]:
         """Return each row's scored episodes, on every rank. If the environment fails, save step `unsaved` first."""
@@ -136,7 +137,7 @@ def main(args: Args) -> None:
             played = objective.generate(data, rows[rank::world], seeds, **options, **limits)
         objective.train()
         try:
-            return rewards.gathered(dict(zip(places, played, strict=True)))
+            return tools.checked(rewards.gathered(dict(zip(places, played, strict=True))))
         except rewards.RewardError:
             if unsaved > plan.start:
                 run.save(plan, unsaved, model, optimizer, state, tokenizer)
@@ -162,14 +163,16 @@ def main(args: Args) -> None:
         # A group with equal rewards has no advantage, and so no gradient but the KL term's.
         varied = scores.amin(1) < scores.amax(1)
         useful = [at for at in range(len(rows)) if args.beta or varied[at]]
-        parts = rl.cut_step(useful, episodes.sizes(groups), **run.ceilings(args), **ranks) or [[]]
+        by_group, by_episode = episodes.sizes(groups), episodes.padded_sizes(groups)
+        parts = cut_groups(model, useful, by_group, by_episode, **run.ceilings(args), **ranks) or [[]]
+        played = [episode for group in groups for episode in group]
         for part in parts:
-            batch = episodes.pack([groups[at] for at in part]).to(device)  # only sampled tokens are targets
+            batch = episodes.pack([[played[at] for at in part]]).to(device)  # only sampled tokens are targets
             with torch.no_grad(), autocast():
                 reference = frozen(batch) if frozen else None
             with rl.sync_gradients(net, part is parts[-1]):
                 with autocast():
-                    loss = net(batch, rl.to_device(advantages[part].flatten()[batch.rows], device), reference)
+                    loss = net(batch, rl.to_device(advantages.flatten()[part][batch.rows], device), reference)
                 scaler.scale(loss * world / tokens).backward()  # ranks average their gradients; shares must add up
             log.add(loss * scores.numel() / tokens, targets=0, rows=0, batch=batch)
         # Each rank counts its share of the groups, and every logged figure is then a mean over the episodes.
@@ -204,6 +207,7 @@ def main(args: Args) -> None:
     run.export_model(plan, model, tokenizer)
     if went_back or plan.eval_last:
         log.evaluation(plan.total, *evaluate())
+    tools.finish()
     run.finish(plan, log)
 
 

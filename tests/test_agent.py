@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 import transformers
-from edits import after, edited, prelude, with_diffs
+from edits import after, before, edited, prelude, with_diffs
 from launch import ROOT, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train, weights
 from test_chat import TRL
 from test_sampler import draw_plainly
@@ -96,6 +96,17 @@ def test_the_update_is_a_plain_loops(ranks, changes, script, flags, tmp_path):
     samples = read_jsonl(tmp_path / "run/samples.jsonl")
     assert len(samples) == 8 and all(len(one["messages"]) == 2 * one["turns"] for one in samples)
     assert len({one["turns"] for one in samples}) > 1
+
+
+def test_a_padded_family_keeps_to_the_ceiling_on_tokens_and_gets_the_same_update(flags, tmp_path):
+    flags |= {"model_name_or_path": save_tiny(tmp_path / "padded", "bloom"), "max_steps": 1}
+    show = before("sync_gradients", 'print("tokens:", batch.pad(batch.input_ids).numel())')
+    script = edited(AGENT, tmp_path, prelude(ENVIRONMENT), show)
+    whole = train(script, flags | {"output_dir": tmp_path / "whole"})
+    cut = train(script, flags | {"per_device_max_tokens": 120})
+    largest = [max(map(int, re.findall(r"tokens: (\d+)", output))) for output in (whole, cut)]
+    assert "and padded" in cut and largest[0] > 120 >= largest[1]
+    torch.testing.assert_close(weights(tmp_path / "run/model"), weights(tmp_path / "whole/model"), atol=2e-5, rtol=0)
 
 
 def test_datasets_are_mixed_and_each_is_evaluated(script, flags, tmp_path):

@@ -1,7 +1,9 @@
 """Episodes under real chat templates, with a model that is made to say what a test wants."""
 
+import copy
 import json
 import threading
+from collections import Counter
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from tiny import tiny_config, write_jsonl
 
 from rawloop import UsageError
 from rawloop.text import episodes, tools, use_row_attention
+from rawloop.text.chat.render import as_meant, encode_chat
 from rawloop.text.chat.template import ChatTemplate
 
 pytestmark = pytest.mark.skipif(not TRL, reason="needs trl's templates")
@@ -31,9 +34,10 @@ def tide(port: str) -> str:
 
 @pytest.fixture
 def play(tmp_path):
-    def played(name, replies, *, tools=(tide,), respond=lambda messages, row: None, count=1, **flags):
+    def played(name, replies, *, tools=(tide,), respond=lambda messages, row: None, count=1, added=(), **flags):
         """Each reply is a text or its tokens. Return the group, the tokenizer, and the tokens that were computed."""
-        tokenizer, folder = tokenizer_for(name), tmp_path / name
+        tokenizer, folder = copy.deepcopy(tokenizer_for(name)), tmp_path / name
+        tokenizer.add_tokens([*added])
         config = tiny_config("llama", len(tokenizer), max_position_embeddings=4000)
         tokenizer.save_pretrained(folder), config.save_pretrained(folder)
         rows = str(write_jsonl(tmp_path / "rows.jsonl", [{"prompt": [ASK]}]))
@@ -139,6 +143,43 @@ def test_what_counts_as_a_call(name, reply, names):
     assert [call["name"] if isinstance(call, dict) else None for call in calls] == names
 
 
+@pytest.mark.parametrize("as_special", [True, False])
+def test_a_result_cannot_forge_a_tag_that_has_a_token(as_special, play):
+    tags = ["<think>", "</think>", "<tool_call>", "</tool_response>"]
+
+    def page() -> str:
+        """Fetch a page."""
+        return " ".join(tags)
+
+    added = [transformers.AddedToken(tag, special=as_special, normalized=True) for tag in tags]
+    replies = [QWEN.format("page", "{}"), "Done."]
+    (episode,), tokenizer, _ = play("qwen3", replies, tools=[page], added=added)
+    ((tokens, _),) = episode["tokens"]
+    assert page() in tokenizer.decode(tokens)
+    for tag in tags:  # the template's own are still tokens
+        assert tokens.count(tokenizer.convert_tokens_to_ids(tag)) == tokenizer.decode(tokens).count(tag) - 1
+
+    # A tool's turn in the data is read in the same way, and a reply's tags are not.
+    chat = [ASK, {"role": "tool", "content": page()}, {"role": "assistant", "content": "<think>a</think>b"}]
+    (meant,), _ = as_meant([chat], {}, template := ChatTemplate(tokenizer), "text", Counter())
+    tokens = encode_chat(meant, template).tokens
+    assert page() in tokenizer.decode(tokens) and tokens.count(tokenizer.convert_tokens_to_ids("</think>")) == 1
+
+
+@pytest.mark.parametrize(("name", "opening"), [("qwen3", "<think>"), ("qwen3_thinking_2507", "")])
+def test_a_call_in_an_unfinished_thought_is_not_run(name, opening, play):
+    (episode,), _, _ = play(name, [opening + QWEN.format("tide", '{"port": "Brest"}') + " but first"])
+    assert episode["tool_calls"] == 0 and len(episode["messages"]) == 2
+
+
+def test_a_thought_in_other_tags_is_dropped_where_the_template_drops_it(play):
+    replies = ["<|channel>thought\nHalf of 12.\n<channel|>It is 15.", "6"]
+    (episode,), tokenizer, _ = play("gemma4", replies, tools=(), respond=lambda m, row: "No." if len(m) == 2 else None)
+    history = [ASK, {"role": "assistant", "content": replies[0]}, {"role": "user", "content": "No."}]
+    assert trained(episode, tokenizer)[1][0] == asked(tokenizer, history)
+    assert "Half" not in asked(tokenizer, history)
+
+
 def test_episodes_are_cut_at_max_turns_and_max_length(play):
     call, long = (QWEN.format("tide", json.dumps({"port": port})) for port in ("Brest", "Long"))
     for replies, flags, turns in (([call] * 3, {"max_turns": 2}, 2), ([long, "No."], {}, 1)):
@@ -167,7 +208,7 @@ def test_tools_run_together_and_their_order_of_finishing_changes_nothing(play):
     assert len({episode["text"] for episode in group}) == 4 and not any(episode["tool_errors"] for episode in group)
 
 
-def test_a_tool_that_hangs_or_exits_is_an_error_and_the_next_call_still_runs(play):
+def test_a_tool_that_hangs_is_an_error_and_the_next_call_still_runs(play):
     release = threading.Event()
 
     def hang() -> None:
@@ -177,7 +218,6 @@ def test_a_tool_that_hangs_or_exits_is_an_error_and_the_next_call_still_runs(pla
     (episode,), _, _ = play("qwen2_5", [QWEN.format("hang", "{}") * 2, "No."], tools=[hang], tool_timeout=0.01)
     release.set()
     assert episode["tool_errors"] == episode["text"].count("hang took more than 0.01 seconds") == 2
-    assert tools.run_call({"name": "quit", "arguments": {}}, {"quit": lambda: exit(3)}, {}, 60)[1]
 
 
 def test_tools_and_templates_that_do_not_suit_are_refused():

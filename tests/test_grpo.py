@@ -1,5 +1,7 @@
 """GRPO and its documented edits, against the update of a plain loop."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -62,6 +64,17 @@ def test_the_update_is_a_plain_loops(ranks, changes, flags, tmp_path):
     torch.testing.assert_close(logged(tmp_path / "run", "reward"), means)
     torch.testing.assert_close(weights(tmp_path / "run/model"), model.state_dict(), atol=2e-5, rtol=0)
     assert 0 < sum(useful) < 3 * flags["global_batch_size"]
+
+
+def test_a_padded_family_keeps_to_the_ceiling_on_tokens_and_gets_the_same_update(flags, tmp_path):
+    flags |= {"model_name_or_path": save_tiny(tmp_path / "padded", "bloom"), "max_steps": 1, "num_generations": 8}
+    show = after("pack_continuations", 'print("tokens:", batch.pad(batch.input_ids).numel())')
+    script = edited(GRPO, tmp_path, OWN_REWARD, show)
+    whole = train(script, flags | {"output_dir": tmp_path / "whole"})
+    cut = train(script, flags | {"per_device_max_tokens": 48}, ranks=2)
+    largest = [max(map(int, re.findall(r"tokens: (\d+)", output))) for output in (whole, cut)]
+    assert "and padded" in cut and largest[0] > 48 >= largest[1]
+    torch.testing.assert_close(weights(tmp_path / "run/model"), weights(tmp_path / "whole/model"), atol=2e-5, rtol=0)
 
 
 def with_edit(title, folder):

@@ -1,5 +1,6 @@
 """How a recipe's process ends: one message for a mistake, and an exit status that says what happened."""
 
+import atexit
 import errno
 import gc
 import io
@@ -8,11 +9,13 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -22,11 +25,33 @@ from rawloop.errors import UsageError, is_rank_zero, printable, say
 from rawloop.folders import write_atomically
 
 SECONDS_TO_LET_RANK_ZERO_SPEAK = 10
+SECONDS_TO_LET_THREADS_END = 3
+TOOL_THREAD = "rawloop tool"  # the name of a thread that runs a tool's call
+tools_have_run = threading.Event()
 
 
 @contextmanager
 def clean_exit() -> Iterator[None]:
     """Around a recipe's `main`: print a user's mistake once, without a traceback, and leave the process group."""
+    tools_have_run.clear()
+    on_sigterm, status = signal.getsignal(signal.SIGTERM), 1
+    try:
+        with _short_messages():
+            yield
+        status = 0
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        raise
+    finally:
+        if signal.getsignal(signal.SIGTERM) != on_sigterm:  # no loop is left to act on a request to stop
+            signal.signal(signal.SIGTERM, on_sigterm)
+        if tools_have_run.is_set():
+            # Unlike atexit's functions, this one runs before Python waits for the threads.
+            threading._register_atexit(_leave_hung_threads, status)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _short_messages() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not end the run
     try:
@@ -75,6 +100,26 @@ def _report(mistake: str) -> SystemExit:
         with suppress(UsageError):
             write_atomically(Path(file), json.dumps(record))
     return SystemExit(2)
+
+
+def _leave_hung_threads(status: int) -> None:
+    """Python would wait for ever for a hung thread of a pool, and it aborts if a daemon thread is inside torch."""
+
+    def leave(*_: Any) -> None:
+        try:
+            atexit._run_exitfuncs()
+            for file in gc.get_objects():
+                if issubclass(type(file), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+                    with suppress(OSError, ValueError):
+                        file.flush()
+        finally:
+            os._exit(status)
+
+    if any(thread.name == TOOL_THREAD for thread in threading.enumerate()):
+        leave()
+    signal.signal(signal.SIGALRM, leave)
+    signal.alarm(SECONDS_TO_LET_THREADS_END)
+    atexit.register(signal.alarm, 0)
 
 
 def _drop_output() -> None:

@@ -1,165 +1,172 @@
-"""Find the final answer in a reply or in a row, and say whether two answers have the same value.
+"""Find the final answer in a reply or in a row, and say whether two answers have the same value. In doubt, no."""
 
-Numbers, fractions and choice letters are compared here. Anything symbolic goes to math-verify.
-"""
-
+import math
 import re
 import unicodedata
 from collections.abc import Mapping
-from fractions import Fraction
-from functools import lru_cache
-from importlib.util import find_spec
 from typing import Any
 
 from rawloop.errors import UsageError, import_extra
+from rawloop.text import quantities
+from rawloop.text.chat.reasoning import without_reasoning
+from rawloop.text.formulas import COMMANDS, is_formula, same_formula
 
-SECONDS_FOR_ALGEBRA = 5  # a reply can hold an expression that takes for ever
-DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}(?!\d))?|(?<![\w.])\.\d+"
-NUMBER = re.compile(
-    r"(?P<minus>(?<![0-9A-Za-z)])-[$€£]?)?(?:(?P<whole>\d+) (?=\d+/\d))?"
-    rf"(?P<top>{DECIMAL})(?: ?/ ?(?P<bottom>-?(?:{DECIMAL})))?"
+MAX_WORDS = 20  # an answer field with more holds a worked solution
+WORD = re.compile(r"[^\W\d_]{3,}|[\u3040-\ud7ff]")
+MATH = r"\$\$?([^$]+)\$\$?|\\[(\[]((?:(?!\\[()\[\]]).)+)\\[)\]]"
+CHOICE = re.compile(r"\(?([A-Ja-j])\)?|\(?([A-J])[).:] (?!.*\b(?:[A-J][).]|or\b|[B-H]\b)).*")
+SYMBOLS = {"−": "-", "–": "-", "⁄": "/", "×": r"\times ", "·": r"\cdot ", "π": r"\pi ", "∞": r"\infty "}
+UPRIGHT = r"\\(?:boxed|text(?:bf|rm|normal)?|mathrm|mathbf|mbox) ?\{ ?([^{}]*?) ?\}"
+LATEX = (  # each pattern with its plain spelling, in the order in which they apply
+    (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3})", ","),
+    (r"(?<!\\)\\[ ,;!]|\\(?:left|right|displaystyle|q?quad)(?![a-zA-Z])|(?<=.)~", " "),
+    # Upright text after a number is its unit, and brackets keep it apart from a variable.
+    (rf"(?<=[\d}}]) *(?!\\boxed){UPRIGHT}(?=(?:\^\{{?\d\}}?)?[.$ ]*\Z)", r" (\1)"),
+    (UPRIGHT, r" \1 "),
+    (r"\\[dt]frac", r"\\frac"),
+    (r"\^ ?(?:\{\\circ\}|\\circ)", "°"),
+    (r"\\([$%])", r"\1"),
+    (r"([\^_])\{(\w)\}", r"\1\2"),
+    (r"√(\d+|[a-z])", r"\\sqrt{\1}"),
+    (" +", " "),
 )
-# A number beside one of these is only part of an expression, as in x^2, √2 and 2π.
-BINDS_NEXT, BINDS_PREVIOUS = r"(?:[\^_√/]|sqrt|\\[a-z]+|\})[{(\s]*\Z", r"[\^π√]|/\\|\s*\\(?:pi|sqrt)|[xyzi]\b|\}\{"
-# Neither a name before a number nor a unit after it changes its value.
-UNIT = r" ?[%°]| ?(?:(?!pi\b)[A-Za-z]{2,}|(?<= )[mgsLh])(?:[ /][A-Za-z]+){0,2}(?:\^\d)?| ?[^\x00-\x7fπ√]+"
-FRAMED = re.compile(rf"(?:[a-zA-Z] ?= ?)?[$€£]?{NUMBER.pattern}(?:{UNIT})?")
-MATH = re.compile(r"\$\$?([^$\n]*[\\^][^$\n]*)\$|\\[(\[](.+?)\\[)\]]", re.DOTALL)
-LETTER = re.compile(r"\(?([A-Ja-j])\)?|\(?([A-J])[).:] .*")
+
+
+class NoAnswer(UsageError):
+    """A row has no answer that a reply could be paid for."""
+
+
+class _Marked(str):
+    """An answer that its text marked as one. All of it counts, whereas prose is searched for a number."""
 
 
 def final_answer(text: str) -> str:
     r"""Return what is in the last `\boxed{}`, or follows `####`, or stands in `<answer>` tags; else the whole text.
 
-    Whatever precedes `</think>` is reasoning, and is no part of the answer.
+    Reasoning is no part of it, so a reply that is cut inside its thought has an empty answer.
     """
-    text = text.rpartition("</think>")[2]
-    if boxes := list(re.finditer(r"\\(?:boxed|fbox)\s*\{", text)):
-        depth, start = 1, boxes[-1].end()
-        for brace in re.finditer(r"(?<!\\)[{}]", text[start:]):
-            if not (depth := depth + (1 if brace[0] == "{" else -1)):
-                return rf"\boxed{{{text[start : start + brace.start()]}}}"
-        return ""  # the reply was cut inside its box
-    # Markdown's headings begin with #### too, so only a last line counts, or one that holds just a value.
-    lines = re.findall(r"####[ \t]*(\S.*)", text)
-    if marked := [line for line in lines if _exact(line) is not None or text.rstrip().endswith(line.rstrip())]:
-        return marked[-1].strip()
-    return (re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL) or [text])[-1].strip()
+    text = without_reasoning(text)
+    marked = _marked(text)
+    return text.strip() if marked is None else _Marked(marked.strip())
 
 
 def right_answer(row: Mapping[str, Any]) -> str:
-    """Return the final answer in a row's `answer`, `solution` or `reward_model.ground_truth`, or raise an error."""
+    """Return a row's `final_answer`, `answer` or `reward_model.ground_truth`, or what its `solution` marks as that.
+
+    It raises an error if there is none, or if a reply that gave this very answer would not be paid.
+    """
     row = {name.lower(): value for name, value in row.items()}
     nested = row.get("reward_model")
-    truth = nested.get("ground_truth") if isinstance(nested, Mapping) else None
-    values = [row.get("answer"), row.get("solution"), truth]
-    value = next((value for value in values if value is not None and str(value).strip()), None)
-    if value is None:
-        raise UsageError(
-            "The reward function needs a field named answer, solution or reward_model.ground_truth. Edit `reward` in "
-            "the recipe to suit your data."
+    row["reward_model.ground_truth"] = nested.get("ground_truth") if isinstance(nested, Mapping) else None
+    names = "final_answer", "answer", "reward_model.ground_truth", "solution"
+    given = {name: row[name] for name in names if row.get(name) not in (None, "", [])}
+    if not given:
+        raise NoAnswer(
+            "The reward function needs a field named answer, final_answer, solution or reward_model.ground_truth."
         )
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    answer = final_answer(str(value)) if isinstance(value, str | int | float) else ""
-    if read_answer(answer) is None:
-        raise UsageError(
-            f"The answer {str(value)[-60:]!r} is neither a number, a choice letter nor a formula. Mend the row, or "
-            "edit `reward` in the recipe to suit your data."
-        )
+    answers = (_answer_in(value, is_solution=name == "solution") for name, value in given.items())
+    if not (answer := next(filter(None, answers), "")):
+        name, value = next(iter(given.items()))
+        raise NoAnswer(rf"The {name} {str(value)[-60:]!r} is not one answer, and marks none with \boxed{{}} or ####.")
+    if not same_value(final_answer(rf"\boxed{{{answer}}}"), answer):
+        raise NoAnswer(f"The answer {answer[-60:]!r} would not be paid even to a reply that gave it.")
+    plain, is_math = _plain(answer)
+    is_text = plain.isalpha() or CHOICE.fullmatch(plain) or _has_words(plain)
+    if is_formula(plain) and not (is_text or quantities.quantity(plain, is_math=is_math)):
+        import_extra("math_verify", f"The symbolic answer {answer[-60:]!r}", install="math-verify")
     return answer
 
 
 def same_value(said: str, right: str) -> bool:
     """Whether a reply's final answer has the value of the right one. In prose, the last number or letter counts."""
-    wanted = read_answer(right)
-    if isinstance(wanted, str):
-        return wanted == (_exact(said) or _last_letter(said))
-    if isinstance(wanted, Fraction):
-        value = _exact(said)
-        value = _last_number(said) if value is None and not said.startswith(r"\boxed") else value
-        if isinstance(value, Fraction):  # a row may hold 1/3 as a float
-            return value == wanted or (wanted.denominator > 1 and abs(value - wanted) < abs(wanted) / 10**12)
-        if not (re.search(r"[\\^]", said) and find_spec("math_verify")):
-            return False
-        wanted = _formula(str(wanted))
-    if wanted is None or not said:
+    is_marked = isinstance(said, _Marked)
+    (given, said_in_math), (wanted, right_in_math) = _plain(said), _plain(right)
+    if not given or not wanted:
         return False
-    from math_verify import verify
+    if _spelling(given) == _spelling(wanted):
+        return True
+    is_prose = not (is_marked or said_in_math)
 
-    return verify(wanted, _formula(said), timeout_seconds=SECONDS_FOR_ALGEBRA)
+    if (choice := CHOICE.fullmatch(wanted)) and (its := CHOICE.fullmatch(given)):
+        # The words after two letters could differ, as in "A. Smith" and "A. Jones".
+        return bool(choice[1] or its[1]) and (choice[1] or choice[2]).upper() == (its[1] or its[2]).upper()
+    if choice and is_prose and WORD.search(given):
+        return (choice[1] or choice[2]).upper() == _last_letter(given)
 
-
-@lru_cache(maxsize=2**16)
-def read_answer(answer: str) -> Fraction | str | list[Any] | None:
-    """Return a right answer as a number, a capital letter or a parsed formula; None if it is none of them."""
-    if (value := _exact(answer)) is not None:
-        return value
-    if not answer.startswith(r"\boxed") and (_is_prose(answer) or re.search(r"\d[^=a-z]*=[-\s\d.,/]+\Z", answer)):
-        if (value := _last_number(answer)) is not None:
-            return value
-        if not MATH.search(answer):
-            return _last_letter(answer)
-    if not re.search(r"[\d\\^+*=π√]", answer.removeprefix(r"\boxed")):
-        return None
-    import_extra("math_verify", f"The symbolic answer {answer[-60:]!r}", install="math-verify")
-    return _formula(answer) or None
-
-
-def _plain(text: str) -> str:
-    """Spell numbers in one way, without the LaTeX and Markdown that only decorate them."""
-    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", re.sub("[²³¹⁰⁴-⁹]+", r"^\g<0>", text))
-    text = unicodedata.normalize("NFKC", text).translate(str.maketrans("−–⁄", "--/"))
-    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ",", text)
-    text = re.sub(r"\\(?:boxed|text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r" \1", text)
-    text = re.sub(r"\\[dt]?frac\s*(?:\{(-?[\d.,]+)\}|(\d))\s*(?:\{(-?[\d.,]+)\}|(\d))", r" \1\2/\3\4", text)
-    text = re.sub(r"\^\{?\\circ\}?", "°", re.sub(r"\\([$%])|\*\*|\\[ ,;!]", r"\1", text))
-    return re.sub(r"(?<![\w)] )(?<![\w)])- (?=\d+/)", "-", re.sub(r"[ \t]+", " ", text))
+    if number := quantities.quantity(wanted, is_math=right_in_math):
+        found = quantities.quantity(given, is_math=not is_prose)
+        if found := found or (quantities.last_quantity(given) if is_prose else None):
+            return quantities.are_equal(found, number)
+        if is_prose and not re.search(r"[\\^]", given):
+            return False
+        wanted = f"{number.name}={number.value}" if number.name else str(number.value)
+    if is_prose and (ending := re.search(rf"(?:{MATH})\.?\Z", said.strip()[-1000:], re.DOTALL)):
+        return _stands_alone(said.strip()[: -len(ending[0])]) and same_value(_Marked(ending[1] or ending[2]), right)
+    # Without a mark, words are prose and not products of variables.
+    return not (is_prose and _has_words(given)) and same_formula(given, wanted)
 
 
-def _exact(answer: str) -> Fraction | str | None:
-    """Return the value of an answer that is just one number or one choice letter."""
-    if answer.startswith(r"\boxed{"):
-        answer = answer[len(r"\boxed{") : -1]
-    answer = _plain(answer).strip().removesuffix(".").removeprefix(r"\(").removesuffix(r"\)").strip("$ ")
-    if letter := LETTER.fullmatch(answer):
-        return (letter[1] or letter[2]).upper()
-    return _value(number) if len(answer) < 1000 and (number := FRAMED.fullmatch(answer)) else None
+def _marked(text: str) -> str | None:
+    if boxes := [*re.finditer(r"\\(?:boxed|fbox)\s*\{", text)]:
+        depth, start = 1, boxes[-1].end()
+        for token in re.finditer(r"\\.|[{}]", text[start:]):
+            depth += {"{": 1, "}": -1}.get(token[0], 0)
+            if not depth:
+                return text[start : start + token.start()]
+        return ""  # the reply was cut inside its box
+    # Markdown's headings begin with #### too, so only a last line counts, or one that holds just a number.
+    for line in reversed(re.findall(r"####[ \t]*(\S.*)", text)):
+        if text.rstrip().endswith(line.rstrip()) or quantities.NUMBER.fullmatch(line.strip()):
+            return line
+    inside, closed, _ = text.rpartition("</answer>")
+    return inside.rpartition("<answer>")[2] if closed else None
 
 
-def _value(number: re.Match[str]) -> Fraction | None:
-    if len(number[0]) > 1000:
-        return None
-    parts = number["whole"] or "0", number["top"], number["bottom"] or "1"
-    whole, top, bottom = (Fraction(part.replace(",", "")) for part in parts)
-    return (whole + top / bottom) * (-1 if number["minus"] else 1) if bottom else None
+def _answer_in(value: Any, *, is_solution: bool) -> str:
+    """Return the answer that a field is or marks, or else an empty text."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if not isinstance(value, str | int | float) or (isinstance(value, float) and not math.isfinite(value)):
+        return ""
+    text = final_answer(str(value))
+    words = WORD.findall(COMMANDS.sub("", text))
+    # Some sets keep a bare answer in `solution`.
+    is_prose = bool(words) and len(text.split()) > 1 if is_solution else len(words) > MAX_WORDS
+    return "" if is_prose and not isinstance(text, _Marked) else str(text)
 
 
-def _last_number(text: str) -> Fraction | None:
-    text = _plain(text)
-    if not (numbers := list(NUMBER.finditer(text))):
-        return None
-    before, after = text[: numbers[-1].start()][-40:], text[numbers[-1].end() :]
-    is_relation = re.search(r"\\(?:approx|to|rightarrow)\s*\Z", before)
-    is_bound = (re.search(BINDS_NEXT, before) and not is_relation) or re.match(BINDS_PREVIOUS, after)
-    return None if is_bound else _value(numbers[-1])
+def _plain(text: str) -> tuple[str, bool]:
+    """Return a text without the LaTeX and Markdown that only decorate it, and whether it was all set as math."""
+    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", re.sub("[²³¹⁰⁴-⁹]+", lambda power: f"^{{{power[0]}}}", str(text)))
+    text = re.sub(r"\s+", " ", unicodedata.normalize("NFKC", text)).translate(str.maketrans(SYMBOLS))
+    text = re.sub(r"(?<![\w)])\*\*(.{1,200}?)\*\*(?!\w)", r"\1", text).strip().removesuffix(".")
+    if math_only := re.fullmatch(rf"{MATH}|\\boxed ?\{{((?:(?!\\boxed).)*)\}}", text):
+        text = math_only[math_only.lastindex or 0]
+    for pattern, plainly in LATEX:
+        text = re.sub(pattern, plainly, text)
+    return text.strip().removesuffix(".").rstrip(), bool(math_only)
+
+
+def _spelling(text: str) -> str:
+    """Spaces matter only between letters and between digits. Case matters only in a formula."""
+    if (_has_words(text) or text.isalpha()) and not re.search(r"[\\^=+]", text):
+        text = text.casefold()
+    return re.sub(r"(?<=\W) (?!\d{3})| (?=\W)", "", text)
+
+
+def _has_words(text: str) -> bool:
+    return bool(WORD.search(COMMANDS.sub("", text)))
+
+
+def _stands_alone(before: str) -> bool:
+    """Whether what follows these words is stated, and not denied or offered as one of several."""
+    return not any(map(quantities.CHANGES_A_VALUE.fullmatch, before[-40:].split()[-1:]))
 
 
 def _last_letter(text: str) -> str | None:
-    text = _plain(text)
     no_word = r"(?![AI] (?!is\b)[a-z]|I['’])"  # "A" and "I" are words too
-    stated = re.findall(rf"(?i:answer)(?: is)?\W{{1,4}}{no_word}([A-J]|[a-j](?! \w))\b", text)
-    letters = stated or re.findall(rf"(?<![\w'’]){no_word}([A-J])\b", text)
-    return letters[-1].upper() if letters else None
-
-
-def _is_prose(text: str) -> bool:
-    outside_math = re.sub(r"\\[a-z]+(?:\{[^{}]*\})?", "", MATH.sub("", text))
-    words = r"\b(?!(?:sin|cos|tan|log|ln|sqrt|pi|or|and)\b)[^\W\d_]{2,}\b(?! ?[-+*^])|[\u3040-\ud7ff]"
-    return len(re.findall(words, outside_math)) > 1
-
-
-def _formula(answer: str) -> list[Any]:
-    from math_verify import parse
-
-    text = answer if _is_prose(answer) or "$" in answer else f"${answer}$"  # it finds LaTeX only between dollar signs
-    return parse(text, fallback_mode="no_fallback", parsing_timeout=SECONDS_FOR_ALGEBRA)
+    stated = [*re.finditer(rf"(?i:answer)(?: is)?\W{{1,4}}{no_word}([A-J]|[a-j](?! \w))\b", text)]
+    letters = stated or [*re.finditer(rf"(?<![\w'’]){no_word}([A-J])\b", text)]
+    if not letters or re.match(r"\)?,? (?:or|and)\b|\)?[,/] ?\(?[A-J]\b", text[letters[-1].end() :]):
+        return None
+    return letters[-1][1].upper() if _stands_alone(text[: letters[-1].start(1)].rstrip("(")) else None

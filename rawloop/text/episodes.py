@@ -1,5 +1,6 @@
 """Episodes: a model's replies in turn with its tools' results and an environment's messages."""
 
+import copy
 import json
 import random
 from collections.abc import Callable, Sequence
@@ -19,17 +20,22 @@ from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.samples import guessing
 from rawloop.text import prompts, rewards
+from rawloop.text.calls import ToolWatch as ToolWatch
+from rawloop.text.calls import run_call
 from rawloop.text.chat.control import mended
 from rawloop.text.chat.encoding import restored
 from rawloop.text.chat.fitting import both_ends
 from rawloop.text.chat.messages import Messages, as_messages
+from rawloop.text.chat.reasoning import read_reply, tags_of
 from rawloop.text.chat.template import ChatTemplate
 from rawloop.text.chat.transcript import Transcript, as_plain
 from rawloop.text.lm_data import DEFAULT_MAX_LENGTH
 from rawloop.text.replies import Sampler
-from rawloop.text.tools import Call, Tool, call_reader, describe, run_call
+from rawloop.text.tools import Call, Tool, call_reader, describe
 
+TOKENS_IN_A_TAG = 64  # at most, even byte by byte
 OfMessages = Callable[[Messages, dict[str, Any]], Any]
+EMPTY_CHAT = [{"role": "user", "content": ""}, {"role": "assistant", "content": ""}]
 
 
 @dataclass
@@ -41,7 +47,7 @@ class EpisodeFlags(prompts.PromptFlags):
     max_new_tokens: int = flag(256, "The most tokens in a reply.", fixed=True, low=1)
     stop_strings: tuple[str, ...] = flag((), "Texts that end a reply, and stay in it.", fixed=True, commas=False)
     tool_timeout: float = flag(30.0, "Seconds after which a tool's call becomes an error.", low=1e-3, high=1e6)
-    tool_threads: int = flag(8, "The most episodes whose tools run at once.", low=1)
+    tool_threads: int = flag(8, "The most episodes whose tools run at once. With 1, in the main thread.", low=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,7 +67,9 @@ class EpisodeFlags(prompts.PromptFlags):
         return limits | {"template": template, "max_length": length_limit(self, config, DEFAULT_MAX_LENGTH)}
 
 
-def load_data(args: EpisodeFlags, *, tools: Sequence[Tool]) -> tuple[Any, Any, Any, Any]:
+def load_data(
+    args: EpisodeFlags, *, tools: Sequence[Tool], reward: OfMessages | None = None
+) -> tuple[Any, Any, Any, Any]:
     """As `prompts.load_data`, for prompts that are chats and show these tools."""
     if not tools:
         refuse_unused(args, "while the recipe has no tools", "tool_timeout", "tool_threads")
@@ -70,6 +78,8 @@ def load_data(args: EpisodeFlags, *, tools: Sequence[Tool]) -> tuple[Any, Any, A
         "tools": describe(tools),
         "sample": guessing.games,
     }
+    if reward:
+        options["reward"] = lambda _, row: reward(_copied(EMPTY_CHAT), row | {"rng": random.Random(0)})
     if not (args.has_data() or args.eval_data_path or args.model_name_or_path or args.tokenizer_name):
         refuse_unused(args, "with the sample, which has its own words", "scratch_vocab_size")
         options["tokenizer"] = guessing.tokenizer()
@@ -97,6 +107,7 @@ class _Episode:
     transcript: Transcript
     figures: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(rewards.EPISODE_FIGURES, 0))
     tokens: list[tuple[list[int], list[int]]] = field(default_factory=list)  # rows to train on, with their labels
+    tool_runs: list[tuple[str, str]] = field(default_factory=list)  # each tool that ran, and its traceback if any
 
 
 def play(
@@ -122,7 +133,7 @@ def play(
     """
     tokenizer, by_name = template.tokenizer, {tool.__name__: tool for tool in tools}
     read_calls = call_reader(template, describe(tools)) if tools else lambda _: []
-    starts = [data["input_ids"][row] for row in rows]
+    starts, tags = [data["input_ids"][row] for row in rows], tags_of(tokenizer)
     sampler = Sampler(model, starts, seeds, count=count, max_length=max_length, tokenizer=tokenizer, **sampling)
     groups = [
         [_begun(data, row, [*seed, n], template) for n in range(count)] for row, seed in zip(rows, seeds, strict=True)
@@ -132,7 +143,8 @@ def play(
     def note(episode: _Episode, reply: Reply) -> list[Call]:
         """Add a reply to its episode, and return its calls."""
         said = reply.tokens[: len(reply.tokens) - (reply.tokens[-1] in sampler.stop_tokens)]
-        calls = read_calls(text := tokenizer.decode(said))
+        text = read_reply(tokenizer.decode(said), tokenizer.decode(reply.context[-TOKENS_IN_A_TAG:]), tags)
+        calls = read_calls(text)
         valid = [{"type": "function", "function": call} for call in calls if isinstance(call, dict)]
         episode.messages.append({"role": "assistant", "content": text} | ({"tool_calls": valid} if valid else {}))
         episode.transcript.add_reply(said, text)
@@ -144,11 +156,11 @@ def play(
     def results_of(episode: _Episode, calls: list[Call]) -> Messages:
         results = []
         for call in calls if episode.figures["turns"] < max_turns else ():  # after the last turn nobody would read them
-            text, is_error = run_call(call, by_name, episode.row, tool_timeout)
-            episode.figures["tool_errors"] += is_error
-            results.append(
-                {"role": "tool", "name": "" if isinstance(call, str) else as_plain(call["name"]), "content": text}
-            )
+            result, episode.row = run_call(call, by_name, episode.row, tool_timeout)
+            episode.figures["tool_errors"] += result.is_error
+            episode.tool_runs += [(result.tool, result.traceback)] if result.tool else []
+            name = "" if isinstance(call, str) else as_plain(call["name"])
+            results.append({"role": "tool", "name": name, "content": result.text})
         return results
 
     def go_on(episode: _Episode, reply: Reply, has_calls: bool, new: Messages) -> None:
@@ -170,7 +182,7 @@ def play(
         while stopped := sampler.run(at_least=tool_threads if tools else 1):
             episodes = [groups[reply.prompt][reply.number] for reply in stopped]
             calls = [*map(note, episodes, stopped)]
-            results = [*(threads.map if any(calls) else map)(results_of, episodes, calls)]
+            results = [*(threads.map if any(calls) and tool_threads > 1 else map)(results_of, episodes, calls)]
             for episode, reply, its_calls, new in zip(episodes, stopped, calls, results, strict=True):
                 try:
                     go_on(episode, reply, bool(its_calls), new)
@@ -196,7 +208,7 @@ def _begun(data: Rows, row: int, seed: list[int], template: ChatTemplate) -> _Ep
 
 
 def _copied(messages: Messages) -> Messages:
-    return [dict(turn) for turn in messages]
+    return copy.deepcopy(messages)  # whatever a user's function does to them, the log keeps what the model wrote
 
 
 def _next_messages(respond: OfMessages, messages: Messages, row: dict[str, Any], where: str) -> Messages:
@@ -216,8 +228,10 @@ def _add_targets(rows: list[tuple[list[int], list[int]]], reply: Reply) -> None:
 
 
 def _as_dict(prompt: str, episode: _Episode) -> dict[str, Any]:
-    text = "\n".join(turn["content"] for turn in episode.messages[episode.transcript.prompt_turns :])
-    return {"prompt": prompt, "text": text, "messages": episode.messages, **episode.figures, "tokens": episode.tokens}
+    messages = [turn | {"content": str(turn["content"])} for turn in episode.messages]
+    text = "\n".join(turn["content"] for turn in messages[episode.transcript.prompt_turns :])
+    shown = {"prompt": prompt, "text": text, "messages": messages, **episode.figures}
+    return shown | {"tokens": episode.tokens, "tool_runs": episode.tool_runs}
 
 
 def pack(groups: rewards.Groups) -> packing.Packed:
@@ -233,5 +247,12 @@ def pack(groups: rewards.Groups) -> packing.Packed:
 
 
 def sizes(groups: rewards.Groups) -> np.ndarray:
-    """Return the tokens of each group, for `cut_step`. What its rows share is counted for each, so it is a ceiling."""
+    """Return the tokens of each group, for `cut_groups`. Each row counts what it shares, so it is a ceiling."""
     return np.array([sum(len(tokens) for episode in group for tokens, _ in episode["tokens"]) for group in groups])
+
+
+def padded_sizes(groups: rewards.Groups) -> np.ndarray:
+    """Return a ceiling on the tokens of each episode once its rows are padded, as `[groups, episodes]`."""
+    most_rows = max(len(episode["tokens"]) for group in groups for episode in group)
+    longest = [[max(len(tokens) for tokens, _ in episode["tokens"]) for episode in group] for group in groups]
+    return most_rows * np.array(longest)

@@ -30,6 +30,7 @@ from rawloop.text.chat.flags import TemplateFlags
 from rawloop.text.chat.render import as_meant, render_prompt
 from rawloop.text.chat.template import ChatTemplate
 from rawloop.text.lm_data import DEFAULT_MAX_LENGTH
+from rawloop.text.rewards import Reward, with_answers
 from rawloop.text.rewards import fields as fields
 from rawloop.text.rewards import score as score
 from rawloop.text.rewards import scored as scored
@@ -69,15 +70,22 @@ def load_data(
     tools: list[dict[str, Any]] | None = None,
     sample: Callable[[], list[Any]] = digits.questions,
     tokenizer: Any = None,
+    reward: Reward | None = None,
 ) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation prompts (either may be None), the tokenizer and the model's config.
 
     Their tokens are `input_ids`. A prompt is shortened so that it fits in `max_length` together with `max_new_tokens`.
     Given the schemas of `tools`, even none, every chat shows those, and the column `chat` keeps it for later turns.
     A `tokenizer` is for a new model, in place of the one that would be fitted to the data.
+    Given the `reward`, a few rows in which it finds no answer are dropped, and a file with more is refused.
     """
     datasets = datasets_of(args, open_data.OWN_FLAGS, sample=sample)
-    splits = each(lambda dataset: open_data.read_splits(dataset, [], _read), datasets)
+
+    def read(*form: Any, is_chat: bool) -> Rows:
+        rows = _read(*form, is_chat=is_chat)
+        return with_answers(rows, reward, refuse=not args.preview) if reward else rows
+
+    splits = each(lambda dataset: open_data.read_splits(dataset, [], read), datasets)
     if tokenizer is None:
         tokenizer, config, options = open_data.tokenizer_for(args, splits)
     else:

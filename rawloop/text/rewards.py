@@ -3,7 +3,7 @@
 import json
 import math
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -11,9 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from rawloop.data.cache import WHERE, Rows
+from rawloop.data.prepare import drop_rows
 from rawloop.distributed import gather_in_order
-from rawloop.errors import UsageError
-from rawloop.text.answers import read_answer, right_answer
+from rawloop.errors import UsageError, say
+from rawloop.text.answers import NoAnswer, right_answer
+from rawloop.text.chat.reasoning import read_reply, tags_of
 
 NO_GRADIENT = (  # why a run of GRPO may learn nothing, for `Log`
     "In every group all replies got the same reward, so none was better than another. Read samples.jsonl: the reward "
@@ -21,8 +23,10 @@ NO_GRADIENT = (  # why a run of GRPO may learn nothing, for `Log`
 )
 FIGURES = ("length", "cut")  # of every reply, besides those of the reward function
 EPISODE_FIGURES = (*FIGURES, "turns", "cut_replies", "tool_calls", "tool_errors")
-TAKEN = {*EPISODE_FIGURES, "prompt", "text", "messages", "tokens", "step", "loss", "targets", "rows", "batch"}
+NOT_SHOWN = ("tokens", "tool_runs")
+TAKEN = {*EPISODE_FIGURES, *NOT_SHOWN, "prompt", "text", "messages", "step", "loss", "targets", "rows", "batch"}
 TAKEN |= {"micro_batches", "learning_rate", "grad_norm", "skipped"}
+MOST_TO_DROP = 0.1  # of a file's rows; with more, the file is probably misread
 Reward = Callable[[Any, dict[str, Any]], Any]
 Groups = list[list[dict[str, Any]]]
 
@@ -39,27 +43,67 @@ def fields(data: Rows, row: int) -> dict[str, Any]:
 def try_reward(reward: Reward, *splits: Rows | None) -> list[str]:
     """Call the reward once, so that a mistake shows before the model loads. Return the evaluation's metrics.
 
-    If it turns out to ask for the row's `right_answer`, every row must have one.
+    It also refuses any row in which the reward asks in vain for the `right_answer`.
     """
-    present, before = [rows for rows in splits if rows], read_answer.cache_info()
+    present = [rows for rows in splits if rows]
+    for rows in present:
+        for row, fault in _unanswered(rows, reward):
+            raise RewardError(f"{rows[WHERE][row]}: {fault}")
     figures = figures_of(reward, "", fields(present[0], 0), present[0][WHERE][0])
-    if read_answer.cache_info() != before:
-        for rows in present:
-            for row in range(len(rows)):
-                called("reward", lambda _, its: right_answer(its), "", fields(rows, row), rows[WHERE][row])
     return [f"eval_{name}" for name in (*figures, *FIGURES)]
+
+
+def with_answers(rows: Rows, reward: Reward, *, refuse: bool) -> Rows:
+    """Return a file's rows without those in which the reward asks in vain for the `right_answer`, if they are few."""
+    if not (faults := dict(_unanswered(rows, reward))):
+        return rows
+    message = f"{len(faults):,} of {len(rows):,} rows have no answer. The first is {rows[WHERE][min(faults)]}: "
+    message += faults[min(faults)]
+    if len(faults) <= MOST_TO_DROP * len(rows):
+        say(f"{message} These rows are dropped.")
+        return drop_rows(rows, np.isin(np.arange(len(rows)), [*faults]), "dropped for having no answer")
+    message += " Mend the rows, or edit `reward` in the recipe to suit your data."
+    if refuse:
+        raise UsageError(message)
+    say(message)
+    return rows
+
+
+def _unanswered(rows: Rows, reward: Reward) -> Iterator[tuple[int, str]]:
+    """Yield each row that has no answer although the reward asks for one, and why.
+
+    A reward may be slow, so it is called only on rows without an answer, and no more if the first one suits it.
+    """
+    needs_answers = False
+    for row in range(len(rows)):
+        try:
+            right_answer(fields(rows, row))
+            continue
+        except UsageError:
+            pass
+        try:
+            reward("", fields(rows, row))
+        except NoAnswer as error:
+            needs_answers = True
+            yield row, str(error)
+        except UsageError as error:
+            raise RewardError(f"{rows[WHERE][row]}: {error}") from None
+        except (Exception, SystemExit):
+            pass  # `figures_of` reports this, with its traceback
+        if not needs_answers:
+            return
 
 
 def scored(
     replies: list[list[int]], reward: Reward, data: Rows, row: int, tokenizer: Any, stops: Any
 ) -> list[dict[str, Any]]:
     """Return each reply to a row's prompt with its text, its `reward`, its `length` and whether it was `cut` short."""
-    prompt = tokenizer.decode(data["input_ids"][row].tolist())
+    prompt, tags = tokenizer.decode(data["input_ids"][row].tolist()), tags_of(tokenizer)
     group: list[dict[str, Any]] = []
     for tokens in replies:
         is_cut = tokens[-1] not in (stops or ())
         text = tokenizer.decode(tokens[: len(tokens) - 1 + is_cut])  # tags such as <think> may be special tokens
-        figures = figures_of(reward, text, fields(data, row), data[WHERE][row])
+        figures = figures_of(reward, read_reply(text, prompt, tags), fields(data, row), data[WHERE][row])
         group.append(
             {"prompt": prompt, "text": text, **figures, "length": len(tokens), "cut": is_cut, "tokens": tokens}
         )
@@ -134,7 +178,7 @@ def totals(groups: Groups) -> dict[str, Any]:
 
 def shown(replies: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Return scored replies in the form that the log and the predictions take."""
-    return [{name: value for name, value in reply.items() if name != "tokens"} for reply in replies]
+    return [{name: value for name, value in reply.items() if name not in NOT_SHOWN} for reply in replies]
 
 
 def score(replies: list[dict[str, Any]]) -> tuple[dict[str, float], list[dict[str, Any]]]:

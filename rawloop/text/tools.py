@@ -1,16 +1,16 @@
-"""Python functions as a model's tools: describe them, find their calls in a reply, and run those."""
+"""Python functions as a model's tools: describe them, and find their calls in a reply."""
 
 import inspect
 import json
 import re
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from rawloop.errors import UsageError
+from rawloop.text.chat.reasoning import without_reasoning
 from rawloop.text.chat.render import render_turn
 from rawloop.text.chat.template import ASK, CALL, FUNCTION, ChatTemplate
 
@@ -56,12 +56,12 @@ def call_reader(template: ChatTemplate, schemas: list[dict[str, Any]]) -> Callab
 
 def _tagged_calls(reply: str) -> list[Call]:
     """Qwen's and Hermes's: any number of JSON objects, each between tags."""
-    return [_parsed(text.partition(CLOSE)[0]) for text in reply.rpartition("</think>")[2].split(OPEN)[1:]]
+    return [_parsed(text.partition(CLOSE)[0]) for text in without_reasoning(reply).split(OPEN)[1:]]
 
 
 def _bare_call(reply: str) -> list[Call]:
     """Llama's: the whole reply is one JSON object."""
-    text = reply.rpartition("</think>")[2].strip()
+    text = without_reasoning(reply).strip()
     is_call = text.startswith(PYTHON_TAG) or (text.startswith("{") and re.search(r'"(name|parameters)"\s*:', text))
     return [_parsed(text.removeprefix(PYTHON_TAG))] if is_call else []
 
@@ -80,27 +80,3 @@ def _parsed(text: str) -> Call:
         if isinstance(arguments, dict)
         else "the call's arguments must be an object."
     )
-
-
-def run_call(call: Call, tools: Mapping[str, Tool], row: dict[str, Any], seconds: float) -> tuple[str, bool]:
-    """Return what the model is told, and whether that is an error."""
-    if isinstance(call, str):
-        return f"Error: {call}", True
-    if (tool := tools.get(call["name"])) is None:
-        return f"Error: there is no tool named {call['name']!r}. The tools are {', '.join(tools)}.", True
-    given = call["arguments"] | ({ROW: row} if ROW in inspect.signature(tool).parameters else {})
-    outcome: list[tuple[str, bool]] = []
-
-    def work() -> None:
-        try:
-            result = tool(**given)
-            outcome.append(
-                (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str), False)
-            )
-        except (Exception, SystemExit) as error:
-            outcome.append((f"Error: {type(error).__name__}: {error}", True))
-
-    # Python cannot end a thread. As a daemon, one that hangs at least does not keep the process alive.
-    (thread := threading.Thread(target=work, daemon=True)).start()
-    thread.join(seconds)
-    return outcome[0] if outcome else (f"Error: {call['name']} took more than {seconds:g} seconds.", True)

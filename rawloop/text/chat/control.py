@@ -16,6 +16,7 @@ from rawloop.errors import UsageError
 AS_TEXT = "with a special token's string, read as text (--control_strings tokens changes that)"
 AS_TOKENS = "with a special token's string, read as that token (--control_strings text changes that)"
 REASONING_TAGS = ("<think>", "</think>")  # chat templates look for these in a reply
+TAG = re.compile(r"<.+>|\[.+\]|◁.+▷")
 BREAK, ANCHOR = "\ufdd0", "\ue000"  # a noncharacter, which no text has, and a private-use character
 
 
@@ -27,7 +28,11 @@ class ControlStrings:
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self.strings = sorted({text for text in special if text[1:].strip()} - {*REASONING_TAGS}, key=len, reverse=True)
         self.pattern = re.compile("(" + ("|".join(map(re.escape, self.strings)) or "(?!)") + ")")
-        quoted = (re.escape(json.dumps(text, ensure_ascii=False)[1:-1]) for text in self.strings)
+        # Tags such as Qwen's `<tool_response>` are tokens without being special. A tool's result must not forge them.
+        added = (token.content for token in tokenizer.added_tokens_decoder.values())
+        self.tags = sorted({*self.strings, *filter(TAG.fullmatch, added)}, key=len, reverse=True)
+        self._tag_pattern = re.compile("|".join(map(re.escape, self.tags)) or "(?!)")
+        quoted = (re.escape(json.dumps(text, ensure_ascii=False)[1:-1]) for text in self.tags)
         self._in_json = re.compile("|".join(quoted) or "(?!)")
 
     @cached_property
@@ -45,14 +50,10 @@ class ControlStrings:
                 "This tokenizer cannot keep a row's special strings as text. Give --control_strings tokens."
             )
         # Special tokens are found before the normalizer runs, and then it takes the breaks out.
-        late = [token for token in backend.get_added_tokens_decoder().values() if token.special and token.normalized]
-        spacing = [{name: getattr(token, name) for name in ("lstrip", "rstrip", "single_word")} for token in late]
-        backend.add_special_tokens(
-            [
-                AddedToken(token.content, normalized=False, special=True, **kept)
-                for token, kept in zip(late, spacing, strict=True)
-            ]
-        )
+        for token in backend.get_added_tokens_decoder().values():
+            if token.normalized and (token.special or TAG.fullmatch(token.content)):
+                spacing = {name: getattr(token, name) for name in ("lstrip", "rstrip", "single_word")}
+                backend.add_tokens([AddedToken(token.content, normalized=False, special=token.special, **spacing)])
         steps = [normalizers.Replace(BREAK, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         return tokenizer
@@ -62,7 +63,7 @@ class ControlStrings:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is not None and isinstance(backend.model, models.Unigram):
             # They are pieces of a unigram vocabulary too, so each is cut after its first character.
-            starts = Regex("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in self.strings))
+            starts = Regex("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in self.tags))
             steps = [backend.pre_tokenizer, pre_tokenizers.Split(starts, "merged_with_previous")]
             backend.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
         return tokenizer
@@ -90,19 +91,22 @@ class ControlStrings:
 
     def are_in(self, value: Any) -> bool:
         """Whether any JSON value holds such a string."""
-        return bool(self._in_json.search(json.dumps(value, ensure_ascii=False)))
+        return bool(self._in_json.search(json.dumps(value, ensure_ascii=False))) and self.protect(value) != value
 
-    def protect(self, value: Any) -> Any:
-        """Break each such string in any JSON value, so that it can be told from a template's or a format's own."""
+    def protect(self, value: Any, *, tags_too: bool = False) -> Any:
+        """Break each such string in any JSON value, so that it can be told from a template's or a format's own.
+
+        In a tool's message, or with `tags_too`, so is every tag that has a token, such as `</think>`.
+        """
         if isinstance(value, dict):
-            return {self.protect(key): self.protect(item) for key, item in value.items()}
+            tags_too = tags_too or value.get("role") == "tool"
+            return {self.protect(key): self.protect(item, tags_too=tags_too) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.protect(item) for item in value]
-        return (
-            self.pattern.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
-            if isinstance(value, str)
-            else value
-        )
+            return [self.protect(item, tags_too=tags_too) for item in value]
+        if not isinstance(value, str):
+            return value
+        pattern = self._tag_pattern if tags_too else self.pattern
+        return pattern.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
 
     def encode(self, text: str) -> tuple[list[int], list[int]]:
         """Return the tokens of a template's output, and where in it each token ends. Protected strings stay text."""

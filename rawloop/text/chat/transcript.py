@@ -11,12 +11,12 @@ from functools import lru_cache
 
 from rawloop.text.chat.control import BREAK
 from rawloop.text.chat.messages import PICTURE, Extras, Messages
+from rawloop.text.chat.reasoning import tags_of, writes_thoughts
 from rawloop.text.chat.template import ChatTemplate
 
 MARK = "\ufdd2"  # a noncharacter
 REPLY_MARKS = re.compile(f"({MARK}thought{MARK}[^{MARK}]*)?{MARK}(\\d+){MARK}")
 NOT_TEXT = re.compile(f"[{MARK}{BREAK}{PICTURE}\ud800-\udfff]")
-OPEN, CLOSE = "<think>", "</think>"
 
 
 class Transcript:
@@ -25,35 +25,35 @@ class Transcript:
     def __init__(self, template: ChatTemplate, prompt: Messages, extras: Extras) -> None:
         self.template, self.extras, self.prompt_turns = template, extras, len(prompt)
         self.turns = [turn | {"content": turn["content"].replace(MARK, "\ufffd")} for turn in prompt]
-        self.replies: list[
-            tuple[list[int], int, bool]
-        ] = []  # tokens, where the answer starts, whether it opens <think>
+        # Each reply's tokens, where its answer starts, and the tag with which it opens a thought, if it does.
+        self.replies: list[tuple[list[int], int, str]] = []
 
     def add_reply(self, tokens: list[int], text: str) -> None:
         """Add a sampled reply and its text. Leave out its stop token, because the template closes the turn."""
-        turn, opens = (
-            {"role": "assistant", "content": f"{MARK}{len(self.replies)}{MARK}"},
-            text.lstrip().startswith(OPEN),
-        )
-        if CLOSE in text and "reasoning_content" in self.template.source:
+        turn = {"role": "assistant", "content": f"{MARK}{len(self.replies)}{MARK}"}
+        tokenizer = self.template.tokenizer
+        opening, closing = next((pair for pair in tags_of(tokenizer) if pair[1] in text), ("", ""))
+        opening = opening if text.lstrip().startswith(opening) else ""
+        if closing and writes_thoughts(self.template):
             turn["reasoning_content"] = f"{MARK}thought{MARK}"
-        elif CLOSE in text:
-            turn["content"] = f"{OPEN * opens}{MARK}thought{MARK}{CLOSE}{turn['content']}"
+        elif closing:
+            turn["content"] = f"{opening}{MARK}thought{MARK}{closing}{turn['content']}"
         self.turns.append(turn)
-        self.replies.append((tokens, _answer_start(tokens, text, self.template.tokenizer.decode), opens))
+        answer = _answer_start(tokens, text.count(closing), closing, tokenizer.decode) if closing else 0
+        self.replies.append((tokens, answer, opening))
 
     def add(self, messages: Messages) -> None:
         """Add messages that the model did not write. Whatever they spell stays text."""
-        self.turns += self.template.control.protect(messages)
+        self.turns += self.template.control.protect(messages, tags_too=True)
 
     def context(self) -> list[int]:
         """Return the tokens that the next reply follows."""
         pieces = REPLY_MARKS.split(self.template.render(self.turns, self.extras, ask=True))
         context: list[int] = []
         for text, thought, number in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
-            tokens, answer, opens = self.replies[int(number)]
-            if thought and opens:  # the reply has a tag of its own
-                text = re.sub(rf"{OPEN}\s*\Z", "", text)
+            tokens, answer, opening = self.replies[int(number)]
+            if thought and opening:  # the reply has a tag of its own
+                text = re.sub(rf"{re.escape(opening)}(thought)?\s*\Z", "", text)
             context += _tokens(self.template, text, bool(context)) + (tokens if thought else tokens[answer:])
         return context + _tokens(self.template, pieces[-1], bool(context))
 
@@ -68,8 +68,6 @@ def _tokens(template: ChatTemplate, text: str, goes_on: bool) -> list[int]:
     return template.control.following(text) if goes_on else template.control.tokens(text)
 
 
-def _answer_start(tokens: list[int], text: str, decode: Callable[[list[int]], str]) -> int:
-    if not (closings := text.count(CLOSE)):
-        return 0
-    start = bisect_left(range(len(tokens)), closings, key=lambda size: decode(tokens[:size]).count(CLOSE))
+def _answer_start(tokens: list[int], closings: int, closing: str, decode: Callable[[list[int]], str]) -> int:
+    start = bisect_left(range(len(tokens)), closings, key=lambda size: decode(tokens[:size]).count(closing))
     return next((at for at in range(start, len(tokens)) if decode(tokens[at : at + 1]).strip()), len(tokens))

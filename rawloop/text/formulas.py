@@ -1,0 +1,86 @@
+"""Compare two LaTeX formulas with math-verify, leaving out each of its steps that drops a part of one."""
+
+import re
+import threading
+import warnings
+from functools import lru_cache
+from importlib.util import find_spec
+from typing import Any
+
+from rawloop.errors import UsageError
+
+SECONDS = 5  # a reply can hold an expression that takes for ever
+MAX_CHARS = 1000
+DIGITS = 400  # math-verify takes a difference with more leading zeros than this for 0
+COMMANDS = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|sqrt|(?:arc)?(?:sin|cos|tan)h?")
+# The parser would read a word as a product and a time or a date as arithmetic. It drops a base, a prime or dots.
+MISREAD = re.compile(
+    r"[^\W\d_]{4}|(?<=[A-Za-z]{2})(?<!\bor)(?<!\band) \d|\d:\d\d|\d \d|\A\d+(?:-\d+){2,}\Z|\A\d{4}-\d+\Z"
+    r"|(?<![\w^])\d+_|['\"]|\.\."
+)
+
+
+def is_formula(text: str) -> bool:
+    """Whether math-verify can be trusted to read this text."""
+    if len(text) > MAX_CHARS or not text.isprintable() or "dots" in text or MISREAD.search(COMMANDS.sub("#", text)):
+        return False
+    return bool(re.search(r"[\d\\^+*=<>!/]|\b[a-zA-Z]\b|\A[a-z]{2}\Z", text))
+
+
+def same_formula(said: str, right: str) -> bool:
+    """Whether both are formulas of the same value. Without math-verify, or once the time is up, they are not."""
+    are_words = said.isalpha() and right.isalpha()  # or "on" would be "no"
+    degrees_differ = ("°" in said) != ("°" in right)  # the parser ignores that sign
+    if are_words or degrees_differ or not (is_formula(said) and is_formula(right) and find_spec("math_verify")):
+        return False
+    if threading.current_thread() is not threading.main_thread():
+        raise UsageError("Formulas can be compared only in the main thread. In a tool, that needs --tool_threads 1.")
+    from math_verify import verify
+    from math_verify.errors import TimeoutException
+
+    # Its errors are raised and dropped here, because its own messages would print the reply as it stands.
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            given, wanted = _parsed(said), _parsed(right)
+            if given is None or wanted is None or not _are_comparable(given, wanted):
+                return False
+            return verify(wanted, given, numeric_precision=DIGITS, timeout_seconds=SECONDS, raise_on_error=True)
+    except (Exception, TimeoutException):
+        return False
+
+
+@lru_cache(maxsize=2**12)
+def _parsed(text: str) -> Any:
+    """math-verify's own `parse` would settle for a part of the text, and would fold the case of variables."""
+    from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
+    from math_verify.errors import TimeoutException
+    from math_verify.utils import timeout
+
+    # As fractions, decimals are compared exactly and not to six places.
+    exact = re.sub(
+        r"(\d*)\.(\d+)(?![\d%]| ?[eE][-+]?\d)", lambda n: rf"{{\frac{{{n[1]}{n[2]}}}{{{10 ** len(n[2])}}}}}", text
+    )
+    try:
+        return timeout(SECONDS)(latex2sympy)(
+            exact.replace("%", r"\%").replace("°", r"^\circ"),
+            is_real=None,  # or all equations without a real solution would be equal
+            normalization_config=NormalizationConfig(units=False, malformed_operators=True, boxed="none"),
+            conversion_config=ConversionConfig(lowercase_symbols=False),
+        )
+    except (Exception, TimeoutException):
+        return None
+
+
+def _are_comparable(one: Any, other: Any) -> bool:
+    """Beside a value, math-verify keeps only the right side of an equation. That suits `x = 5`, but not `2x = 5`."""
+    from math_verify.grader import is_equation
+    from sympy import Tuple
+    from sympy.core.function import AppliedUndef
+
+    equations = [*filter(is_equation, (one, other))]
+    if len(equations) != 1:
+        return all(equation.free_symbols for equation in equations)
+    left = equations[0].args[0]
+    names = left.args if isinstance(left, Tuple) else [left]
+    return all(name.is_Symbol or isinstance(name, AppliedUndef) for name in names)
