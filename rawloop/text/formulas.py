@@ -37,6 +37,7 @@ def same_formula(said: str, right: str) -> bool:
         raise UsageError("Formulas can be compared only in the main thread. In a tool, that needs --tool_threads 1.")
     from math_verify import verify
     from math_verify.errors import TimeoutException
+    from math_verify.utils import timeout
 
     # Its errors are raised and dropped here, because its own messages would print the reply as it stands.
     try:
@@ -44,6 +45,8 @@ def same_formula(said: str, right: str) -> bool:
             warnings.simplefilter("ignore")
             given, wanted = _parsed(said), _parsed(right)
             if given is None or wanted is None or not _are_comparable(given, wanted):
+                return False
+            if timeout(SECONDS)(_are_other_numbers)(given, wanted):
                 return False
             return verify(wanted, given, numeric_precision=DIGITS, timeout_seconds=SECONDS, raise_on_error=True)
     except (Exception, TimeoutException):
@@ -70,6 +73,14 @@ def _parsed(text: str) -> Any:
         )
     except (Exception, TimeoutException):
         return None
+
+
+def _are_other_numbers(one: Any, other: Any) -> bool:
+    """math-verify takes any two numbers that are small enough for equal, so their ratio is looked at first."""
+    if not all(getattr(value, "is_number", False) for value in (one, other)):
+        return False
+    ratio = (one / other).evalf(30)
+    return bool(ratio.is_finite and abs(ratio - 1) > 1e-12)
 
 
 def _are_comparable(one: Any, other: Any) -> bool:
