@@ -36,8 +36,10 @@ def main():
         flags = {"model_name_or_path": MODEL, "data_path": folder / "train.jsonl", "max_length": 128}
         peer = partial(run_peer, "classify_trainer.py", folder, MODEL, threads=args.threads)
         grouped = {"max_steps": args.steps, "train_sampling_strategy": "group_by_length"}
+        ours, steps = partial(run_recipe, "classify.py", folder), (lengths, 32, args.steps, args.threads)
         contenders = {
-            "rawloop": partial(run_recipe, "classify.py", folder, flags, lengths, 32, args.steps, args.threads),
+            "rawloop": partial(ours, flags, *steps),
+            "rawloop, compiled": partial(ours, flags | {"torch_compile": True}, *steps),
             "Trainer, defaults": partial(peer, json.dumps({"max_steps": min(args.steps, 8)})),  # its steps are alike
             "Trainer, grouped by length": partial(peer, json.dumps(grouped)),
         }

@@ -33,8 +33,10 @@ def main():
         write_jsonl(folder / "steps.jsonl", [[rows[row]["input_ids"] for row in step] for step in in_order])
         flags = {"model_name_or_path": folder / "model", "data_path": write_jsonl(folder / "rows.jsonl", rows)}
         flags["max_length"] = args.longest
+        ours, steps = partial(run_recipe, "causal_lm.py", folder), (lengths, args.rows, args.steps, args.threads)
         contenders = {
-            "rawloop": partial(run_recipe, "causal_lm.py", folder, flags, lengths, args.rows, args.steps, args.threads),
+            "rawloop": partial(ours, flags, *steps),
+            "rawloop, compiled": partial(ours, flags | {"torch_compile": True}, *steps),
             "Plain padded loop": partial(run_peer, "long_rows_plain.py", folder, threads=args.threads),
         }
         compare(contenders, args.rounds)

@@ -69,6 +69,10 @@ def _configure() -> None:
     import torch._functorch.config
     import torch._inductor
 
+    from rawloop.casts import BatchCasts
+
+    OPTIONS.setdefault("post_grad_custom_post_pass", BatchCasts())
+
     dynamo: Any = torch._dynamo.config
     dynamo.recompile_limit = max(dynamo.recompile_limit, MAX_GRAPHS)
     dynamo.specialize_float = True  # or every epsilon and rate would be handed over as a tensor in each call

@@ -130,7 +130,7 @@ def test_a_reward_that_fails_on_one_rank_saves_the_last_step_and_fails_all(fault
 
 
 def test_a_row_whose_answer_cannot_be_read_is_refused_before_the_model_loads(flags, start, tmp_path):
-    rows = [*ROWS[:5], {"prompt": "ba", "answer": "a dog"}, {"prompt": "be", "answer": "a cat"}]
+    rows = [*ROWS[:5], {"prompt": "ba", "solution": "a dog"}, {"prompt": "be", "solution": "a cat"}]
     flags["model_name_or_path"] = shutil.copytree(start, tmp_path / "bare", ignore=shutil.ignore_patterns("model.*"))
     message = refused(GRPO, flags | SAMPLING | {"data_path": write_jsonl(tmp_path / "some.jsonl", rows)})
     assert "some.jsonl, line 6" in message and "'a dog'" in message

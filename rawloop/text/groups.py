@@ -6,7 +6,7 @@ import numpy as np
 
 from rawloop.checkpoint.adapters import stock_model
 from rawloop.cutting import cut_step
-from rawloop.models.forward import wants_router_loss
+from rawloop.models.forward import shares_starts
 from rawloop.models.row_attention import is_flat
 
 
@@ -19,7 +19,7 @@ def cut_groups(
     whose tokens with their prompt are `lengths`, as `[groups, replies]`.
     """
     numbers, model = np.arange(lengths.size).reshape(lengths.shape), stock_model(model)
-    if is_flat(model) and not wants_router_loss(model.config):
+    if shares_starts(model):
         parts = cut_step(groups, sizes, max_rows=max_rows, packed=True, **options)
         return [numbers[part].flatten().tolist() for part in parts]
     replies, max_replies = numbers[groups].flatten().tolist(), min(max_rows * lengths.shape[1], lengths.size)
