@@ -1,6 +1,7 @@
 """Will it fit? The peak memory of a rank, from rawloop's own steps on fake tensors, which have shapes but no values.
 
 python benchmarks/memory_at_scale.py                  # the table
+python benchmarks/memory_at_scale.py --longest        # the longest row for 8B with LoRA on 80 GB
 python benchmarks/memory_at_scale.py --check          # the same method beside a real run of a 360M model on the CPU
 
 It is a simulation: it counts tensors, and not the CUDA context, kernels' workspaces or the allocator's fragments.
@@ -13,6 +14,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -35,9 +37,12 @@ from rawloop.recipes import causal_lm
 SHAPES = {  # width, feed-forward width, layers, heads, heads of keys, vocabulary
     "360M": (960, 2560, 32, 15, 5, 49152),
     "7B": (4096, 11008, 32, 32, 32, 32000),
+    "8B": (4096, 14336, 32, 32, 8, 128256),
     "70B": (8192, 28672, 80, 64, 8, 32000),
 }
 ROW = [2048]
+ROOM_GIB = 75  # for tensors, on a card of 80 GB
+LONG = {"size": "8B", "lora_r": 16}
 CASES = {
     "7B, FSDP on 8 ranks, AdamW": {"size": "7B", "ranks": 8},
     "The same with two micro-batches": {"size": "7B", "ranks": 8, "micro_batches": 2},
@@ -46,6 +51,7 @@ CASES = {
     "The same on a base stored in fp16": {"size": "7B", "lora_r": 16, "stored": torch.float16},
     "70B, LoRA of rank 16, FSDP on 8 ranks": {"size": "70B", "ranks": 8, "lora_r": 16},
     "7B, LOMO on one GPU, 8 rows of which one is short": {"size": "7B", "lomo": True, "lengths": ROW * 7 + [100]},
+    "8B, LoRA on one GPU, a row of 128,000 tokens, offloading": LONG | {"lengths": [128_000], "offload": True},
     "check": {"size": "360M", "lengths": [1024], "half": False},
 }
 
@@ -80,6 +86,11 @@ class PeakMemory(TorchDispatchMode):
         return result
 
 
+# The meta device plays the host, since its tensors are not counted.
+HOST = SimpleNamespace(
+    pack_hook=lambda tensor: [tensor.detach().to("meta")],
+    unpack_hook=lambda kept: torch.empty_like(kept[0], device="cpu"),
+)
 shapes_only = []  # not empty while DTensor works out a result's shape, with whole tensors that a real run never has
 
 
@@ -94,13 +105,14 @@ def without_counting(function):
     return wrapped
 
 
-def build(size, ranks, lora_r, lomo, half, stored=None):
+def build(size, ranks, lora_r, lomo, half, stored=None, offload=False):
     """Return the recipe's loss module and optimizer. The probes need values, so their findings are set directly."""
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     config = LlamaConfig(
         **dict(zip((*names, "vocab_size"), SHAPES[size], strict=True)), tie_word_embeddings=size == "360M"
     )
     flags = {"model_name_or_path": size, "data_path": "none", "gradient_checkpointing": True}
+    flags["activation_offloading"] = offload
     args, device = causal_lm.Args(**flags, fsdp=ranks > 1, lora_r=lora_r), torch.device("cpu")
     dtype = torch.bfloat16 if half else torch.float32
     model = LlamaForCausalLM._from_config(
@@ -136,7 +148,7 @@ def take_steps(net, optimizer, lengths, micro_batches, half):
         optimizer.zero_grad()
 
 
-def simulate(size, ranks=1, lora_r=0, lomo=False, half=True, lengths=ROW, micro_batches=1, stored=None):
+def simulate(size, ranks=1, lora_r=0, lomo=False, half=True, lengths=ROW, micro_batches=1, stored=None, offload=False):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor._sharding_prop import ShardingPropagator
 
@@ -151,10 +163,11 @@ def simulate(size, ranks=1, lora_r=0, lomo=False, half=True, lengths=ROW, micro_
         stack.enter_context(patch.object(torch.nn.Module, "to", lambda module, *_, **__: module))  # fakes cannot move
         stack.enter_context(patch("rawloop.models.lora.unlearnt_stops", lambda model: []))  # these two need values
         stack.enter_context(patch("rawloop.models.merging.page_out", lambda tensor: None))
+        stack.enter_context(patch("rawloop.models.training_mode.save_on_cpu", lambda pin_memory: HOST))
         if half:  # slices of logits as large as a GPU's
             stack.enter_context(patch.object(loss, "CPU_LOGITS", loss.ACCELERATOR_LOGITS))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-        net, optimizer = build(size, ranks, lora_r, lomo, half, stored)
+        net, optimizer = build(size, ranks, lora_r, lomo, half, stored, offload)
         gc.collect()
         with PeakMemory([*net.parameters(), *net.buffers()]) as memory:
             take_steps(net, optimizer, lengths, micro_batches, half)
@@ -175,6 +188,20 @@ def measure(size, lengths, half):
     return status("VmHWM") - before
 
 
+def longest_row(offload):
+    """The peak grows in a straight line, so two lengths give the answer. A third run checks it."""
+
+    def peak(length):
+        result = simulate(**LONG, lengths=[length], offload=offload) / 2**30
+        dist.destroy_process_group()
+        return result
+
+    short, long = peak(50_000), peak(100_000)
+    length = 1000 * int(50 + 50 * (ROOM_GIB - short) / (long - short))
+    assert peak(length) <= ROOM_GIB
+    return length
+
+
 def in_own_process(*words):
     output = subprocess.run([sys.executable, __file__, *words], check=True, stdout=subprocess.PIPE, text=True).stdout
     return int(output.split()[-1]) / 2**30
@@ -185,9 +212,13 @@ def main():
     parser.add_argument("--case", choices=CASES, help="print only this case's peak, in bytes")
     parser.add_argument("--real", action="store_true", help="run that case with real tensors")
     parser.add_argument("--check", action="store_true")
+    parser.add_argument("--longest", action="store_true")
     args = parser.parse_args()
     if args.case:
         print((measure if args.real else simulate)(**CASES[args.case]))
+    elif args.longest:
+        for offload in (False, True):
+            print(f"Longest row {'with' if offload else 'without'} offloading: {longest_row(offload):,} tokens")
     elif args.check:
         simulated, real = in_own_process("--case=check"), in_own_process("--case=check", "--real")
         print(f"Simulated {simulated:.2f} GiB, real {real:.2f} GiB: {simulated / real - 1:+.1%}")

@@ -92,23 +92,32 @@ def empty_like(tensor, device):
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
+def kernel_of(node):
+    """A GPU runs an operator on a list of tensors as one kernel, where the compiler for a CPU makes one for each."""
+    origins = (origin for part in node.get_nodes() for origin in part.node.origins)
+    return next((origin for origin in origins if origin.target is aten._foreach_copy.default), node)
+
+
 def counting_backend(count):
     """Return a compiler whose graphs add their fused kernels to `count`. Products and attention reach it anyway."""
 
     def one_graph(*args, **options):
         metrics.reset()
         graph = compile_fx.compile_fx_inner(*args, **options)
-        fused = [4 * words for node, words in metrics.nodes_num_elem if words and not node.is_extern()]
+        fused = Counter()
+        for node, words in metrics.nodes_num_elem:
+            if words and not node.is_extern():
+                fused[kernel_of(node)] += 4 * words
 
         def run(inputs):
-            for moved in fused:
+            for moved in fused.values():
                 count.add("fused", moved)
             return graph(inputs)
 
         run._boxed_call = True
         return run
 
-    return lambda name, graph, inputs: compile_fx.compile_fx(graph, inputs, one_graph, compiler.OPTIONS)
+    return lambda name, graph, inputs: compile_fx.compile_fx(graph, inputs, one_graph, compiler.kernel_options())
 
 
 def build(case, compiled, **changes):

@@ -106,21 +106,22 @@ def attend_by_row(
     window: int | None = None,
     softcap: float | None = None,
     relative_bias: Tensor | None = None,
+    may_share: bool = True,
     without_flash: Callable[..., Tensor] | None = None,
 ) -> Tensor:
     """Take `[1, heads, tokens, size]` tensors, and return the attention's output as `[1, tokens, heads, size]`.
 
     Keys and values may have fewer heads than the queries. With `causal`, a token sees the last `window` tokens, itself
     included. `relative_bias` is added to the scores; it depends only on distance, and covers the largest group.
-    `without_flash` stands in for `attend_in_groups`.
+    `may_share` says whether other batches may be prefix trees, and `without_flash` replaces `attend_in_groups`.
     """
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else query.dtype
-    if not layout.kernel or softcap or relative_bias is not None or not suits_flash(query, value, dtype):
+    if not layout.kernel or softcap or relative_bias is not None or not suits_flash(query, value, dtype, dropout):
         attend = without_flash or attend_in_groups
         return attend(query, key, value, relative_bias, layout, dtype, causal, scale, dropout, window, softcap)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    if causal and torch.compiler.is_compiling():
+    if causal and may_share and torch.compiler.is_compiling():
         # It gathers whether or not rows share keys, so that one graph serves both. In fp32 the gradient's sum is fused.
         key, value = key.float()[layout.key_index], value.float()[layout.key_index]
     elif layout.shares_keys:
@@ -148,7 +149,7 @@ def attend_in_groups(
     if layout.shares_keys:
         key, value = (one.transpose(1, 2).index_select(1, layout.key_index).transpose(1, 2) for one in (key, value))
     if key.shape[1] != query.shape[1] and (by_formula or not query.is_cpu):
-        # CUDA's kernel for masks and for fp32 takes no grouped heads, and its stand-in holds all the scores.
+        # CUDA's kernel for masks and for fp32 takes no grouped heads, and its fallback holds all the scores.
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
 
     def split(tensor: Tensor, counts: list[int]) -> list[Tensor]:

@@ -12,7 +12,6 @@ from rawloop.errors import say
 # One kind of layer needs a few graphs, such as one for a sliding window and one for an input that has no gradient.
 # Code that needs more than this depends on the rows' lengths, and would be compiled at every step.
 MAX_GRAPHS = 12
-OPTIONS: dict[str, Any] = {}
 
 _choice: bool | None = None
 _failures: dict[Hashable, str] = {}
@@ -43,10 +42,10 @@ def call_compiled(name: str, kind: Any, function: Callable[..., Any], *args: Any
         is_recomputing = torch._C._current_graph_task_id() != -1  # checkpointing ends that early with an exception
         if is_recomputing or isinstance(error, torch.OutOfMemoryError):
             raise
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
     result = function(*args)  # a mistake in the function itself is raised here, with its own traceback
     if reason not in _failures.values():
-        say(f"Could not compile {name}, which so runs more slowly ({reason}).")
+        say(f"Could not compile {name}, so it runs more slowly ({reason}).")
     _failures[kind] = reason
     return result
 
@@ -61,17 +60,23 @@ def _compiled(name: str, kind: Hashable, function: Any) -> Any:
 
 def _make_kernels(name: str, graph: Any, inputs: Any) -> Any:
     say(f"Compiling {name} ...")
-    return torch._inductor.compile(graph, inputs, OPTIONS)
+    return torch._inductor.compile(graph, inputs, kernel_options())
+
+
+def kernel_options() -> dict[str, Any]:
+    from rawloop.casts import BatchCasts  # importing the compiler takes a second
+
+    options: dict[str, Any] = {"post_grad_custom_post_pass": BatchCasts()}
+    # This fusion is chosen by the number of tokens, so a batch on the other side of its limits would be compiled anew.
+    if hasattr(torch._inductor.config.triton, "mix_order_reduction"):
+        options["triton.mix_order_reduction"] = False
+    return options
 
 
 def _configure() -> None:
     import torch._dynamo
     import torch._functorch.config
     import torch._inductor
-
-    from rawloop.casts import BatchCasts
-
-    OPTIONS.setdefault("post_grad_custom_post_pass", BatchCasts())
 
     dynamo: Any = torch._dynamo.config
     dynamo.recompile_limit = max(dynamo.recompile_limit, MAX_GRAPHS)

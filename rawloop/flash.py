@@ -12,9 +12,9 @@ def varlen_kernel(device: torch.device) -> Callable[..., Tensor] | None:
     return attend if _has_flash(device) else None
 
 
-def suits_flash(query: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
-    size = query.shape[-1]
-    return dtype in (torch.bfloat16, torch.float16) and size == value.shape[-1] and size % 8 == 0 and size <= 256
+def suits_flash(query: Tensor, value: Tensor, dtype: torch.dtype, dropout: float) -> bool:
+    size, largest = query.shape[-1], 192 if dropout else 256  # smaller GPUs lack the shared memory for more
+    return dtype in (torch.bfloat16, torch.float16) and size == value.shape[-1] and size % 8 == 0 and size <= largest
 
 
 def attend(

@@ -251,9 +251,10 @@ def _padded(tensor: Tensor, spare: int, dtype: torch.dtype) -> Tensor:
 def _add_product_in_fp32(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """Return `total + left @ right`, in `total` itself if there is one."""
     if _has_cublas(left) and left.itemsize == 2:  # it multiplies in 16 bits, and adds in fp32
-        if total is None:
-            return torch.mm(left, right, out_dtype=torch.float32)
-        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+        if total is not None and torch.__version__ >= "2.11":  # older versions refuse a sum of another type
+            return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+        product = torch.mm(left, right, out_dtype=torch.float32)
+        return product if total is None else total.add_(product)
     if left.dtype == torch.float16:  # a sum over many targets can pass fp16's largest number
         left, right = left.float(), right.float()
     if total is None:

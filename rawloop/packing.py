@@ -164,7 +164,7 @@ def pack_continuations(
             branches = np.array(forks[number][at] if forks else [], int).reshape(-1, 2)
             data["branches"].append(np.add(branches, [len(prompt), 0]))
             numbers.append(row)
-    # However little it saves: a ceiling on tokens counts the prompt once.
+    # Always share the prompt. --per_device_max_tokens counted it once, so separate copies could exceed that limit.
     return with_tree(replace(_next_tokens(data, range(len(numbers))), rows=numbers), 0)
 
 

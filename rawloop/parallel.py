@@ -74,7 +74,7 @@ def shard(
             return weight.dtype
         return dtype or (torch.float32 if compute_dtype else weight.dtype)
 
-    # FSDP shards empty stand-ins, and the values are copied in afterwards.
+    # FSDP shards meta tensors, and the values are copied in afterwards.
     values = {name: weight.detach() for name, weight in net.named_parameters() if weight not in whole}
     for weight in whole:
         weight.data = weight.data.to(device, kept_type(weight))

@@ -1,7 +1,7 @@
 """Compile a layer as one graph that serves rows of any lengths.
 
-Flash attention is one operator already. Attention in groups has other groups in every micro-batch, so here it becomes
-an operator too, which the compiler calls without looking inside.
+Flash attention is one operator already. Attention in groups, which serves fp32, capped scores, T5's bias and very large
+heads, has other groups in every micro-batch. So here it becomes an operator too, which the compiler does not look into.
 """
 
 import sys

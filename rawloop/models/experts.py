@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-# For each implementation that may call `grouped_mm`, the one that stands in for it.
+# For each backend that may call `grouped_mm`, ours that replaces it.
 STAND_INS = {name: f"rawloop_{name}" for name in ("auto", "grouped_mm") if name in ALL_EXPERTS_FUNCTIONS}
 MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -21,7 +21,7 @@ def autocast_experts(model: nn.Module) -> None:
 
 
 class _Cast:
-    """Stands in for the experts' module, with its matrices in another type."""
+    """A proxy for the experts' module, with its matrices in another type."""
 
     def __init__(self, experts: Any, dtype: torch.dtype) -> None:
         self.experts = experts

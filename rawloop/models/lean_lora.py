@@ -1,7 +1,7 @@
 """The arithmetic of PEFT's plain LoRA layers, with fewer passes over the activations and no copy of them kept.
 
 PEFT still owns the adapters, their files and merging. Its own forward scales and adds whole outputs, and with dropout
-keeps two more copies of each layer's input.
+keeps two more copies of each layer's input. The compiler does not move that scaling to the adapter's narrow side.
 """
 
 from typing import Any, cast

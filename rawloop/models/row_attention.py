@@ -14,8 +14,8 @@ from rawloop.attention import RowLayout, attend_by_row
 from rawloop.models.compiling import attend_as_one_operator
 from rawloop.packing import Packed
 
-# For each implementation that a model may have, the one that stands in for it. Outside a flat forward, as in
-# `generate`, the stand-in does just what the original does.
+# For each attention backend that a model may have, ours that replaces it. Outside a flat forward, as in `generate`,
+# ours does just what the original does.
 STAND_INS = {"sdpa": "rawloop_rows_fused", "eager": "rawloop_rows_plain"}
 HARMLESS_TENSORS = ("position_ids", "cache_position", "encoder_hidden_states")
 
@@ -88,10 +88,11 @@ def _by_row(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
     if options.get("sliding_window") and not causal:
         raise NotImplementedError("its attention has a window that looks both ways")
     layout = options["row_layout"] if causal else options.get("cross_layout", options["row_layout"])
-    if not isinstance(layout, RowLayout):  # while sampling, a cache of keys and values stands in for it
+    if not isinstance(layout, RowLayout):  # while sampling, it is a cache of keys and values
         attend = layout.attend
     elif torch.compiler.is_compiling():
-        attend = partial(attend_by_row, layout=layout, without_flash=attend_as_one_operator)
+        may_share = "cross_layout" not in options  # the rows of an encoder-decoder never share their starts
+        attend = partial(attend_by_row, layout=layout, may_share=may_share, without_flash=attend_as_one_operator)
     else:
         layout.windows.add(options.get("sliding_window"))
         attend = partial(attend_by_row, layout=layout)
