@@ -20,7 +20,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -131,9 +131,10 @@ def build(size, ranks, lora_r, lomo, half, stored=None, offload=False):
 
 def take_steps(net, optimizer, lengths, micro_batches, half):
     """Two steps, because the second has the optimizer's state beside its activations."""
-    rows = [np.ones(length, int) for length in lengths]
+    rows = [np.full(length, number) for number, length in enumerate(lengths)]  # so that they share no start
     for _ in range(2):
-        batch = rl.pack({"input_ids": rows, "labels": rows}, range(len(rows)))
+        with unset_fake_temporarily():  # packing reads the tokens
+            batch = rl.pack({"input_ids": rows, "labels": rows}, range(len(rows)))
         if isinstance(optimizer, rl.Lomo):
             with rl.skip_weight_gradients(net):
                 rl.lomo_backward(net(batch), optimizer, max_norm=1.0)
