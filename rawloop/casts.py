@@ -19,7 +19,7 @@ class BatchCasts(CustomGraphPass):
         casts = graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default)
         # Only what belongs to weights has no size that depends on the rows.
         casts = [cast for cast in casts if all(isinstance(size, int) for size in cast.meta["val"].shape)]
-        weights = [cast for cast in casts if cast.all_input_nodes[0].op == "placeholder"]
+        weights = [cast for cast in casts if _is_fp32_input(cast.all_input_nodes[0])]
         gradients = [cast for cast in casts if _source(cast).target is aten.mm.default and _is_only_returned(cast)]
         first = next(node for node in graph.nodes if node.op != "placeholder")
         _cast_together(graph, weights, before=first)
@@ -27,6 +27,10 @@ class BatchCasts(CustomGraphPass):
 
     def uuid(self) -> Any:
         return get_hash_for_files((__file__,))  # part of the key in the compiler's cache
+
+
+def _is_fp32_input(node: Node) -> bool:
+    return node.op == "placeholder" and node.meta["val"].dtype == torch.float32
 
 
 def _source(cast: Node) -> Node:

@@ -12,10 +12,12 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 from test_families import EXPERTS, seq2seq_case, summed_loss
 from tiny import tiny_config
 from torch._dynamo.backends.common import aot_autograd
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import rawloop as rl
 from rawloop import compiler, flash
+from rawloop.casts import BatchCasts
 from rawloop.loss import Head
 from rawloop.models import compiling
 from rawloop.models.training_mode import compile_blocks, recompute_layers, start_training
@@ -273,3 +275,32 @@ def test_a_layer_that_fails_after_another_was_compiled_is_still_recomputed_alike
     for lengths in BATCHES[:2]:
         assert_same_step([(ours, head), eager], rows_of(lengths))
     assert len(graphs) == capsys.readouterr().out.count("Could not compile LlamaDecoderLayer") == 1
+
+
+def test_a_layers_casts_are_made_together_and_give_the_same_values():
+    cast = torch.ops.prims.convert_element_type.default
+
+    def layer(rows, first, second):
+        first, second = cast(first, torch.bfloat16), cast(second, torch.bfloat16)
+        products = (rows @ first).permute(1, 0), second @ first
+        return [cast(one, torch.float32) for one in (*products, rows)]  # the last one can be fused, so it stays
+
+    inputs = [torch.randn(5, 4).bfloat16(), torch.randn(4, 4), torch.randn(3, 4)]
+    graph = make_fx(layer, tracing_mode="fake")(*inputs)
+    BatchCasts()(graph.graph)
+    graph.recompile()
+    assert graph.code.count("prims.convert_element_type") == 1 and graph.code.count("aten._foreach_copy") == 2
+    torch.testing.assert_close(graph(*inputs), layer(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_vocabulary_that_is_padded_for_cublas_gives_the_same_loss(compiled, graphs, monkeypatch):
+    monkeypatch.setattr(rl.loss, "_has_cublas", lambda tensor: True)
+    monkeypatch.setattr(rl.loss, "CPU_LOGITS", 7 * 37)
+    compiler.set_compiling(compiled)
+    head, hidden, targets = torch.nn.Linear(8, 37), torch.randn(23, 8, requires_grad=True), torch.randint(37, (23,))
+    ours = rl.sum_over_logits(lambda logits, part: smoothed(logits, targets[part], None), hidden, head)
+    theirs = smoothed(head(hidden), targets, None).sum()
+    results = [[one, *torch.autograd.grad(one, [hidden, *head.parameters()])] for one in (ours, theirs)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert len(graphs) == compiled

@@ -26,7 +26,7 @@ from launch import (
     train,
     weights,
 )
-from sixteen_bits import INPUTS, NEEDS, train_resume_and_export
+from sixteen_bits import INPUTS, NEEDS, case, train_resume_and_export
 from sixteen_bits import RECIPES as STORED_IN_16_BITS
 from test_lomo import assert_rounds_without_bias
 from text_cases import CASES, prepare_case
@@ -112,6 +112,10 @@ def compare_flash_with_the_cpu():
             )
         torch.testing.assert_close(*results, atol=0.15, rtol=0.05)
         assert bool(layout.masks) == (layout.kernel is None)
+    # With dropout the output is linear in the values, so their gradient shows whether both passes drew the same mask.
+    output = attend_by_row(*tensors, layout, causal=False, dropout=0.5).float()
+    (grad,) = torch.autograd.grad(output.square().sum() / 2, tensors[2])
+    torch.testing.assert_close((grad.float() * tensors[2]).sum(), output.square().sum(), rtol=0.02, atol=0)
     print("row by row" if layout.masks else "flash")
 
 
@@ -135,11 +139,21 @@ def test_lomos_rounding_and_the_heads_fp16_gradient():
     call_on_gpu(check_16_bit_arithmetic)
 
 
-def test_compiled_layers_stay_near_eager_ones(translate_flags, tmp_path):
-    _, flags = recipe("causal_lm", translate_flags, tmp_path)
-    flags |= {"mixed_precision": "auto", "disable_dropout": True, "optim": "sgd", "gradient_checkpointing": True}
-    on_gpu(CAUSAL_LM, flags | {"output_dir": tmp_path / "eager"})
-    on_gpu(CAUSAL_LM, flags | {"torch_compile": True})
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("causal_lm", {"gradient_checkpointing": True, "activation_offloading": True}),
+        ("causal_lm", {"lora_r": 4, "fsdp": True}),
+        *((name, {}) for name in ("mbart_translate", "classify", "dpo", "distill", "mixture", "vision_language")),
+    ],
+    ids=str,
+)
+def test_compiled_runs_stay_near_eager_ones(name, changes, tmp_path):
+    script, flags = case(name, "bf16", "auto", "lora_r" in changes, tmp_path)
+    flags |= changes | {"disable_dropout": True, "optim": "sgd"}
+    on_gpu(script, flags | {"output_dir": tmp_path / "eager"})
+    output = on_gpu(script, flags | {"torch_compile": True})
+    assert "with gradients" in output and "Could not compile" not in output
     for metric in ("loss", "grad_norm", "eval_loss"):
         torch.testing.assert_close(*(logged(tmp_path / name, metric) for name in ("run", "eager")), rtol=0.05, atol=0)
 
