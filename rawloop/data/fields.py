@@ -27,6 +27,11 @@ class Fields:
     lists: set[str]  # a list in some record
     chats: set[str]  # a message, or a list of them, in some record
 
+    def name_of(self, column: Column, where: str) -> str:
+        """Return the name of the field that a column means, as `loosely` spells it; empty if there is none."""
+        at = column.find(self.names, where)
+        return "" if at is None else loosely(self.names[at])
+
 
 def fields_of(source: Source, columns: Sequence[Column] = ()) -> Fields:
     """A table's header is the row that names these `columns`, if there is one."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,11 @@ from rawloop.run.flags import refuse_unused
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import early_tokenizer
 from rawloop.text.chat.control import guard_beside, mended
+from rawloop.text.chat.example import completing, from_json, to_json
 from rawloop.text.labels import as_label
-from rawloop.text.lm_data import LanguageDataFlags, language_datasets, tokenize
+from rawloop.text.lm_data import LanguageDataFlags, language_datasets, language_encoding
 from rawloop.text.lm_layouts import LayoutFlags, read_examples
+from rawloop.text.tokenizing import tokenize
 
 
 @dataclass
@@ -51,6 +54,9 @@ class ChoiceFlags(LayoutFlags):
         if not all("=>" in edit for edit in self.question_replacements):
             raise UsageError("--question_replacements: write each as 'old=>new'.")
 
+    def all_formats(self) -> list[str]:
+        return [*super().all_formats(), self.question_format or "", *self.choice_formats]
+
 
 def read_choices_or_examples(source: Source, args: ChoiceFlags) -> tuple[str, Rows]:
     """As `read_examples`. Multiple-choice rows get the right one as `example`, all `candidates`, and its `answer`."""
@@ -69,7 +75,7 @@ def read_choices_or_examples(source: Source, args: ChoiceFlags) -> tuple[str, Ro
         columns["choices"] = Column("choices_column", args.choices_column, ("choices",))
 
     guard = None
-    if (args.question_format or args.choice_formats) and getattr(args, "control_strings", "auto") != "tokens":
+    if (args.question_format or args.choice_formats) and args.control_strings != "tokens":
         guard = guard_beside("".join([question_format, *args.choice_formats]), early_tokenizer(args))
     protect = guard.protect if guard else str
 
@@ -78,17 +84,17 @@ def read_choices_or_examples(source: Source, args: ChoiceFlags) -> tuple[str, Ro
         texts = {name: protect(text) for name, text in texts.items()}
         question = fill(question_format, texts)
         for edit in args.question_replacements:
-            question = question.replace(*edit.replace("\\n", "\n").split("=>", 1))  # type: ignore[arg-type]
-        choices = [fill(text, texts) for text in args.choice_formats]
-        choices = choices or [
-            protect(as_text(one, "choice", where)) for one in as_list(record["choices"], "choices", where)
-        ]
-        choices, answer = _find_answer(
-            guard.protect(record["label"]) if guard else record["label"], choices, labels_are, where
-        )
+            old, new = edit.replace("\\n", "\n").split("=>", 1)
+            question = question.replace(old, new)
+        if args.choice_formats:
+            choices = [fill(text, texts) for text in args.choice_formats]
+        else:
+            choices = [protect(as_text(one, "choice", where)) for one in as_list(record["choices"], "choices", where)]
+        label = guard.protect(record["label"]) if guard else record["label"]
+        choices, answer = _find_answer(label, choices, labels_are, where)
         # The space belongs to the answer's first token, as it does in running text.
         question, space = question.rstrip(" "), "" if question.endswith("\n") else " "
-        candidates = [[[question, False, False], [space + choice, True, True]] for choice in choices]
+        candidates = [to_json(completing(question, space + choice)) for choice in choices]
         return {"example": json.dumps(candidates[answer]), "candidates": json.dumps(candidates), "answer": [answer]}
 
     # Where the choices are numbers, one row cannot show whether its label is a text or a position. The whole file can.
@@ -100,7 +106,7 @@ def read_choices_or_examples(source: Source, args: ChoiceFlags) -> tuple[str, Ro
 
 
 def _find_answer(label: Any, choices: list[str], labels_are: str, where: str) -> tuple[list[str], int]:
-    if isinstance(label, list) and label:  # several are right: the first stands for them, and the others are no rivals
+    if isinstance(label, list) and label:  # several are right: the first is trained, and the others are not ranked
         right = [as_text(item, "answer", where) for item in label]
         choices = list(dict.fromkeys([*(choice for choice in choices if choice not in right[1:]), right[0]]))
         return choices, choices.index(right[0])
@@ -118,19 +124,6 @@ def _find_answer(label: Any, choices: list[str], labels_are: str, where: str) ->
     return choices, found.pop()
 
 
-def candidate_rows(questions: Rows | None, tokenizer: Any, config: Any, **options: Any) -> Rows | None:
-    """Return one row of tokens for each answer of each question, in order; None if they are not multiple choice."""
-    if questions is None or "candidates" not in questions.columns:
-        return None
-
-    def produce(counts: Counter[str]) -> Iterator[Columns]:
-        for candidates in questions["candidates"]:
-            yield {"example": [json.dumps(candidate) for candidate in json.loads(candidates)]}
-
-    examples = cached_rows(["candidates", questions.digest], produce)
-    return tokenize("choices", examples, tokenizer, config, **options)
-
-
 def has_choices(rows: Rows | None) -> bool:
     """Whether these are multiple-choice rows."""
     return rows is not None and "candidates" in rows.columns
@@ -143,8 +136,15 @@ def with_choice_tokens(questions: Any, args: LanguageDataFlags, tokenizer: Any, 
         if others := [name for name, rows in sources.items() if not has_choices(rows)]:
             raise UsageError(f"datasets.{others[0]} cannot be scored beside multiple choice. Give it eval_fraction: 0.")
         return join({one: with_choice_tokens(sources[one], datasets[one].flags, tokenizer, config) for one in sources})
-    if (candidates := candidate_rows(questions, tokenizer, config, **args.tokenizing(config))) is None:
+    if not has_choices(questions):
         return questions
+
+    def produce(counts: Counter[str]) -> Iterator[Columns]:
+        for listed in questions["candidates"]:
+            yield {"example": [json.dumps(candidate) for candidate in json.loads(listed)]}
+
+    examples = cached_rows(["candidates", questions.digest], produce)
+    candidates = tokenize(("choices", examples), tokenizer, config, language_encoding(args, tokenizer, config))
     firsts = np.cumsum([0, *(len(json.loads(listed)) for listed in questions["candidates"])])
     # A question's candidates lie end to end in the cache, so these columns only see them with other offsets.
     tokens, labels = candidates["input_ids"], candidates["labels"]
@@ -166,9 +166,10 @@ def pack_choices(questions: Rows, rows: Sequence[int]) -> Packed:
         ends = np.cumsum(questions["choice_lengths"][row])[:-1]
         tokens, labels = (np.split(questions[name][row], ends) for name in ("choice_tokens", "choice_labels"))
         starts = [1 + int((one[1:] != IGNORE).argmax()) for one in labels]
-        for question, group in groupby(zip(tokens, starts, strict=True), lambda pair: pair[0][: pair[1]].tolist()):
+        parted = [(one[:start].tolist(), one[start:]) for one, start in zip(tokens, starts, strict=True)]
+        for question, group in groupby(parted, itemgetter(0)):
             prompts.append(question)
-            answers.append([one[start:] for one, start in group])
+            answers.append([answer for _, answer in group])
             numbers.append(row)
     return pack_continuations(prompts, answers, numbers)
 
@@ -178,14 +179,10 @@ def score(
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Return the metrics and predictions, given each candidate's summed loss and number of targets."""
     predictions, right_rows, start = [], [], 0
-    for candidates, answer in zip(
-        map(json.loads, questions["candidates"]), questions["answer"].scalars().tolist(), strict=True
-    ):
+    for listed, answer in zip(questions["candidates"], questions["answer"].scalars().tolist(), strict=True):
+        candidates = [from_json(candidate).texts() for candidate in json.loads(listed)]
         losses = [sums[row] / (counts[row] if per_token else 1) for row in range(start, start + len(candidates))]
-        texts = {
-            "question": mended(candidates[0][0][0]),
-            "choices": [mended(candidate[1][0]).strip() for candidate in candidates],
-        }
+        texts = {"question": mended(candidates[0][0]), "choices": [mended(choice).strip() for _, choice in candidates]}
         right = {"targets": counts[start + answer], "loss": sums[start + answer] / counts[start + answer]}
         predictions.append(texts | {"losses": losses, "label": answer, "prediction": losses.index(min(losses))} | right)
         right_rows.append(start + answer)

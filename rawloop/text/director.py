@@ -1,26 +1,26 @@
 """Rows and metrics for DIRECTOR (Arora et al., 2022), whose second head rates each next token for class 1."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rawloop.data.cache import Rows
 from rawloop.data.columns import Column
-from rawloop.data.prepare import as_text, converted_rows, spread
+from rawloop.data.prepare import as_text, converted_rows
 from rawloop.data.records import Source
 from rawloop.models.loading import load_named, positions_of
 from rawloop.run.flags import SampleFlags, TrainingFlags
-from rawloop.run.mixing import Dataset, datasets_of, each, leading, mix_splits
-from rawloop.run.models import length_limit
+from rawloop.run.mixing import Dataset, datasets_of, each, mix_splits
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
+from rawloop.text.chat.example import completing, dumps
 from rawloop.text.labels import as_label, class_number
-from rawloop.text.lm_data import tokenize, usual_length
+from rawloop.text.lm_data import longest_row, means_per_target
+from rawloop.text.tokenizing import Split, encoding_for, tokenize_both, training_texts
 
 TERMS = ("lm_loss", "class_loss", "norm_loss")  # the terms of the loss, in order
 METRICS = [f"eval_{name}" for name in ("loss", *TERMS)]  # the metrics that `score` gives
@@ -43,16 +43,14 @@ def load_data(args: DirectorFlags) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
     datasets = datasets_of(args, ("text_column", "label_column"), sample=reviews.numbered_texts)
 
-    def read(dataset: Dataset) -> list[Rows | None]:
+    def read(dataset: Dataset) -> list[Split | None]:
         columns = dataset.flags.text_column, dataset.flags.label_column
-        return [_read(source, *columns, args.label_names) if source else None for source in dataset.sources]
+        return [("text", _read(source, *columns, args.label_names)) if source else None for source in dataset.sources]
 
     splits = each(read, datasets)
-    texts = (json.loads(row)[0][0] for rows in leading(splits) for row in spread(rows, 100_000)["example"])
-    config, tokenizer = config_and_tokenizer(args, texts, decoder=True)
-    limit = length_limit(args, config, usual_length(args.model_name_or_path or args.config_name))
-    options: dict[str, Any] = {"max_length": limit, "control": args.control_strings}
-    tokens = each(lambda pair: [rows and tokenize("text", rows, tokenizer, config, **options) for rows in pair], splits)
+    config, tokenizer = config_and_tokenizer(args, training_texts(splits), decoder=True)
+    encoding = encoding_for(args, tokenizer, config, max_length=longest_row(args, config))
+    tokens = each(partial(tokenize_both, tokenizer, config, encoding), splits)
     return *mix_splits(args, datasets, tokens), tokenizer, config
 
 
@@ -62,7 +60,7 @@ def _read(source: Source, text_column: str | None, label_column: str | None, lab
         if not text or not label:
             return "dropped for an empty text or label"
         number = class_number(label, label_names or ("0", "1"), where)
-        return {"example": json.dumps([[text, True, True]], ensure_ascii=False), "class": [number]}
+        return {"example": dumps(completing(text)), "class": [number]}
 
     columns = {"text": Column("text_column", text_column, ("text", "document", "sentence"))}
     columns["label"] = Column("label_column", label_column, ("label", "class"))
@@ -83,8 +81,4 @@ def load_judge(name: str) -> Callable[[str], float]:
 
 def score(sums: list[list[float]], counts: list[int]) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Return the metrics and each row's own, given each row's targets and its summed loss and `TERMS`."""
-    totals = np.array(sums)
-    return dict(zip(METRICS, (totals.sum(0) / sum(counts)).tolist(), strict=True)), [
-        {"row": row, "targets": count, **dict(zip(("loss", *TERMS), (totals[row] / count).tolist(), strict=True))}
-        for row, count in enumerate(counts)
-    ]
+    return means_per_target(METRICS, sums, counts)

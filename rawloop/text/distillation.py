@@ -12,19 +12,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaC
 
 from rawloop.data.cache import Rows
 from rawloop.errors import UsageError, say
-from rawloop.models.experts import autocast_experts
 from rawloop.models.forward import hidden_states
-from rawloop.models.loading import TO_SHARD, load_named, positions_of
-from rawloop.models.merging import convert_for_training
-from rawloop.models.probes import output_head, refuse_non_causal, try_row_attention
-from rawloop.models.resizing import vocabulary_of, without_load_report
-from rawloop.models.training_mode import compile_blocks
+from rawloop.models.loading import load_named, positions_of
+from rawloop.models.probes import output_head, try_row_attention
+from rawloop.models.resizing import vocabulary_of
 from rawloop.packing import Packed
-from rawloop.run.compiling import compiles_layers
 from rawloop.run.flags import refuse_unused
+from rawloop.run.models import load_frozen
 from rawloop.run.settings import flag
 from rawloop.samples import reviews
-from rawloop.text.lm_data import LanguageDataFlags
+from rawloop.text.lm_data import LanguageDataFlags, means_per_target
 
 FLAG = "teacher_model_name_or_path"
 METRICS = ["eval_loss", "eval_kl", "eval_student_loss", "eval_agreement"]  # the metrics that `score` gives
@@ -101,32 +98,13 @@ def load_teacher(args: TeacherFlags, tokenizer: Any, config: Any, dtype: torch.d
     if (name := args.teacher_model_name_or_path) is None:
         say(f"No --{FLAG}: the teacher knows how often each token follows each other one in the sample.")
         return Teacher(_sample_teacher(tokenizer), len(tokenizer))
-    options: dict[str, Any] = {"revision": args.teacher_revision, "output_loading_info": True}
-    options["dtype"] = TO_SHARD if args.fsdp else dtype if dtype == torch.float32 else "auto"
-    with without_load_report():
-        model, report = load_named(AutoModelForCausalLM, name, FLAG, **options)
-    if report["missing_keys"]:
-        raise UsageError(f"--{FLAG} has no trained {min(report['missing_keys'])}. Is it a language model?")
-    if not args.fsdp:  # `shard` converts each rank's own rows
-        convert_for_training(model.requires_grad_(False), dtype)
-    try:
-        refuse_non_causal(model)
-    except UsageError as error:
-        raise UsageError(f"--{FLAG}: {error}") from None
-    autocast_experts(model)
-    if compiles_layers(args):
-        compile_blocks(model)
+    model = load_frozen(name, args, None, None, dtype, revision=args.teacher_revision, flag=FLAG)
     return Teacher(model, _shared_tokens(tokenizer, config))
 
 
 def score(sums: list[list[float]], counts: list[int]) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Return the metrics and each row's own, given each row's sums in the order of `METRICS`, and its targets."""
-    totals, names = np.array(sums), [name.removeprefix("eval_") for name in METRICS]
-    predictions = [
-        {"row": row, "targets": count, **dict(zip(names, (totals[row] / count).tolist(), strict=True))}
-        for row, count in enumerate(counts)
-    ]
-    return dict(zip(METRICS, (totals.sum(0) / sum(counts)).tolist(), strict=True)), predictions
+    return means_per_target(METRICS, sums, counts)
 
 
 def _shared_tokens(tokenizer: Any, config: Any) -> int:

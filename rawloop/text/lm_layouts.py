@@ -1,6 +1,5 @@
-"""The layouts of language-model data: from records to examples, each a JSON value that is ready to tokenise."""
+"""The layouts of language-model data: from records to examples with one ending."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -10,29 +9,26 @@ from typing import Any, Literal
 
 from rawloop.data.cache import BRANCHES, Columns, Rows, cached_rows
 from rawloop.data.columns import Column, loosely
-from rawloop.data.fields import Fields, fields_of
+from rawloop.data.fields import fields_of
 from rawloop.data.files import MAX_RECORD_CHARS, find_files, read_lines, suffix_of
 from rawloop.data.prepare import as_list, as_number, as_text, converted_rows
 from rawloop.data.progress import progress
 from rawloop.data.records import Source, is_filled, is_plain_text, source_key
 from rawloop.data.templates import fill, parse_filter, template_fields
 from rawloop.errors import UsageError
+from rawloop.loss import IGNORE
 from rawloop.run.flags import refuse_unused
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import early_tokenizer
 from rawloop.text.chat import forms
 from rawloop.text.chat.control import guard_beside
-from rawloop.text.chat.encoding import stored
-from rawloop.text.chat.flags import TemplateFlags
+from rawloop.text.chat.example import Example, as_row, completing, dumps, from_tokens, one_ending, text_turn
+from rawloop.text.chat.flags import TemplateFlags, templates_plain_text
+from rawloop.text.chat.recognition import MEDIA, PARTS, TEXT_NAMES, Form, chat_field, form_of, layout_of, trained_fields
 from rawloop.text.labels import as_label, class_number
 
 Layout = Literal["auto", "blocks", "text", "input_ids", "prompt_completion", "messages", "turns"]
-TEXT_NAMES = ("text", "content", "document")
-# Fields that are a prompt and its completion. The first that fits wins.
-PAIRS = [("prompt", "completion"), ("prompt", "response"), ("instruction", "output")]
-# Beside a text, these are often just about that text, which is then what is trained.
-LESSER_PAIRS = [("question", "answer"), ("instruction", "response"), ("question", "response"), ("query", "response")]
-LESSER_PAIRS += [("problem", "solution"), ("problem", "answer")]
+Convert = Callable[[dict[str, Any], str], Example | None]  # given a record and its place; None if it has no text
 MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 PIECE_CHARS = 20_000
 
@@ -50,9 +46,10 @@ class LayoutFlags(TemplateFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for first, second in (("prompt_format", "completion_format"), ("turn_markers", "reply_marker")):
-            if bool(getattr(self, first)) != bool(getattr(self, second)):
-                raise UsageError(f"--{first} and --{second} go together. Give both.")
+        if bool(self.prompt_format) != bool(self.completion_format):
+            raise UsageError("--prompt_format and --completion_format go together. Give both.")
+        if bool(self.turn_markers) != bool(self.reply_marker):
+            raise UsageError("--turn_markers and --reply_marker go together. Give both.")
         if self.layout == "turns" and not self.turn_markers:
             raise UsageError("--layout turns needs --turn_markers and --reply_marker.")
         if self.prompt_format:
@@ -63,17 +60,22 @@ class LayoutFlags(TemplateFlags):
             refuse_unused(self, f"with --layout {self.layout}", "turn_markers")
         if self.layout in ("input_ids", "messages", "prompt_completion"):
             refuse_unused(self, f"with --layout {self.layout}", "text_format")
-        formats = "".join(filter(None, [self.text_format, self.prompt_format, self.completion_format]))
-        if "label" not in template_fields(formats):
+        if "label" not in template_fields("".join(self.layout_formats())):
             refuse_unused(self, "unless a format holds {label}", "label_names")
+
+    def layout_formats(self) -> list[str]:
+        return [text for text in (self.text_format, self.prompt_format, self.completion_format) if text]
+
+    def all_formats(self) -> list[str]:
+        """Return every format that a row's text is made with. `ChoiceFlags` has more."""
+        return self.layout_formats()
 
 
 def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()) -> tuple[str, Rows]:
     """Return a source's layout, and its rows with the column `example` and a column for each field in `numbers`."""
-    by_flags = {"prompt_completion": args.prompt_format, "turns": args.turn_markers, "text": args.text_format}
-    asked = args.layout if args.layout != "auto" else next((name for name in by_flags if by_flags[name]), "auto")
+    asked = _asked_layout(args)
     is_prose = asked in ("auto", "blocks") and not (args.text_format or args.row_filter) and _is_prose(source, asked)
-    layout = "blocks" if is_prose else _recognise(asked, fields_of(source))
+    layout = recognised = "blocks" if is_prose else layout_of(fields_of(source)) if asked == "auto" else asked
     if layout != "prompt_completion" and args.apply_chat_template:
         refuse_unused(args, "unless rows have a prompt and a completion", "apply_chat_template")
     if numbers and layout == "blocks":
@@ -85,39 +87,40 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
         return "blocks", cached_rows(["plain text", source_key(source)], lambda counts: pieces)
 
     fields, form = fields_of(source), None
-    formats = [text for text in (args.text_format, args.prompt_format, args.completion_format) if text]
+    formats = args.layout_formats()
     # A user who names the layout or a format has chosen which fields make the text.
-    ignore = () if asked == "auto" else forms.MEDIA
-    convert: Callable[[dict[str, Any], str], Any]
+    ignore = () if asked == "auto" else MEDIA
+    convert: Convert
     optional: list[str] = []
     guard = prompt_field = None
     if layout == "input_ids":
         needed, optional, convert = ["input_ids"], ["labels", *MASKS], _token_ids
-        form = forms.Form("", tuple(name for name in forms.MEDIA if name in fields.filled - {*ignore}), False, "")
+        media = tuple(name for name in MEDIA if name in fields.filled and name not in ignore)
+        form = Form(prompt="", beside=media, needs_template=False, advice="")
     elif layout == "messages":
-        needed = [forms.chat_field(fields) or "messages"]
+        needed = [chat_field(fields) or "messages"]
         advice = "give --layout messages to train on the messages alone" if asked == "auto" else ""
-        form = forms.form_of(fields, needed[0], [], advice=advice, ignore=ignore)
+        form = form_of(fields, needed[0], [], advice=advice, ignore=ignore)
         convert = partial(_chat, form, None)
     elif layout == "prompt_completion" and not formats:
-        needed = [*_pair_names(fields, source.path)]
+        needed = [*trained_fields(fields, source.path, has_prompt=True)]
         prompt_field = needed[0] if needed[0] in fields.filled else None
         advice = "choose the fields with --prompt_format and --completion_format"
-        form = forms.form_of(fields, needed[0], needed[1:], advice=advice, ignore=ignore)
-        if form.needs_template or args.templates_plain_text(is_instruction=form.is_instruction):
+        form = form_of(fields, needed[0], needed[1:], advice=advice, ignore=ignore)
+        if form.needs_template or templates_plain_text(args, is_instruction=form.is_instruction):
             layout = "messages"
         convert = partial(_chat if layout == "messages" else _bare_pair, form, needed[1])
     else:
-        may_guard = formats and layout != "turns" and getattr(args, "control_strings", "auto") != "tokens"
+        may_guard = formats and layout != "turns" and args.control_strings != "tokens"
         if may_guard and not args.apply_chat_template:
             guard = guard_beside("".join(formats), early_tokenizer(args))
-        formats = formats or [f"{{{_text_name(fields, source.path)}}}"]
+        formats = formats or ["{" + name + "}" for name in trained_fields(fields, source.path, has_prompt=False)]
         needed = [name for text in formats for name in template_fields(text)]
         convert = partial(_formatted, formats, args.label_names, guard.protect if guard else str)
         if layout == "turns":
             convert = partial(_turns, convert, args.turn_markers, str(args.reply_marker))
         elif args.apply_chat_template:
-            form = forms.form_of(fields, "", [], advice="", ignore=[*ignore, *forms.PARTS, *map(loosely, needed)])
+            form = form_of(fields, "", [], advice="", ignore=[*ignore, *PARTS, *map(loosely, needed)])
             layout, convert = "messages", partial(_formatted_chat, convert, form)
 
     filter_field, passes = parse_filter(args.row_filter) if args.row_filter else (None, None)
@@ -128,26 +131,30 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
     if filter_field:
         columns.setdefault(filter_field, Column("row_filter", filter_field))
 
-    def example(record: dict[str, Any], where: str) -> dict[str, Any] | str:
+    def row_of(record: dict[str, Any], where: str) -> dict[str, Any] | str:
         if passes and filter_field and not passes(record[filter_field], where):
             return "left out by --row_filter"
         if form and (media := forms.media_in(form, record)):
             raise UsageError(
                 f"{where}: the row has {media}, which a text model cannot see. Use vision_language.py for pictures, "
-                f"or give --layout {_recognise(asked, fields)} to train on the text alone."
+                f"or give --layout {recognised} to train on the text alone."
             )
         if prompt_field and record[prompt_field] is None:  # as Parquet holds a row that lacks it
             return "dropped for an empty prompt"
-        value = convert(record, where)
+        example = convert(record, where)
         kept = {name: as_number(record[name], name, where) for name in numbers}
-        return (
-            {"example": as_text(json.dumps(value, ensure_ascii=False), "row", where), **kept}
-            if value
-            else "dropped for an empty text"
-        )
+        return as_row(example, where) | kept if example else "dropped for an empty text"
 
-    key = [layout, numbers, {name: getattr(args, name) for name in LayoutFlags.__annotations__}]
-    return layout, converted_rows(source, columns, example, [key, form and asdict(form), guard and guard.strings])
+    flags = [args.layout, formats, args.turn_markers, args.reply_marker, args.row_filter, args.label_names]
+    key = [layout, numbers, flags, form and asdict(form), guard and guard.strings]
+    return layout, converted_rows(source, columns, row_of, key)
+
+
+def _asked_layout(args: LayoutFlags) -> str:
+    if args.layout != "auto":
+        return args.layout
+    implied = {"prompt_completion": args.prompt_format, "turns": args.turn_markers, "text": args.text_format}
+    return next((layout for layout, is_given in implied.items() if is_given), "auto")
 
 
 def _is_prose(source: Source, asked: str) -> bool:
@@ -160,115 +167,87 @@ def _is_prose(source: Source, asked: str) -> bool:
     if source.header is None and all(is_plain_text(path, source.encoding) for path in files):
         return True
     fields = fields_of(source)
-    return _recognise(asked, fields) == "blocks" and not fields.anywhere & set(TEXT_NAMES)
-
-
-def _recognise(asked: str, fields: Fields) -> str:
-    if asked != "auto":
-        return asked
-    for known in (fields.everywhere, fields.anywhere):
-        has_text = known & set(TEXT_NAMES)
-        by_fields = {
-            "input_ids": "input_ids" in known,
-            "messages": known & set(forms.CHAT_NAMES),
-            "prompt_completion": any(map(known.issuperset, PAIRS if has_text else PAIRS + LESSER_PAIRS)),
-            "blocks": has_text,
-        }
-        if any(by_fields.values()):
-            return next(layout for layout, fits in by_fields.items() if fits)
-    return "messages" if forms.chat_field(fields) not in (None, "prompt", "chosen", "rejected") else "blocks"
-
-
-def _pair_names(fields: Fields, origin: str) -> tuple[str, ...]:
-    return _first_known(PAIRS + LESSER_PAIRS, fields, origin)
-
-
-def _text_name(fields: Fields, origin: str) -> str:
-    return _first_known([(name,) for name in TEXT_NAMES], fields, origin)[0]
-
-
-def _first_known(options: Sequence[tuple[str, ...]], fields: Fields, origin: str) -> tuple[str, ...]:
-    """Fields that every row has come first."""
-    for known in (fields.everywhere, fields.anywhere):
-        for names in filter(known.issuperset, options):
-            return names
-    raise UsageError(
-        f"Cannot tell what to train on: {origin} has {', '.join(map(repr, fields.names[:20]))}. Expected text, "
-        "input_ids, messages, or prompt and completion. For other fields give --text_format, or --prompt_format and "
-        "--completion_format."
-    )
+    is_blocks = asked == "blocks" or layout_of(fields) == "blocks"
+    return is_blocks and not fields.anywhere & set(TEXT_NAMES)
 
 
 def _formatted(
     formats: list[str], label_names: Sequence[str], protect: Callable[[str], str], record: dict[str, Any], where: str
-) -> Any:
-    """Return segments of `[text, is trained, is followed by EOS]`, which are tokenised one by one."""
-    # White space between a prompt and its completion is the user's to choose.
-    names, strip = [name for text in formats for name in template_fields(text)], len(formats) == 1
+) -> Example | None:
+    """Fill the format of a text, or those of a prompt and its completion."""
+    names = [name for text in formats for name in template_fields(text)]
+    strip = len(formats) == 1  # white space between a prompt and its completion is the user's to choose
     texts = {name: protect(as_text(record[name], name, where, strip=strip)) for name in names}
     if label_names:
         texts["label"] = label_names[class_number(as_label(record["label"], where), label_names, where)]
     content = [name for name in template_fields(formats[-1]) if not (name == "label" and label_names)]
     if content and not any(texts[name].strip() for name in content):
         return None
-    *prompt, text = (fill(template, texts) for template in formats)
-    return [*([part, False, False] for part in prompt), [text, True, True]]
+    return completing(*(fill(template, texts) for template in formats))
 
 
 def _turns(
-    formatted: Callable[..., Any], markers: Sequence[str], reply: str, record: dict[str, Any], where: str
-) -> Any:
-    if not (segments := formatted(record, where)):
+    formatted: Convert, markers: Sequence[str], reply: str, record: dict[str, Any], where: str
+) -> Example | None:
+    if not (example := formatted(record, where)):
         return None
-    pieces = re.split(f"(?={'|'.join(map(re.escape, [*markers, reply]))})", segments[0][0].replace("\xa0", " "))
-    return [[turn, *[turn.startswith(reply)] * 2] for turn in map(str.strip, pieces) if turn]
+    before_a_marker = f"(?={'|'.join(map(re.escape, [*markers, reply]))})"
+    pieces = re.split(before_a_marker, example.texts()[0].replace("\xa0", " "))
+    turns = [text_turn(text, is_reply=text.startswith(reply)) for text in map(str.strip, pieces) if text]
+    return one_ending(turns) if turns else None
 
 
-def _bare_pair(form: forms.Form, answer: str, record: dict[str, Any], where: str) -> Any:
+def _bare_pair(form: Form, answer: str, record: dict[str, Any], where: str) -> Example | None:
     prompt = forms.bare_prompt(form, record[form.prompt], record, where)
     prompt += "\n" if prompt and form.is_instruction else ""
     completion = as_text(record[answer], answer, where, strip=False)
-    return completion.strip() and [[prompt, False, False], [completion, True, True]]
+    return completing(prompt, completion) if completion.strip() else None
 
 
-def _chat(form: forms.Form, answer: str | None, record: dict[str, Any], where: str) -> Any:
+def _chat(form: Form, answer: str | None, record: dict[str, Any], where: str) -> Example | None:
     if answer:
-        return stored(*forms.completed(form, record[form.prompt], record[answer], record, where))
-    return stored(*forms.whole(form, record[form.prompt], record, where))
+        return forms.completed(form, record[form.prompt], record[answer], record, where)
+    return forms.whole(form, record[form.prompt], record, where)
 
 
-def _formatted_chat(formatted: Callable[..., Any], form: forms.Form, record: dict[str, Any], where: str) -> Any:
-    segments = formatted(record, where)
-    return segments and stored(*forms.completed(form, segments[0][0], segments[1][0], record, where))
+def _formatted_chat(formatted: Convert, form: Form, record: dict[str, Any], where: str) -> Example | None:
+    if not (example := formatted(record, where)):
+        return None
+    prompt, completion = example.texts()
+    return forms.completed(form, prompt, completion, record, where)
 
 
-def _token_ids(record: dict[str, Any], where: str) -> Any:
+def _token_ids(record: dict[str, Any], where: str) -> Example | None:
     tokens = as_list(record["input_ids"], "input_ids", where)
     given = {name: as_list(record[name], name, where) for name in ("labels", *MASKS) if is_filled(record.get(name))}
     for name, values in ({"input_ids": tokens} | given).items():
         if len(values) != len(tokens):
             hint = " Labels are not shifted." if name == "labels" else ""
             raise UsageError(f"{where}: {len(tokens)} input_ids but {len(values)} {name}.{hint}")
-        if name in MASKS and (wrong := [value for value in values if value not in (0, 1)]):
-            raise UsageError(f"{where}: {name} holds {wrong[0]!r}, which is neither 0 nor 1.")
-        allowed = (-100,) if name == "labels" else ()
-        if name not in MASKS and (
-            wrong := [v for v in values if type(v) is not int or not (0 <= v < 2**31 or v in allowed)]
-        ):
-            raise UsageError(f"{where}: {name} holds {wrong[0]!r}, which is not a token number.")
+        if name in MASKS:
+            wrong, fault = [value for value in values if value not in (0, 1)], "neither 0 nor 1"
+        else:
+            wrong, fault = [value for value in values if not _is_token(value, name)], "not a token number"
+        if wrong:
+            raise UsageError(f"{where}: {name} holds {wrong[0]!r}, which is {fault}.")
     labels = given.get("labels", tokens)
     for mask in (given[name] for name in MASKS if name in given):
-        labels = [label if is_trained else -100 for label, is_trained in zip(labels, mask, strict=True)]
+        labels = [label if is_trained else IGNORE for label, is_trained in zip(labels, mask, strict=True)]
     if "attention_mask" in given:
         tokens, labels = ([*compress(values, given["attention_mask"])] for values in (tokens, labels))
-    return tokens and [tokens, labels]
+    return from_tokens(tokens, labels) if tokens else None
+
+
+def _is_token(value: Any, column: str) -> bool:
+    return type(value) is int and (0 <= value < 2**31 or (column == "labels" and value == IGNORE))
 
 
 def _plain_pieces(source: Source) -> Iterator[Columns]:
     """Each file is one document. It is cut for tokenising where a word ends a line, which changes no token."""
 
     def piece(lines: list[str], last: bool) -> Columns:
-        return {"example": [json.dumps([["".join(lines), True, last]], ensure_ascii=False)]}
+        turn = text_turn("".join(lines), is_reply=True) | {"unfinished": not last}
+        return {"example": [dumps(one_ending([turn]))]}
 
     for path in find_files(source.path, source.flag):
         lines: list[str] = []
@@ -280,7 +259,8 @@ def _plain_pieces(source: Source) -> Iterator[Columns]:
                 yield piece(lines, last=False)
                 lines, size = [], 0
             elif size + len(lines) >= MAX_RECORD_CHARS // 4:  # every line ends in white space, which stays together
-                words = (text := "".join(lines)).rstrip() or text
+                text = "".join(lines)
+                words = text.rstrip() or text
                 yield piece([words], last=False)
                 lines, size = [text[len(words) :]], 0
         if not seen_text:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,28 +14,31 @@ from rawloop.checkpoint.adapters import stock_model
 from rawloop.checkpoint.loading import read_state
 from rawloop.data.cache import BRANCHES, Rows
 from rawloop.data.columns import Column
-from rawloop.data.mixing import for_each_source
-from rawloop.data.prepare import as_text, converted_rows, spread_numbers
+from rawloop.data.fields import Fields
+from rawloop.data.prepare import as_text, converted_rows
 from rawloop.data.records import Source
-from rawloop.errors import UsageError, say
+from rawloop.errors import UsageError
 from rawloop.models.forward import shares_starts
 from rawloop.models.loading import load_named
 from rawloop.models.resizing import vocabulary_of
 from rawloop.packing import Packed, pack_continuations
 from rawloop.run.identity import has_other_rows
-from rawloop.run.mixing import Dataset, datasets_of, each
+from rawloop.run.mixing import Dataset, datasets_of, each, mix_splits
 from rawloop.run.plan import Plan
 from rawloop.run.settings import flag
+from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
-from rawloop.text import open_data, prompts
-from rawloop.text.chat import forms, open_rows
+from rawloop.text import prompts
+from rawloop.text.chat import forms
 from rawloop.text.chat.control import shared_start
+from rawloop.text.chat.example import Example, as_row, from_texts
 from rawloop.text.chat.messages import role_of
-from rawloop.text.chat.pairs import encode_pairs
+from rawloop.text.chat.pairs import SIDES, answers_in, prompt_in
+from rawloop.text.chat.recognition import Form
 from rawloop.text.labelling import name_classes
-from rawloop.text.lm_data import marked
+from rawloop.text.preview import preview as preview
+from rawloop.text.tokenizing import Split, tokenize_both, training_texts
 
-SIDES = ("chosen", "rejected")
 SHORTEST_REPEATED = 5  # characters; two answers may well begin with a shorter prompt by chance
 NO_PROMPT = "dropped for an empty prompt"
 METRICS = ["eval_loss", "eval_accuracy", "eval_margin"]  # the metrics that `score` gives
@@ -56,30 +58,34 @@ def load_data(args: PreferenceFlags) -> tuple[Any, Any, Any, Any]:
 
     A row's `input_ids` are its prompt and both answers end to end, and `parts` has the lengths of those three.
     """
-    datasets = datasets_of(args, open_data.OWN_FLAGS, sample=reviews.preferences)
+    datasets = datasets_of(
+        args, (*prompts.DATASET_FLAGS, "chosen_column", "rejected_column"), sample=reviews.preferences
+    )
     splits = each(_read_pairs, datasets)
-    tokenizer, config, options = open_data.tokenizer_for(args, splits)
-    options["dropped"] = f"dropped because their answers do not differ within {options['max_length']} tokens"
-    return *open_data.with_tokens(args, datasets, splits, encode_pairs, tokenizer, config, **options), tokenizer, config
+    config, tokenizer = config_and_tokenizer(args, training_texts(splits), decoder=True)
+    encoding = prompts.prompt_encoding(args, splits, tokenizer, config)
+    tokens = each(partial(tokenize_both, tokenizer, config, encoding), splits)
+    return *mix_splits(args, datasets, tokens), tokenizer, config
 
 
-def _read_pairs(dataset: Dataset) -> list[Rows | None]:
-    sides = {side: Column(f"{side}_column", getattr(dataset.flags, f"{side}_column"), (side,)) for side in SIDES}
-    templated = dataset.flags.apply_chat_template
+def _read_pairs(dataset: Dataset) -> list[Split | None]:
+    flags: PreferenceFlags = dataset.flags
+    sides = {
+        "chosen": Column("chosen_column", flags.chosen_column, ("chosen",)),
+        "rejected": Column("rejected_column", flags.rejected_column, ("rejected",)),
+    }
 
-    def read(source: Source, form: forms.Form, columns: dict[str, Column], *, is_chat: bool) -> Rows:
-        # An instruction is not the start of a sentence, so a line break follows it if nothing else does.
-        pair = _chat_pair if is_chat else partial(_text_pair, breaks=templated is None)
-        given = dataset.flags.prompt_column
-        has_prompts = bool(given) or form.prompt in open_rows.fields_for(source, given, [*sides.values()]).filled
-        convert = partial(pair, form, has_prompts=has_prompts)
-        return converted_rows(source, sides | columns, convert, ["pairs", asdict(form), is_chat, templated])
+    def read(source: Source, fields: Fields, form: Form, columns: dict[str, Column], is_chat: bool) -> Rows:
+        pair = _chat_pair if is_chat else partial(_text_pair, breaks=flags.apply_chat_template is None)
+        convert = partial(pair, form, has_prompts=bool(flags.prompt_column) or form.prompt in fields.filled)
+        key = ["pairs", asdict(form), is_chat, flags.apply_chat_template]
+        return converted_rows(source, sides | columns, convert, key)
 
-    return open_data.read_splits(dataset, [*sides.values()], read)
+    return prompts.read_splits(dataset, [*sides.values()], read)
 
 
 def _text_pair(
-    form: forms.Form, record: dict[str, Any], where: str, *, has_prompts: bool, breaks: bool
+    form: Form, record: dict[str, Any], where: str, *, has_prompts: bool, breaks: bool
 ) -> dict[str, Any] | str:
     chosen, rejected = (as_text(record[side], side, where, strip=False) for side in SIDES)
     if not (chosen.strip() and rejected.strip()):
@@ -90,18 +96,20 @@ def _text_pair(
     prompt = forms.bare_prompt(form, record["prompt"], record, where, known=common)
     if has_prompts and not prompt.strip():
         return NO_PROMPT
-    if not prompt or (len(prompt.strip()) >= SHORTEST_REPEATED and prompt.strip() in common):  # they are whole texts
-        return open_rows.text_row([prompt if prompt and common.startswith(prompt) else common, chosen, rejected], where)
+    repeats_prompt = len(prompt.strip()) >= SHORTEST_REPEATED and prompt.strip() in common
+    if not prompt or repeats_prompt:  # the answers are whole texts
+        return as_row(from_texts(prompt if prompt and common.startswith(prompt) else common, chosen, rejected), where)
+    # An instruction is not the start of a sentence, so a line break follows it if nothing else does.
     if breaks and form.is_instruction and not (prompt[-1].isspace() or chosen[0].isspace()):
         prompt += "\n"
-    return open_rows.text_row([prompt, prompt + chosen, prompt + rejected], where)
+    return as_row(from_texts(prompt, prompt + chosen, prompt + rejected), where)
 
 
-def _chat_pair(form: forms.Form, record: dict[str, Any], where: str, *, has_prompts: bool) -> dict[str, Any] | str:
+def _chat_pair(form: Form, record: dict[str, Any], where: str, *, has_prompts: bool) -> dict[str, Any] | str:
     answers = [forms.as_turns(record[side], "assistant", where) for side in SIDES]
     if not all(answers):
         return "dropped for an empty answer"
-    prompt = open_rows.prompt_of(form, record, where)
+    prompt = forms.prompt_of(form, record, where)
     chats, extras = forms.conversations(form, prompt, answers, record, where)
     chosen, rejected = chats
     if chosen == rejected:
@@ -113,29 +121,18 @@ def _chat_pair(form: forms.Form, record: dict[str, Any], where: str, *, has_prom
     if role_of(answers[0][0]) == "assistant":
         while shared and any(chat[shared]["role"] != "assistant" for chat in chats):
             shared -= 1
-    # Whole conversations bring their own question. A system turn or a history cannot stand in for a missing one.
+    # Whole conversations bring their own question. A system turn or a history does not make up for a missing one.
     asked = chosen[shared - 1] if shared else {}
     has_question = asked.get("role") == "tool" or (asked.get("role") == "user" and asked["content"].strip())
     if has_prompts and not has_question and not forms.as_turns(prompt, "user", where):
         return NO_PROMPT
     if not shared or any(chat[at]["role"] != "assistant" for chat in chats for at in (shared, -1)):
         raise UsageError(f"{where}: chosen and rejected must follow the same prompt, and begin and end with a reply.")
-    return open_rows.chat_row([chosen[:shared], *chats], extras, where)
+    return as_row(Example(chosen[:shared], chats, is_chat=True, extras=extras), where)
 
 
 def _split(tokens: np.ndarray, parts: np.ndarray) -> list[np.ndarray]:
     return np.split(tokens, np.cumsum(parts)[:2])
-
-
-def _answers(data: Rows, row: int) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Return each answer's tokens, which of them are scored, and its branches."""
-    tokens, edges = data["input_ids"][row], np.cumsum(data["parts"][row])
-    scored, forks = np.ones(len(tokens), bool), data[BRANCHES][row].reshape(-1, 2)
-    scored[data["unscored"][row]] = False
-    return [
-        (tokens[start:end], scored[start:end], forks[(start <= forks[:, 0]) & (forks[:, 0] < end)] - [start, 0])
-        for start, end in pairwise(edges)
-    ]
 
 
 def pair_sizes(data: Rows, model: Any) -> np.ndarray:
@@ -156,20 +153,21 @@ def pack_pairs(data: Rows, rows: Sequence[int], *, one_target: bool = False) -> 
     """
     if one_target:
         return _pack_for_scores(data, rows)
-    pairs = [_answers(data, row) for row in rows]
+    pairs = [answers_in(data, row) for row in rows]
     answers, scored, forks = ([[answer[part] for answer in pair] for pair in pairs] for part in range(3))
-    starts = [data["input_ids"][row][: data["parts"][row][0]] for row in rows]
+    starts = [prompt_in(data, row) for row in rows]
     return pack_continuations(starts, answers, rows, scored=scored, forks=forks)
 
 
 def _pack_for_scores(data: Rows, rows: Sequence[int]) -> Packed:
     """A reward model is used on a conversation that is rendered once, so that is what it is trained on."""
-    pairs = [
-        _split(data["rendered_ids"][row], parts)
-        if len(parts := data["rendered_parts"][row])
-        else _split(data["input_ids"][row], data["parts"][row])
-        for row in rows
-    ]
+    pairs = []
+    for row in rows:
+        tokens, parts = (
+            ("rendered_ids", "rendered_parts") if len(data["rendered_parts"][row]) else ("input_ids", "parts")
+        )
+        pairs.append(_split(data[tokens][row], data[parts][row]))
+    # One more token after each answer makes its last token predict a target, and only those targets are kept.
     answers = [[np.append(answer, 0) for answer in pair[1:]] for pair in pairs]
     batch = pack_continuations([pair[0] for pair in pairs], answers, rows)
     last = torch.from_numpy(np.cumsum([len(answer) for pair in answers for answer in pair], dtype=int) - 1)
@@ -219,14 +217,3 @@ def score(results: list[list[float]]) -> tuple[dict[str, float], list[dict[str, 
     losses, margins = np.array(results).T
     metrics = {"eval_loss": losses.mean(), "eval_accuracy": (margins > 0).mean(), "eval_margin": margins.mean()}
     return {name: float(value) for name, value in metrics.items()}, predictions
-
-
-@for_each_source
-def preview(data: Rows, tokenizer: Any) -> None:
-    """Print a few rows as the model will see them."""
-    for row in spread_numbers(data, 3):
-        prompt = data["input_ids"][row][: data["parts"][row][0]]
-        say(f"\n{len(prompt)} tokens of prompt:\n{tokenizer.decode(prompt.tolist())}")
-        for side, (tokens, scored, forks) in zip(SIDES, _answers(data, row), strict=True):
-            say(f"{scored.sum()} {side}: {marked(tokens, scored, forks, tokenizer)}")
-    say(f"\n{data.summary()}")

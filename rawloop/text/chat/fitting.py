@@ -13,23 +13,33 @@ FEWEST_KEPT = 32  # tokens of a message; less would seldom hold its question
 GAP, GAP_TOKENS = " ... ", 3
 
 
+def prompt_room(max_length: int, rest: int) -> int:
+    """Return how many tokens a prompt may keep beside the `rest` of its row.
+
+    The prompt gives way first, down to a quarter of the row. Only then does an ending lose its end.
+    """
+    return max(max_length - rest, max_length // 4)
+
+
 def fit_messages(messages: Messages, extras: Extras, template: ChatTemplate, room: int) -> Messages:
     """Drop the oldest exchanges, and then the middle of the longest messages. What is left may still exceed `room`."""
 
     def excess(turns: Messages) -> int:
         return len(template.control.tokens(template.render(turns, extras, ask=True))) - room
 
-    frame = messages[: opening(messages)]
-    roles = [message["role"] for message in messages]
-    starts = [len(frame), *(at for at in range(len(frame) + 1, len(roles)) if roles[at] == "user" != roles[at - 1])]
-    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: excess(frame + messages[at:]) <= 0)
-    messages = fitted = frame + messages[starts[first] :]
+    system = messages[: opening(messages)]
+    is_user = [message["role"] == "user" for message in messages]
+    exchanges = [at for at in range(len(system) + 1, len(messages)) if is_user[at] and not is_user[at - 1]]
+    starts = [len(system), *exchanges]
+    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: excess(system + messages[at:]) <= 0)
+    messages = fitted = system + messages[starts[first] :]
     if (over := excess(messages)) <= 0:
         return messages
     ends = [template.control.encode(message["content"])[1] for message in messages]
-    sizes, taken, most = [*map(len, ends)], 0, FEWEST_KEPT + 1
+    sizes, to_remove, most = [*map(len, ends)], 0, FEWEST_KEPT + 1
     while over > 0 and most > FEWEST_KEPT:
-        most = _most_kept(sizes, taken := taken + over + GAP_TOKENS, FEWEST_KEPT)
+        to_remove += over + GAP_TOKENS
+        most = _most_kept(sizes, to_remove, FEWEST_KEPT)
         fitted = [
             message | {"content": _without_middle(message["content"], its_ends, most)}
             for message, its_ends in zip(messages, ends, strict=True)
@@ -38,17 +48,23 @@ def fit_messages(messages: Messages, extras: Extras, template: ChatTemplate, roo
     return fitted
 
 
-def fit_tokens(tokens: list[int], special: Container[int], room: int) -> list[int]:
-    """The same for text, which may be formatted beforehand: the longest runs between special tokens lose the middle."""
-    if len(tokens) <= room:
-        return tokens
-    runs = [(is_special, [*run]) for is_special, run in groupby(tokens, special.__contains__)]
+def fit_tokens(prompt: list[int], room: int, truncate: str, special: Container[int]) -> list[int]:
+    """Shorten a plain prompt as `Encoding.truncate` says. With "end" it stays whole, and the row loses its end.
+
+    With "middle", the longest runs between `special` tokens lose theirs, so a prompt that was formatted beforehand
+    keeps its frame. It may then still exceed `room`.
+    """
+    if len(prompt) <= room or truncate == "end":
+        return prompt
+    if truncate != "middle":
+        return prompt[-room:] if truncate == "start" else prompt[:room]
+    runs = [(is_special, [*run]) for is_special, run in groupby(prompt, special.__contains__)]
     sizes = [len(run) for is_special, run in runs if not is_special]
-    most = _most_kept(sizes, len(tokens) - room, FEWEST_KEPT if len(sizes) > 1 else 1)
-    kept = (
-        run if is_frame or len(run) <= most else run[: most // 2] + run[most // 2 - most :] for is_frame, run in runs
-    )
-    return [token for run in kept for token in run]
+    most = _most_kept(sizes, len(prompt) - room, FEWEST_KEPT if len(sizes) > 1 else 1)
+    head, tail, kept = most // 2, most - most // 2, []
+    for is_special, run in runs:
+        kept += run if is_special or len(run) <= most else run[:head] + run[-tail:]
+    return kept
 
 
 def both_ends(text: str, max_length: int) -> str:
@@ -59,8 +75,12 @@ def both_ends(text: str, max_length: int) -> str:
 
 def _most_kept(sizes: Sequence[int], excess: int, fewest: int) -> int:
     """Return the largest size, from `fewest` up, such that cutting all to it saves `excess`."""
-    limits = range(max(sizes, default=0) + 1)
-    return max(bisect_left(limits, True, key=lambda most: sum(max(n - most, 0) for n in sizes) < excess) - 1, fewest)
+
+    def saves_too_little(most: int) -> bool:
+        return sum(max(size - most, 0) for size in sizes) < excess
+
+    too_large = bisect_left(range(max(sizes, default=0) + 1), True, key=saves_too_little)
+    return max(too_large - 1, fewest)
 
 
 def _without_middle(text: str, ends: list[int], most: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rawloop.data.files import read_text
 from rawloop.errors import UsageError, say
-from rawloop.run.flags import Flags, refuse_unused
+from rawloop.run.flags import RecipeFlags, refuse_unused
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import early_tokenizer
 from rawloop.text.chat.render import stop_tokens
@@ -15,7 +15,7 @@ from rawloop.text.chat.template import DEFAULT_DATE, PLAIN_TEMPLATE, ChatTemplat
 
 
 @dataclass
-class TemplateFlags(Flags):
+class TemplateFlags(RecipeFlags):
     chat_template: str | None = flag(None, "A Jinja file to use instead of the tokenizer's template.")
     chat_date: str = flag(DEFAULT_DATE, "What a chat template prints as today's date, as YYYY-MM-DD.", fixed=True)
     # Not fixed, because all that it changes is the rows' tokens, which are compared on resuming.
@@ -30,28 +30,35 @@ class TemplateFlags(Flags):
         except ValueError:
             raise UsageError(f"--chat_date must be a date such as {DEFAULT_DATE}, but is {self.chat_date!r}.") from None
 
-    def templates_plain_text(self, *, is_instruction: bool) -> bool:
-        """A model that has a template is used through it, so that is how it must see instructions."""
-        if self.apply_chat_template is not None or not is_instruction:
-            return bool(self.apply_chat_template)
-        return bool(self.chat_template or early_tokenizer(self).chat_template)
 
-    def set_template(self, tokenizer: Any, config: Any, *, has_chats: bool, has_prompts: bool) -> None:
-        """Give the tokenizer the template that the rows need, and the config its stop tokens."""
-        if has_prompts and tokenizer.chat_template and self.apply_chat_template is None:
-            say("This model has a chat template, which plain prompts do not get. --apply_chat_template applies it.")
-        if not has_chats:
-            return refuse_unused(self, "unless rows are chats", "chat_template", "chat_date")
-        if self.chat_template:
-            tokenizer.chat_template = read_text(Path(self.chat_template).expanduser())
-        elif not tokenizer.chat_template:
-            say("The tokenizer has no chat template: using a plain one, which is saved with the model.")
-            tokenizer.chat_template = PLAIN_TEMPLATE
-        stops = stops_of(config)
-        if closing := [token for token in stop_tokens(ChatTemplate(tokenizer)) if token not in stops]:
-            config.eos_token_id = [*closing, *stops]
-        if "strftime_now" in str(tokenizer.chat_template):
-            say(f"The chat template prints today's date. It is {self.chat_date} for the whole run: see --chat_date.")
+def templates_plain_text(args: TemplateFlags, *, is_instruction: bool) -> bool:
+    """Whether plain text becomes a chat. By default instructions do, if the model is used through a template."""
+    if args.apply_chat_template is not None or not is_instruction:
+        return bool(args.apply_chat_template)
+    return bool(args.chat_template or early_tokenizer(args).chat_template)
+
+
+def set_template(args: TemplateFlags, tokenizer: Any, config: Any, *, has_chats: bool, has_prompts: bool) -> None:
+    """Give the tokenizer the template that the rows need, and the config its stop tokens."""
+    if has_prompts and tokenizer.chat_template and args.apply_chat_template is None:
+        say("This model has a chat template, which plain prompts do not get. --apply_chat_template applies it.")
+    if not has_chats:
+        return refuse_unused(args, "unless rows are chats", "chat_template", "chat_date")
+    if args.chat_template:
+        tokenizer.chat_template = read_text(Path(args.chat_template).expanduser())
+    elif not tokenizer.chat_template:
+        say("The tokenizer has no chat template: using a plain one, which is saved with the model.")
+        tokenizer.chat_template = PLAIN_TEMPLATE
+    add_stop_tokens(config, ChatTemplate(tokenizer))
+    if "strftime_now" in str(tokenizer.chat_template):
+        say(f"The chat template prints today's date. It is {args.chat_date} for the whole run: see --chat_date.")
+
+
+def add_stop_tokens(config: Any, template: ChatTemplate) -> None:
+    """Make the model, and so its export, stop at every token with which the template ends a reply or a tool call."""
+    stops = stops_of(config)
+    if lacking := [token for token in stop_tokens(template) if token not in stops]:
+        config.eos_token_id = [*lacking, *stops]
 
 
 def stops_of(config: Any) -> list[int]:

@@ -4,71 +4,49 @@ A field that changes what a row means is made part of it here, or else refused b
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rawloop.data.columns import Column
-from rawloop.data.fields import Fields
 from rawloop.data.prepare import as_list, as_text
 from rawloop.data.records import is_filled
 from rawloop.errors import UsageError
+from rawloop.text.chat.example import Example, one_ending
 from rawloop.text.chat.messages import Extras, Messages, as_extras, as_messages, from_history, opening, role_of
-
-INSTRUCTION_NAMES = ("question", "problem", "instruction", "query", "input")
-PROMPT_NAMES = ("prompt", *INSTRUCTION_NAMES)
-CHAT_NAMES = ("messages", "conversations")
-SYSTEM_NAMES = ("system", "system_prompt", "system_message")
-# Only a chat has a place for these.
-CONTEXT = (
-    *SYSTEM_NAMES,
-    "history",
-    "tools",
-    "functions",
-    "chat_template_kwargs",
-    "enable_thinking",
-    "reasoning_effort",
+from rawloop.text.chat.recognition import (
+    AFTER,
+    BEFORE,
+    CHAT_NAMES,
+    MEDIA,
+    PARTS,
+    PICTURES,
+    PROMPT_NAMES,
+    SYSTEM_NAMES,
+    UNPLACED,
+    WHOLE_CHAT,
+    Form,
 )
-# Parts of a question: those that go before it, after it, and nowhere that could be guessed.
-BEFORE, AFTER, UNPLACED = ("instruction", "context", "passage", "body"), ("input",), ("choices", "options")
-PARTS = (*BEFORE, *AFTER, *UNPLACED)
-PICTURES = ("image", "images", "image_name", "image_path", "image_url")
-MEDIA = (*PICTURES, "video", "videos", "audio", "audios")
+
 LISTED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")  # as a table's cell holds them
 
 
-@dataclass(frozen=True)
-class Form:
-    """How all the rows of one file are read."""
-
-    prompt: str  # the name of the field that holds the prompt, or the whole conversation
-    beside: tuple[str, ...]  # the other fields that bear on it
-    needs_template: bool
-    advice: str  # how to leave out a part of the question on purpose; empty if the user has done so
-
-    @property
-    def is_instruction(self) -> bool:
-        return self.prompt in INSTRUCTION_NAMES
-
-    def columns(self) -> dict[str, Column]:
-        return {name: Column("", usual=(name,), optional=True) for name in self.beside}
-
-
-def form_of(fields: Fields, prompt: str, answers: Sequence[str], *, advice: str, ignore: Collection[str] = ()) -> Form:
-    """The whole file decides, so that its rows are never half templated and half bare."""
-    taken = {prompt, *answers}
-    beside = tuple(
-        name for name in (*CONTEXT, *PARTS, *MEDIA) if name in fields.filled and name not in {*taken, *ignore}
-    )
-    has_turns = prompt in CHAT_NAMES or bool(taken & (fields.lists | fields.chats))
-    return Form(prompt, beside, has_turns or any(name in CONTEXT for name in beside), advice)
-
-
-def chat_field(fields: Fields, but: Collection[str] = ()) -> str | None:
-    """Return the field that holds the conversation: one with a usual name, or else the only list of messages."""
-    others = sorted((fields.chats & fields.lists) - {"history", *but})
-    usual = (name for name in CHAT_NAMES if name in fields.anywhere and name not in but)
-    return next(usual, others[0] if len(others) == 1 else None)
+def prompt_of(form: Form, record: dict[str, Any], where: str) -> Any:
+    """Return the prompt of a row with no ending or two. A conversation serves as one without its last reply."""
+    prompt = record["prompt"]
+    if form.prompt not in PROMPT_NAMES and isinstance(prompt, list):
+        return _without_last_reply(prompt)
+    if form.prompt in CHAT_NAMES:
+        return _without_last_reply(as_list(prompt, form.prompt, where))
+    if not is_filled(record.get(WHOLE_CHAT)):
+        return prompt
+    chat = _without_last_reply(as_list(record[WHOLE_CHAT], "conversation", where))
+    own, other = (as_messages(turns, where) for turns in (as_turns(prompt, "user", where), chat))
+    if is_within(own, other):
+        return chat
+    if not is_within(other, own):
+        raise UsageError(
+            f"{where}: the {form.prompt} differs from the row's messages. Choose one with --prompt_column."
+        )
+    return prompt
 
 
 def bare_prompt(form: Form, prompt: Any, record: dict[str, Any], where: str, *, known: str = "") -> str:
@@ -106,22 +84,23 @@ def conversations(
     return chats, as_extras(given, where)
 
 
-def whole(form: Form, chat: Any, record: dict[str, Any], where: str, *, sees: bool = False) -> tuple[Messages, Extras]:
-    """As `conversations`, for a row that is one list of messages."""
+def whole(form: Form, chat: Any, record: dict[str, Any], where: str, *, sees: bool = False) -> Example | None:
+    """Return the example of a row that is one list of messages; None if that is empty."""
     (messages,), extras = conversations(form, as_list(chat, form.prompt, where), [None], record, where, sees=sees)
-    return messages, extras
+    return one_ending(messages, extras) if messages else None
 
 
 def completed(
     form: Form, prompt: Any, completion: Any, record: dict[str, Any], where: str, *, sees: bool = False
-) -> tuple[Messages, Extras]:
+) -> Example | None:
     """The same for a prompt and its completion. None of the prompt is trained."""
     if not (answer := as_turns(completion, "assistant", where)):
-        return [], {}
+        return None
     if _has_turns(prompt):
-        prompt = [t | {"weight": 0} if role_of(t) == "assistant" else t for t in as_turns(prompt, "user", where)]
+        turns = as_turns(prompt, "user", where)
+        prompt = [turn | {"weight": 0} if role_of(turn) == "assistant" else turn for turn in turns]
     (messages,), extras = conversations(form, prompt, [answer], record, where, sees=sees)
-    return messages, extras
+    return one_ending(messages, extras)
 
 
 def media_in(form: Form, record: dict[str, Any]) -> str | None:
@@ -138,7 +117,7 @@ def as_turns(value: Any, role: str, where: str) -> list[Any]:
     return [{"role": role, "content": text}] if text else []
 
 
-def without_last_reply(turns: list[Any]) -> list[Any]:
+def _without_last_reply(turns: list[Any]) -> list[Any]:
     return turns[:-1] if turns and role_of(turns[-1]) == "assistant" else turns
 
 
