@@ -36,14 +36,14 @@ def load_decoder(
     model = load_model(
         kind, name, config, revision=revision, dtype=dtype, keep_adapter=keep_adapter, may_be_new=will_train
     )
-    as_decoder(model, config, tokenizer)
+    refuse_non_causal(model)
+    set_stop_tokens(model, config, tokenizer)
     autocast_experts(model)
     return model
 
 
-def as_decoder(model: Any, config: Any, tokenizer: Any) -> None:
-    """Refuse a model that is not causal, and give its generation config the run's stop and padding tokens."""
-    refuse_non_causal(model)
+def set_stop_tokens(model: Any, config: Any, tokenizer: Any) -> None:
+    """Give the model's generation config the run's stop tokens, and a padding token if it has none."""
     stops = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), model.generation_config.eos_token_id]
     stops = [token for item in stops for token in (item if isinstance(item, list) else [item]) if token is not None]
     model.generation_config.eos_token_id = list(dict.fromkeys(stops)) or None

@@ -138,18 +138,21 @@ def load_model(
     dtype: Any = torch.float32,
     keep_adapter: bool = False,
     may_be_new: bool = True,
+    flag: str = "model_name_or_path",
 ) -> Any:
     """Return the named model, or a random one if `name` is None. Seed torch first.
 
-    It gets the vocabulary and the classes that `config` has. A tensor that the files lack starts from random values, or
-    without `may_be_new` is an error. An adapter is merged in, unless `keep_adapter` leaves it for `add_adapters`.
+    It gets the vocabulary and the classes that `config` has, or keeps its own if that is None. A tensor that the files
+    lack starts from random values, or without `may_be_new` is an error. An adapter is merged in, unless `keep_adapter`
+    leaves it for `add_adapters`. An error blames `flag`.
     """
     transformers.logging.disable_progress_bar()
     if name is None:
         dtype = torch.float32 if dtype in ("auto", TO_SHARD) else dtype
         return auto_class.from_config(copy.deepcopy(config), dtype=dtype)
-    load = partial(load_named, name=name, flag="model_name_or_path", revision=revision)
+    load = partial(load_named, name=name, flag=flag, revision=revision)
     stored = load(transformers.AutoConfig)
+    config = stored if config is None else config
     classes = stored.id2label if auto_class.__name__.endswith("Classification") else None
     fitting = config_to_load(config, stored, classes and classes_to_match(classes, config.id2label, may_be_new))
     seed = torch.get_rng_state()
@@ -161,7 +164,9 @@ def load_model(
         torch.set_rng_state(seed)
         redraw_new_weights(model, new, vocabulary_of(stored), config.dtype)
     if new and not may_be_new:
-        raise UsageError(f"--model_name_or_path has no trained {new[0]}, so there is nothing to evaluate.")
+        raise UsageError(
+            f"--{flag} has no trained {new[0]}, so there is nothing to evaluate. Is it another kind of model?"
+        )
     if new:
         say(f"{name} lacks {len(new)} tensor(s), which start from random values: {', '.join(new[:6])}")
     return model

@@ -7,9 +7,11 @@ import transformers
 
 from rawloop.errors import UsageError
 from rawloop.models import loading
-from rawloop.models.decoder import as_decoder, load_decoder
+from rawloop.models.decoder import set_stop_tokens
+from rawloop.models.experts import autocast_experts
 from rawloop.models.loading import load_named, positions_of
 from rawloop.models.merging import convert_for_training
+from rawloop.models.probes import refuse_non_causal
 from rawloop.models.training_mode import compile_blocks, recompute_layers, start_training
 from rawloop.run.compiling import compiles_layers
 from rawloop.run.flags import DataFlags, ModelFlags, RecipeFlags
@@ -45,7 +47,8 @@ def load_model(
     torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
     model = new_or_pretrained(auto_class, args, config, has_checkpoint=bool(plan.checkpoint), **load_options(args))
     if model.can_generate() and not config.is_encoder_decoder:
-        as_decoder(model, config, tokenizer)
+        refuse_non_causal(model)
+        set_stop_tokens(model, config, tokenizer)
     if isinstance(args, LoraFlags):
         add_lora(model, args, device, dtype)
     apply_model_flags(model, args)
@@ -53,15 +56,36 @@ def load_model(
 
 
 def load_frozen(
-    name: str | None, args: RecipeFlags, config: Any, tokenizer: Any, dtype: torch.dtype, *, revision: str | None = None
+    name: str | None,
+    args: RecipeFlags,
+    config: Any,
+    tokenizer: Any,
+    dtype: torch.dtype,
+    *,
+    revision: str | None = None,
+    flag: str = "model_name_or_path",
 ) -> Any:
-    """Return a language model that is only run, such as a reference. Matrices that are stored in 16 bits stay so."""
-    torch.manual_seed(args.seed)  # any rows for added tokens must be the same on every rank
-    stored = loading.TO_SHARD if args.fsdp else "auto"
-    model = load_decoder(name, config, tokenizer, revision=revision, dtype=stored, will_train=False)
+    """Return a causal language model that is only run, such as a reference or a teacher, in evaluation mode.
+
+    `dtype` is the type that the loop computes in. If that has 16 bits, matrices that are stored in 16 bits stay so.
+    With `config` and `tokenizer` as None, the model is loaded just as it is stored. An error blames `flag`.
+    """
+    torch.manual_seed(args.seed)  # new weights, such as rows for added tokens, must be the same on every rank
+    load_as: Any = torch.float32 if dtype == torch.float32 else "auto"
+    if args.fsdp:
+        load_as = loading.TO_SHARD
+    options = {"revision": revision, "dtype": load_as, "flag": flag}
+    model = loading.load_model(transformers.AutoModelForCausalLM, name, config, may_be_new=False, **options)
     model.requires_grad_(False).eval()
     if not args.fsdp:  # `shard` converts each rank's own rows
         convert_for_training(model, dtype)
+    try:
+        refuse_non_causal(model)
+    except UsageError as error:
+        raise UsageError(f"--{flag}: {error}") from None
+    if tokenizer is not None:
+        set_stop_tokens(model, config, tokenizer)
+    autocast_experts(model)
     if compiles_layers(args):
         compile_blocks(model)
     return model
