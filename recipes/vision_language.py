@@ -111,7 +111,7 @@ def main(args: Args) -> None:
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metric_names)
 
     torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
-    model = vision.load_model(args, config, processor, **run.load_options(args))
+    model = vision.load_model(args, config, processor, has_checkpoint=bool(plan.checkpoint), **run.load_options(args))
     run.add_lora(model, args, device, dtype)  # only with --lora_r
     packed = not args.own_model and use_row_attention(model)  # rows with images stay padded
     objective = Loss(model, processor, own_model=bool(args.own_model))

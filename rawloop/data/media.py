@@ -60,7 +60,7 @@ def checked_rows(
     if named:
         say("\n".join(["Left out:", *named]))
 
-    # Paths and messages stay out of the digest, so that the files may move. So do texts that the tokens stand for.
+    # Paths and messages stay out of the digest, so that the files may move. So do texts, which the tokens cover.
     digest = hashlib.sha256(table.digest.encode())
     for name in sorted(found.columns.keys() - {"detail", "texts"}):
         digest.update(found[name].values.data)

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from rawloop.data.records import Source
 from rawloop.errors import UsageError
-from rawloop.run.flags import refuse_unused
+from rawloop.run.flags import Flags, refuse_unused
 from rawloop.run.imports import build
 from rawloop.run.models import from_pretrained
 from rawloop.run.settings import flag
@@ -18,12 +18,15 @@ from rawloop.text.lm_data import LanguageDataFlags
 
 
 @dataclass
-class OwnDatasetFlags(LanguageDataFlags):
-    """The flags for a language model's rows, which may also come from the user's own dataset and collator."""
-
+class OwnItemFlags(Flags):
     train_dataset: dict[str, Any] | None = flag(None, "Your own: {target: module.Class, argument: value}.")
     eval_dataset: dict[str, Any] | None = flag(None, "The same, to evaluate on.")
-    collator: dict[str, Any] | None = flag(None, "The same, for what turns their items into input_ids and labels.")
+    collator: dict[str, Any] | None = flag(None, "The same, for what turns their items into the model's arguments.")
+
+
+@dataclass
+class OwnDatasetFlags(OwnItemFlags, LanguageDataFlags):
+    """The flags for a language model's rows, which may also come from the user's own dataset and collator."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,6 +54,15 @@ class OwnDatasetFlags(LanguageDataFlags):
         return [spec and collated_source(spec, self.collator, name, tokenizer, path) for name, spec, path in own]
 
 
+def own_items(dataset: Mapping[str, Any], flag: str, path: str | None, **offered: Any) -> Any:
+    """Return the dataset that `flag` describes. It gets the `path`, and those `offered` arguments that it takes."""
+    torch.manual_seed(0)  # a dataset that draws random numbers must give every rank and restart the same rows
+    items = build(dataset, flag, **offered, **({"path": path} if path else {}))
+    if not hasattr(items, "__len__") or not len(items):
+        raise UsageError(f"--{flag} must have a length and at least one item.")
+    return items
+
+
 def collated_source(
     dataset: Mapping[str, Any], collator: Mapping[str, Any] | None, flag: str, tokenizer: Any, path: str | None
 ) -> Source:
@@ -58,11 +70,8 @@ def collated_source(
 
     From there they are ordinary rows of `input_ids`, which can be packed, fingerprinted and resumed.
     """
-    torch.manual_seed(0)  # a dataset that draws random numbers must give every rank and restart the same rows
-    items = build(dataset, flag, tokenizer=tokenizer, **({"path": path} if path else {}))
+    items = own_items(dataset, flag, path, tokenizer=tokenizer)
     collate = build(collator, "collator", tokenizer=tokenizer) if collator else None
-    if not hasattr(items, "__len__") or not len(items):
-        raise UsageError(f"--{flag} must have a length and at least one item.")
     records = []
     for index in range(len(items)):
         row = collate([items[index]]) if collate else items[index]

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from rawloop.data.cache import BRANCHES, Columns, Rows
-from rawloop.data.columns import Column, loosely
+from rawloop.data.columns import Column
 from rawloop.data.fields import fields_of
 from rawloop.data.media import checked_rows, file_hash
 from rawloop.data.prepare import as_text, converted_rows, tokenizer_key
@@ -26,26 +26,34 @@ from rawloop.errors import UsageError
 from rawloop.loss import IGNORE
 from rawloop.text.chat import forms
 from rawloop.text.chat.control import BREAK, control_strings, shared_start
-from rawloop.text.chat.encoding import restored, stored
+from rawloop.text.chat.encoding import chat_columns, restored
+from rawloop.text.chat.example import to_json
 from rawloop.text.chat.messages import PICTURE, Messages
+from rawloop.text.chat.recognition import (
+    ANSWER_NAMES,
+    CHAT_NAMES,
+    IMAGE_NAMES,
+    PARTS,
+    PICTURES,
+    QUESTION_NAMES,
+    chat_field,
+    form_of,
+)
 from rawloop.text.chat.render import Chat, Turn, as_meant, encode_chat, render_turn
 from rawloop.text.chat.template import ChatTemplate
 from rawloop.vision.flags import DatasetFlags
 from rawloop.vision.images import INLINE, as_source, read_image
 
-IMAGE_NAMES = ("image", "images", "image_name", "image_path", "file_name", "image_url")
-QUESTION_NAMES = ("question", "prompt", "instruction", "problem", "query")
-ANSWER_NAMES = ("answer", "caption", "completion", "response", "output", "solution")
 CAPTION_PROMPT = "Describe the image."
 MARKER = "<image>"
 
 
 def read_chats(source: Source, flags: DatasetFlags) -> Rows:
-    """Return each row's conversation as `messages`, and the sources of its `images`, both as JSON."""
+    """Return each row's conversation as `example`, and the sources of its `images`, both as JSON."""
     fields = fields_of(source)
     known = fields.anywhere
-    has_answer = flags.answer_column or (known & set(ANSWER_NAMES) and not known & set(forms.CHAT_NAMES))
-    chat = None if has_answer else forms.chat_field(fields)
+    has_answer = flags.answer_column or (known & set(ANSWER_NAMES) and not known & set(CHAT_NAMES))
+    chat = None if has_answer else chat_field(fields)
     is_caption = "caption" in known and not known & set(QUESTION_NAMES) and not flags.question_column
     prompt = None if chat else flags.prompt_format or (CAPTION_PROMPT if is_caption else None)
     # Conversations mix rows with and without an image. Elsewhere a column that was named, or is needed, must exist.
@@ -58,36 +66,33 @@ def read_chats(source: Source, flags: DatasetFlags) -> Rows:
         if prompt is None:
             columns["question"] = Column("question_column", flags.question_column, QUESTION_NAMES)
         columns |= {f"{{{name}}}": Column("prompt_format", name) for name in template_fields(prompt or "")}
-    places = {key: column.find(fields.names, source.path) for key, column in columns.items()}
-    names = {key: loosely(fields.names[at]) for key, at in places.items() if at is not None}
-    form = forms.form_of(
-        fields,
-        names.get("question", ""),
-        [],
-        advice="" if flags.question_column else "remove it" if chat else "choose the fields with --prompt_format",
-        ignore=[*names.values(), *forms.PICTURES, *(forms.PARTS if prompt else ())],
-    )
+    names = {key: fields.name_of(column, source.path) for key, column in columns.items()}
+    advice = "remove it" if chat else "choose the fields with --prompt_format"
+    ignore = [*names.values(), *PICTURES, *(PARTS if prompt else ())]
+    form = form_of(fields, names.get("question", ""), [], advice="" if flags.question_column else advice, ignore=ignore)
 
     def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
         listed = record["images"] if isinstance(record["images"], list) else [record["images"]]
         images = [*filter(None, (as_source(image, where) for image in listed))]
         if chat:
-            messages, extras = forms.whole(form, record["question"], record, where, sees=True)
+            example = forms.whole(form, record["question"], record, where, sees=True)
         else:
             texts = {name: as_text(record[f"{{{name}}}"], name, where) for name in template_fields(prompt or "")}
             question = fill(prompt, texts) if prompt else record["question"]
             if prompt or not (form.beside or question):  # a picture may be all that is asked
                 question = [{"role": "user", "content": question or ""}]
-            messages, extras = forms.completed(form, question, record["answer"], record, where, sees=True)
-        if not any(
-            turn["role"] == "assistant" and (turn["content"].strip() or "tool_calls" in turn) for turn in messages
-        ):
+            example = forms.completed(form, question, record["answer"], record, where, sees=True)
+        if not example or not any(map(_is_answer, example.wholes[0])):
             return "dropped for an empty answer"
-        if (placed := _place_images(messages, images, where)) is None or (is_caption and not placed):
+        if (placed := _place_images(example.wholes[0], images, where)) is None or (is_caption and not placed):
             return "dropped for naming no image"
-        return {"messages": json.dumps(stored(messages, extras)), "images": json.dumps(placed)}
+        return {"example": json.dumps(to_json(example)), "images": json.dumps(placed)}
 
     return converted_rows(source, form.columns() | columns, convert, ["vision", prompt, is_caption, asdict(form)])
+
+
+def _is_answer(turn: dict[str, Any]) -> bool:
+    return turn["role"] == "assistant" and bool(turn["content"].strip() or "tool_calls" in turn)
 
 
 def _place_images(messages: Messages, images: list[str], where: str) -> list[str] | None:
@@ -168,7 +173,7 @@ def tokenize(chats: Rows, folder: Path, processor: Any, max_length: int, control
         return [one if one.startswith(INLINE) else folder / one for one in json.loads(listed)]
 
     def produce(counts: Counter[str]) -> Iterator[Columns]:
-        both = zip(chats["messages"], chats["images"], strict=True)
+        both = zip(chats["example"], chats["images"], strict=True)
         for conversation, listed in progress(both, "checking", total=len(chats)):
             row = _encode(conversation, sources_in(listed), processor, max_length, control, counts)
             yield {name: [value] for name, value in row.items()}
@@ -196,8 +201,9 @@ def _encode(
     if images and chat.ends and not count_images(messages[: chat.ends[-1]]):
         return row | {"fault": "dropped because no reply follows their image"}
 
+    # The same tree again, a branch at a time, with each image's placeholder grown into its tokens.
     tree, texts, is_cut = Chat(), [], False
-    path: list[int] = []
+    path: list[int] = []  # all that the last branch sees, itself included
     for end, (start, stop) in zip(chat.ends, pairwise([0, *chat.forks, len(chat.tokens)]), strict=False):
         turn = chat.last if chat.last and end == chat.ends[-1] else render_turn(messages[: end + 1], template, extras)
         count, seen = count_images(messages[:end]), chat.positions[start]
@@ -210,17 +216,17 @@ def _encode(
         size = min(len(tokens), limit, shared + 2 * limit - len(tree.tokens))
         is_cut |= size < len(tokens)
         if size > first:
-            tree.forks += [len(tree.tokens)] * bool(path)
+            if path:
+                tree.forks.append(len(tree.tokens))
             tree.tokens += tokens[shared:size]
             tree.trained += trained[shared:size]
             tree.positions += range(shared, size)
             texts.append([turn.text, count])
             path = tokens[:size]
-    if not (targets := sum(tree.trained[1:])):
+    if not any(tree.trained[1:]):
         return row | {"fault": f"dropped with nothing to train within {limit} tokens"}
     counts[f"cut to {limit} tokens"] += is_cut
-    row |= {"input_ids": tree.tokens, "targets": [targets], BRANCHES: tree.branches()}
-    row["labels"] = [token if wanted else IGNORE for token, wanted in zip(tree.tokens, tree.trained, strict=True)]
+    row |= chat_columns(tree)
     asked = template.render(messages[: chat.ends[-1]], extras, ask=True)
     row["texts"] = json.dumps({"branches": texts, "asked": asked, "reply": chat.ends[-1]})
     return row | {"hash": "".join(map(file_hash, paths))}

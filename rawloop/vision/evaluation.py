@@ -11,14 +11,14 @@ from rawloop.models.decoder import generating
 from rawloop.packing import to_device
 from rawloop.text.chat.encoding import restored
 from rawloop.text.chat.messages import PICTURE
+from rawloop.vision.batches import FIRST_OWN_KIND, Mix
 from rawloop.vision.data import MARKER, count_images, images_of, process
-from rawloop.vision.mix import FIRST_OWN_KIND, Mix
 
 
 def answer_row(model: Any, processor: Any, mix: Mix, row: int, max_new_tokens: int) -> dict[str, str]:
     """Answer a row's last question greedily. Under FSDP every rank must call it, with the same row."""
     source, index = mix.locate(row)
-    (messages, _), texts = restored(source["messages"][index]), json.loads(source["texts"][index])
+    (messages, _), texts = restored(source["example"][index]), json.loads(source["texts"][index])
     last = texts["reply"]
     images = images_of(source, index)[: count_images(messages[:last])]
     inputs = to_device(process(processor, [texts["asked"]], [images]), model.device)
@@ -42,11 +42,8 @@ def sample_answers(
 def metric_names(valid: Mix | None, *, own_model: bool) -> list[str]:
     """Return the names of the metrics that `score` gives."""
     kinds = ["loss"] if own_model or (valid and valid.has_own) else ["loss", "accuracy"]
-    return [
-        f"eval_{prefix}{kind}"
-        for prefix in ["", *(f"{name}/" for name in (valid.names if valid else ()))]
-        for kind in kinds
-    ]
+    prefixes = ["", *(f"{name}/" for name in valid.names)] if valid else [""]
+    return [f"eval_{prefix}{kind}" for prefix in prefixes for kind in kinds]
 
 
 def score(valid: Mix, outputs: list[list[float]], *, own_model: bool) -> tuple[dict[str, float], list[dict[str, Any]]]:
@@ -56,13 +53,11 @@ def score(valid: Mix, outputs: list[list[float]], *, own_model: bool) -> tuple[d
     """
     losses, wrong, targets = np.array(outputs).T
     metrics = {"eval_loss": float(losses.sum() / max(targets.sum(), 1)), "eval_accuracy": float((wrong == 0).mean())}
-    for kind, means in (
-        ("loss", valid.means(losses, targets)),
-        ("accuracy", valid.means(wrong == 0, np.ones(len(valid)))),
-    ):
-        metrics |= {f"eval_{name}/{kind}": mean for name, mean in means.items()}
-    return {name: metrics[name] for name in metric_names(valid, own_model=own_model)}, [
-        {"source": valid.names[valid.source_of[row]], "row": valid.locate(row)[1], "targets": int(count)}
-        | {"loss": loss / max(count, 1), **({} if np.isnan(errors) else {"exact": errors == 0})}
-        for row, (loss, errors, count) in enumerate(outputs)
-    ]
+    metrics |= {f"eval_{name}/loss": mean for name, mean in valid.means(losses, targets).items()}
+    metrics |= {f"eval_{name}/accuracy": mean for name, mean in valid.means(wrong == 0, np.ones(len(valid))).items()}
+    predictions = []
+    for row, (loss, errors, count) in enumerate(outputs):
+        place = {"source": valid.names[valid.source_of[row]], "row": valid.locate(row)[1]}
+        exact = {} if np.isnan(errors) else {"exact": errors == 0}  # the user's own loss counts no errors
+        predictions.append({**place, "targets": int(count), "loss": loss / max(count, 1), **exact})
+    return {name: metrics[name] for name in metric_names(valid, own_model=own_model)}, predictions

@@ -12,10 +12,11 @@ from rawloop.errors import UsageError, import_extra
 from rawloop.run.flags import ModelFlags, SourceFlags, TrainingFlags, refuse_unused
 from rawloop.run.mixing import check_weights, each, entry_settings
 from rawloop.run.settings import flag
+from rawloop.text.own_rows import OwnItemFlags
 
 
 @dataclass
-class DatasetFlags(SourceFlags):
+class DatasetFlags(OwnItemFlags, SourceFlags):
     """One entry of `datasets`. As ordinary flags, these describe one more dataset, named "data"."""
 
     weight: float | None = flag(
@@ -26,9 +27,6 @@ class DatasetFlags(SourceFlags):
     question_column: str | None = flag(None, "By default question, prompt or instruction.")
     answer_column: str | None = flag(None, "By default answer, caption, completion, response or output.")
     prompt_format: str | None = flag(None, r"The question as a format, such as '{question}\nBe brief.'")
-    train_dataset: dict[str, Any] | None = flag(None, "Your own: {target: module.Class, argument: value}.")
-    eval_dataset: dict[str, Any] | None = flag(None, "The same, to evaluate on.")
-    collator: dict[str, Any] | None = flag(None, "The same, for what turns their items into the model's arguments.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,6 +52,7 @@ class VisionModelFlags(ModelFlags):
 
 
 MODEL_SECTION = [field.name for field in dataclasses.fields(VisionModelFlags)]  # the flags that belong under `model`
+DATASET_SECTION = [field.name for field in dataclasses.fields(DatasetFlags)]
 
 
 @dataclass
@@ -74,12 +73,12 @@ class VisionFlags(DatasetFlags, TrainingFlags, VisionModelFlags):
         if self.train_only:
             refuse_unused(self, "beside --train_only", "freeze")
         if not self.is_given():
-            for_one = {field.name for field in dataclasses.fields(DatasetFlags)} - {"eval_fraction"}
+            for_one = {*DATASET_SECTION} - {"eval_fraction"}
             refuse_unused(self, "without --data_path (a named dataset has its own)", *for_one)
         for pattern, scale in (self.lr_scales or {}).items():
             if type(scale) not in (int, float) or scale < 0:
                 raise UsageError(f"--lr_scales: {pattern} needs a number, but has {scale!r}.")
-        sources = self.sources()
+        sources = dataset_flags(self)
         for name, source in sources.items():
             if not source.is_given():
                 raise UsageError(f"datasets.{name} needs a data_path, or a train_dataset and a collator.")
@@ -95,26 +94,28 @@ class VisionFlags(DatasetFlags, TrainingFlags, VisionModelFlags):
     def has_data(self) -> bool:
         return bool(self.datasets) or self.is_given()
 
-    def sources(self) -> dict[str, DatasetFlags]:
-        sources = each(partial(entry_settings, DatasetFlags), self.datasets)
-        if self.is_given():
-            if "data" in sources:
-                raise UsageError("--data_path makes a dataset named data, and datasets has one already.")
-            sources["data"] = DatasetFlags(**{f.name: getattr(self, f.name) for f in dataclasses.fields(DatasetFlags)})
-        return sources
-
     def describe(self) -> str:
         """Return the merged settings that are not defaults, as YAML in three sections."""
-
-        def changed(values: dict[str, Any], kind: Any) -> dict[str, Any]:
-            return {f.name: values[f.name] for f in dataclasses.fields(kind) if values[f.name] != f.default}
-
-        datasets = {name: changed(vars(source), DatasetFlags) for name, source in self.sources().items()}
-        run = changed(vars(self), self)
+        datasets = {name: _changed(source) for name, source in dataset_flags(self).items()}
+        elsewhere = ["datasets", *DATASET_SECTION] if self.is_given() else ["datasets"]
+        run = {name: value for name, value in _changed(self).items() if name not in elsewhere}
         model = {name: run.pop(name) for name in MODEL_SECTION if name in run}
-        elsewhere = {"datasets", *(vars(DatasetFlags()) if self.is_given() else ())}
-        sections = {"model": model, "datasets": datasets, "run": {n: v for n, v in run.items() if n not in elsewhere}}
-        sections = {name: values for name, values in sections.items() if values}
-        return yaml.safe_dump(
-            json.loads(json.dumps(sections, default=str)), sort_keys=False, allow_unicode=True
-        ).rstrip()
+        sections = {"model": model, "datasets": datasets, "run": run}
+        plain = json.loads(json.dumps({name: values for name, values in sections.items() if values}, default=str))
+        return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True).rstrip()
+
+
+def dataset_flags(args: VisionFlags) -> dict[str, DatasetFlags]:
+    """Return each dataset's flags by its name. The ordinary flags make one that is named "data"."""
+    named = each(partial(entry_settings, DatasetFlags), args.datasets)
+    if args.is_given():
+        if "data" in named:
+            raise UsageError("--data_path makes a dataset named data, and datasets has one already.")
+        values = dataclasses.asdict(args)
+        named["data"] = DatasetFlags(**{name: values[name] for name in DATASET_SECTION})
+    return named
+
+
+def _changed(flags: DatasetFlags) -> dict[str, Any]:
+    values, fields = dataclasses.asdict(flags), dataclasses.fields(flags)
+    return {field.name: values[field.name] for field in fields if values[field.name] != field.default}

@@ -1,5 +1,6 @@
 """A model that reads images and text, whether stock or the user's own, and which of its parts are trained."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,38 +8,40 @@ from torch import nn
 from transformers import AutoModelForImageTextToText
 
 from rawloop.errors import UsageError, say
-from rawloop.models.decoder import load_decoder
+from rawloop.models.decoder import set_stop_tokens
+from rawloop.models.probes import refuse_non_causal
 from rawloop.optim import decay_param_groups, freeze
+from rawloop.run import LoraFlags
 from rawloop.run.imports import build
+from rawloop.run.models import new_or_pretrained
 from rawloop.vision.flags import VisionFlags
 
 
 def load_model(args: VisionFlags, config: Any, processor: Any, **loading: Any) -> Any:
-    """Return the model with the stage's parts frozen, and say how much of it trains. Seed torch first."""
+    """Return the model with the stage's parts frozen, and say how much of it trains. Seed torch first.
+
+    `loading` goes to `run.new_or_pretrained`.
+    """
     if args.own_model:
         offered = {"config": config, "processor": processor, "tokenizer": getattr(processor, "tokenizer", None)}
-        if not isinstance(model := build(args.own_model, "own_model", **offered), nn.Module):
+        model: Any = build(args.own_model, "own_model", **offered)
+        if not isinstance(model, nn.Module):
             raise UsageError(f"--own_model must make an nn.Module, but made a {type(model).__name__}.")
     else:
-        model = load_decoder(
-            args.model_name_or_path,
-            config,
-            processor.tokenizer,
-            revision=args.revision,
-            will_train=args.do_train,
-            kind=AutoModelForImageTextToText,
-            **loading,
-        )
+        model = new_or_pretrained(AutoModelForImageTextToText, args, config, **loading)
+        refuse_non_causal(model)
+        set_stop_tokens(model, config, processor.tokenizer)
     freeze(model, ["*"] if args.train_only else args.freeze, keep=args.train_only)
-    counts: dict[str, list[int]] = {}
+
+    trained, total = Counter[str](), Counter[str]()
     for name, weight in model.named_parameters():
-        count = counts.setdefault(name.removeprefix("model.").split(".")[0], [0, 0])
-        count[:] = count[0] + weight.numel() * weight.requires_grad, count[1] + weight.numel()
-    if not any(trained for trained, _ in counts.values()):
+        part = name.removeprefix("model.").split(".")[0]
+        total[part] += weight.numel()
+        trained[part] += weight.numel() if weight.requires_grad else 0
+    if not trained.total():
         raise UsageError("--freeze leaves no parameter to train.")
-    if getattr(args, "lora_r", 0):  # the parts that are left get adapters
-        return model
-    say("Trainable: " + "; ".join(f"{part} {trained:,} of {total:,}" for part, (trained, total) in counts.items()))
+    if not (isinstance(args, LoraFlags) and args.lora_r):  # with LoRA, the parts that are left get adapters instead
+        say("Trainable: " + "; ".join(f"{part} {trained[part]:,} of {total[part]:,}" for part in total))
     return model
 
 

@@ -104,4 +104,4 @@ def loads(text: str) -> Example:
 def as_row(example: Example, where: str) -> dict[str, Any]:
     """Return the columns that keep an example. One that is too long, or is not valid Unicode, is an error."""
     row = {"example": as_text(dumps(example), "row", where)}
-    return row if len(example.wholes) == 1 else row | {"is_chat": example.is_chat}
+    return row if len(example.wholes) == 1 else row | {"is_chat": example.is_chat}  # part of the digest too

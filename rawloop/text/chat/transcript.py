@@ -59,7 +59,7 @@ class Transcript:
 
 
 def as_plain(text: str) -> str:
-    """Return a text without the characters that stand for something else here, or that are only half of one."""
+    """Return a text without the characters that serve as marks here, and without lone surrogates."""
     return NOT_TEXT.sub("\ufffd", text)
 
 
