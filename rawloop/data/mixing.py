@@ -58,7 +58,7 @@ class Mix:
     def summary(self) -> str:
         lines = [f"{len(self):,} rows"]
         for name, source, tokens in zip(self.names, self.sources, self.totals(self.tokens), strict=True):
-            lines.append(f"  {name}: {source.summary()}" + f"; {self._in_words(tokens)}" * bool(tokens))
+            lines.append(f"  {name}: {source.summary()}" + (f"; {self._in_words(tokens)}" if tokens else ""))
         return "\n".join(lines)
 
     def forecast(self, rows: int) -> str:
@@ -134,7 +134,8 @@ class Joined(Ragged):
         return Joined(self.parts, rows if self.kept is None else self.kept[rows])
 
     def _of_kept(self, arrays: list[np.ndarray]) -> np.ndarray:
-        return np.concatenate(arrays)[slice(None) if self.kept is None else self.kept]
+        joined = np.concatenate(arrays)
+        return joined if self.kept is None else joined[self.kept]
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ def train_on_everything(rows: Rows) -> Rows:
     """Make every token a target, the prompt's too."""
     if isinstance(rows, MixedRows):
         return map_sources(train_on_everything, rows)
-    branches = rows[BRANCHES].lengths() // 2 if BRANCHES in rows.columns else 0  # nothing predicts the start of one
+    branches = rows[BRANCHES].lengths() // 2 if BRANCHES in rows.columns else 0  # their first tokens are no targets
     targets = Ragged(rows["input_ids"].lengths() - 1 - branches, np.arange(len(rows) + 1))
     return replace(rows, columns=rows.columns | {"labels": rows["input_ids"], "targets": targets})
 

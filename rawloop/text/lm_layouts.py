@@ -75,7 +75,9 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
     """Return a source's layout, and its rows with the column `example` and a column for each field in `numbers`."""
     asked = _asked_layout(args)
     is_prose = asked in ("auto", "blocks") and not (args.text_format or args.row_filter) and _is_prose(source, asked)
-    layout = recognised = "blocks" if is_prose else layout_of(fields_of(source)) if asked == "auto" else asked
+    layout = "blocks" if is_prose else asked
+    if layout == "auto":
+        layout = layout_of(fields_of(source))
     if layout != "prompt_completion" and args.apply_chat_template:
         refuse_unused(args, "unless rows have a prompt and a completion", "apply_chat_template")
     if numbers and layout == "blocks":
@@ -86,8 +88,7 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
         pieces = progress(_plain_pieces(source), "reading", unit="pieces of text")
         return "blocks", cached_rows(["plain text", source_key(source)], lambda counts: pieces)
 
-    fields, form = fields_of(source), None
-    formats = args.layout_formats()
+    fields, formats, form = fields_of(source), args.layout_formats(), None
     # A user who names the layout or a format has chosen which fields make the text.
     ignore = () if asked == "auto" else MEDIA
     convert: Convert
@@ -137,7 +138,7 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
         if form and (media := forms.media_in(form, record)):
             raise UsageError(
                 f"{where}: the row has {media}, which a text model cannot see. Use vision_language.py for pictures, "
-                f"or give --layout {recognised} to train on the text alone."
+                f"or give --layout {layout_of(fields)} to train on the text alone."
             )
         if prompt_field and record[prompt_field] is None:  # as Parquet holds a row that lacks it
             return "dropped for an empty prompt"

@@ -34,7 +34,8 @@ def sample_replies(
         shown = spread(valid, count)
         for tokens, labels in zip(shown["input_ids"], shown["labels"], strict=True):
             first_target = 1 + int((labels[1:] != IGNORE).argmax())
-            starts.append(tokens[: first_target if first_target > 1 else min(8, len(tokens) // 2)].tolist())
+            prompt_length = first_target if first_target > 1 else min(8, len(tokens) // 2)  # a text has no prompt
+            starts.append(tokens[:prompt_length].tolist())
     if not starts:
         return []
     torch.manual_seed(seed)  # every rank draws the same, so under FSDP they all stop together

@@ -2,9 +2,9 @@
 
 from rawloop.data.mixing import Tally
 from rawloop.vision.batches import Mix, collate, pack_mixed
+from rawloop.vision.datasets import load_data, preview
 from rawloop.vision.evaluation import answer_row, metric_names, sample_answers, score
 from rawloop.vision.flags import MODEL_SECTION, DatasetFlags, VisionFlags
-from rawloop.vision.loading import load_data, preview
 from rawloop.vision.model import load_model, param_groups
 
 __all__ = [

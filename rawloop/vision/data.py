@@ -24,21 +24,11 @@ from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import UsageError
 from rawloop.loss import IGNORE
-from rawloop.text.chat import forms
+from rawloop.text.chat import forms, recognition
 from rawloop.text.chat.control import BREAK, control_strings, shared_start
 from rawloop.text.chat.encoding import chat_columns, restored
 from rawloop.text.chat.example import to_json
 from rawloop.text.chat.messages import PICTURE, Messages
-from rawloop.text.chat.recognition import (
-    ANSWER_NAMES,
-    CHAT_NAMES,
-    IMAGE_NAMES,
-    PARTS,
-    PICTURES,
-    QUESTION_NAMES,
-    chat_field,
-    form_of,
-)
 from rawloop.text.chat.render import Chat, Turn, as_meant, encode_chat, render_turn
 from rawloop.text.chat.template import ChatTemplate
 from rawloop.vision.flags import DatasetFlags
@@ -52,24 +42,23 @@ def read_chats(source: Source, flags: DatasetFlags) -> Rows:
     """Return each row's conversation as `example`, and the sources of its `images`, both as JSON."""
     fields = fields_of(source)
     known = fields.anywhere
-    has_answer = flags.answer_column or (known & set(ANSWER_NAMES) and not known & set(CHAT_NAMES))
-    chat = None if has_answer else chat_field(fields)
-    is_caption = "caption" in known and not known & set(QUESTION_NAMES) and not flags.question_column
+    chat = None if flags.answer_column else recognition.chat_about_pictures(fields)
+    is_caption = "caption" in known and not known & set(recognition.QUESTION_NAMES) and not flags.question_column
     prompt = None if chat else flags.prompt_format or (CAPTION_PROMPT if is_caption else None)
     # Conversations mix rows with and without an image. Elsewhere a column that was named, or is needed, must exist.
     optional = bool(chat) or not (flags.image_column or flags.image_folder or is_caption)
-    columns = {"images": Column("image_column", flags.image_column, IMAGE_NAMES, optional)}
+    columns = {"images": Column("image_column", flags.image_column, recognition.IMAGE_NAMES, optional)}
     if chat:
         columns["question"] = Column("", usual=(chat,))
     else:
-        columns["answer"] = Column("answer_column", flags.answer_column, ANSWER_NAMES)
+        columns["answer"] = Column("answer_column", flags.answer_column, recognition.ANSWER_NAMES)
         if prompt is None:
-            columns["question"] = Column("question_column", flags.question_column, QUESTION_NAMES)
+            columns["question"] = Column("question_column", flags.question_column, recognition.QUESTION_NAMES)
         columns |= {f"{{{name}}}": Column("prompt_format", name) for name in template_fields(prompt or "")}
     names = {key: fields.name_of(column, source.path) for key, column in columns.items()}
-    advice = "remove it" if chat else "choose the fields with --prompt_format"
-    ignore = [*names.values(), *PICTURES, *(PARTS if prompt else ())]
-    form = form_of(fields, names.get("question", ""), [], advice="" if flags.question_column else advice, ignore=ignore)
+    advice = "" if flags.question_column else "remove it" if chat else "choose the fields with --prompt_format"
+    ignore = [*names.values(), *recognition.PICTURES, *(recognition.PARTS if prompt else ())]
+    form = recognition.form_of(fields, names.get("question", ""), [], advice=advice, ignore=ignore)
 
     def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
         listed = record["images"] if isinstance(record["images"], list) else [record["images"]]

@@ -177,8 +177,8 @@ def _refuse_lost(form: Form, parts: list[str], said: list[str], record: dict[str
     if media := media_in(form, record):
         hint = " For pictures, use vision_language.py." if media in PICTURES else ""
         raise UsageError(f"{where}: the row has {media}, which this recipe cannot show to a model.{hint}")
-    for name in parts if form.advice else ():
-        if not all(_words(text) in _words(" ".join(said)) for text in _texts_in(record[name])):
+    for name in parts:
+        if form.advice and not all(_words(text) in _words(" ".join(said)) for text in _texts_in(record[name])):
             raise UsageError(
                 f"{where}: the row has {name}, which is not in its {form.prompt or 'prompt'}, so the model would not "
                 f"see it. Put it there, or {form.advice}."

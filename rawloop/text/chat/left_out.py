@@ -21,9 +21,9 @@ def unknown_in(messages: Messages, template: ChatTemplate) -> set[str]:
 
 
 def check_calls(messages: Messages, template: ChatTemplate) -> None:
-    for message in () if template.writes_calls else messages:
-        for call in message.get("tool_calls", ()):
-            raise _no_calls(call["function"]["name"])
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    if calls and not template.writes_calls:
+        raise _no_calls(calls[0]["function"]["name"])
 
 
 def check_extras(context: str, extras: Extras, template: ChatTemplate) -> None:

@@ -73,6 +73,12 @@ def chat_field(fields: Fields, but: Collection[str] = ()) -> str | None:
     return next(usual, others[0] if len(others) == 1 else None)
 
 
+def chat_about_pictures(fields: Fields) -> str | None:
+    """As `chat_field`. But where there is a field for an answer, only a usual name makes a conversation."""
+    chat = chat_field(fields)
+    return None if chat not in CHAT_NAMES and fields.anywhere & set(ANSWER_NAMES) else chat
+
+
 def layout_of(fields: Fields) -> str:
     """Return the layout of a file of rows to train on. Fields that every row has count first."""
     for known in (fields.everywhere, fields.anywhere):

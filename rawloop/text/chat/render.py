@@ -39,7 +39,7 @@ class Chat:
     tokens: list[int] = field(default_factory=list)
     trained: list[bool] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    forks: list[int] = field(default_factory=list)  # the tokens at which it does
+    forks: list[int] = field(default_factory=list)  # the tokens at which a new branch begins
     ends: list[int] = field(default_factory=list)  # for each branch, the number of its last message
     notes: set[str] = field(default_factory=set)  # what the template left out, in words for the summary
     last: Turn | None = field(default=None, compare=False)  # of the last branch
@@ -78,9 +78,9 @@ def as_meant(
         ]
     if template.control.are_in([chats, extras]):
         counts[AS_TOKENS if control == "tokens" else AS_TEXT] += 1
-    return (
-        (chats, extras) if control == "tokens" else (template.control.protect(chats), template.control.protect(extras))
-    )
+    if control == "tokens":
+        return chats, extras
+    return template.control.protect(chats), template.control.protect(extras)
 
 
 def encode_chat(messages: Messages, template: ChatTemplate, extras: Extras | None = None) -> Chat:
@@ -108,7 +108,8 @@ def render_prompt(messages: Messages, template: ChatTemplate, extras: Extras, co
 def stop_tokens(template: ChatTemplate) -> list[int]:
     """Return the token that ends a reply, and then the one that ends a tool call if that is another."""
     if not template.stops:
-        turns = (render_turn([ASK, reply], template, {}) for reply in (REPLY, CALL)[: 1 + template.writes_calls])
+        replies = [REPLY, CALL] if template.writes_calls else [REPLY]
+        turns = (render_turn([ASK, reply], template, {}) for reply in replies)
         template.stops = list(dict.fromkeys(turn.tokens[turn.reply.stop - 1] for turn in turns))
     return template.stops
 
@@ -146,7 +147,7 @@ def _encode(
         end = len(context) if index == final else stop
         if chat.tokens and stored <= chat.positions[-1]:
             chat.forks.append(len(chat.tokens))
-        chat.ends[len(chat.forks) :] = [index]
+        chat.ends[len(chat.forks) :] = [index]  # the current branch, old or new, now ends with this reply
         chat.tokens += context[stored:end]
         chat.positions += range(stored, end)
         chat.trained += [False] * (start - stored) + [True] * (stop - start) + [False] * (end - stop)

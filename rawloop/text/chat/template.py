@@ -49,8 +49,8 @@ class ChatTemplate:
         self.stops: list[int] = []  # kept here by `stop_tokens`
         self._asked: tuple[Any, str] = None, ""
         takes_text = REPLY["content"] in self._try([ASK, REPLY])
-        # Many that take both forms take parts only from the user and the assistant.
-        self.text_roles += ["tool", *["system"] * (SYSTEM["content"] in self._try([SYSTEM, ASK]))] * takes_text
+        if takes_text:  # many that take both forms take parts only from the user and the assistant
+            self.text_roles = ["tool", "system"] if SYSTEM["content"] in self._try([SYSTEM, ASK]) else ["tool"]
         self.parts = processor is not None or not takes_text
         if self.parts and takes_text:  # one that knows no parts refuses them, or prints the list itself
             plain = self._try([ASK, REPLY])
