@@ -42,6 +42,9 @@ class DatasetFlags(OwnItemFlags, SourceFlags):
         return bool(self.data_path or self.eval_data_path or self.collator)
 
 
+DATASET_SECTION = [field.name for field in dataclasses.fields(DatasetFlags)]
+
+
 @dataclass
 class VisionModelFlags(ModelFlags):
     own_model: dict[str, Any] | None = flag(None, "Your own: {target: module.Class, argument: value}.", fixed=True)
@@ -52,7 +55,6 @@ class VisionModelFlags(ModelFlags):
 
 
 MODEL_SECTION = [field.name for field in dataclasses.fields(VisionModelFlags)]  # the flags that belong under `model`
-DATASET_SECTION = [field.name for field in dataclasses.fields(DatasetFlags)]
 
 
 @dataclass
