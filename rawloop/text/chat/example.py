@@ -79,17 +79,18 @@ def to_json(example: Example) -> Any:
 
 
 def from_json(value: Any) -> Example:
-    match value:
-        case {"chats": [prompt, *wholes], **extras}:
-            return Example(prompt, wholes, True, extras)
-        case {"texts": texts}:
-            return from_texts(*texts)
-        case {"messages": turns, **extras}:
-            return one_ending(turns, extras)
-        case [dict(), *_]:
-            return one_ending(value, {})
-        case [[int(), *_], _]:
-            return from_tokens(*value)
+    if isinstance(value, dict):
+        extras = dict(value)
+        if "texts" in value:
+            return from_texts(*value["texts"])
+        if "messages" in value:
+            return one_ending(extras.pop("messages"), extras)
+        prompt, *wholes = extras.pop("chats")
+        return Example(prompt, wholes, True, extras)
+    if isinstance(value[0], dict):
+        return one_ending(value, {})
+    if isinstance(value[0][0], int):
+        return from_tokens(*value)
     return one_ending([text_turn(text, is_reply=trained) | {"unfinished": not eos} for text, trained, eos in value])
 
 

@@ -108,7 +108,7 @@ def render_prompt(messages: Messages, template: ChatTemplate, extras: Extras, co
 def stop_tokens(template: ChatTemplate) -> list[int]:
     """Return the token that ends a reply, and then the one that ends a tool call if that is another."""
     if not template.stops:
-        replies = [REPLY, CALL] if template.writes_calls else [REPLY]
+        replies: Messages = [REPLY, CALL] if template.writes_calls else [REPLY]
         turns = (render_turn([ASK, reply], template, {}) for reply in replies)
         template.stops = list(dict.fromkeys(turn.tokens[turn.reply.stop - 1] for turn in turns))
     return template.stops
