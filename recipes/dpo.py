@@ -125,7 +125,9 @@ def main(args: Args) -> None:
     other, revision = choose_reference(plan) if missing else (None, None)
     if other:
         other_config = preferences.reference_config(other, tokenizer, config)
-        model = run.load_frozen(other, args, other_config, tokenizer, dtype, revision=revision)
+        model = run.load_frozen(
+            other, args, other_config, tokenizer, dtype, revision=revision, flag="ref_model_name_or_path"
+        )
         fill_reference(wrapped_loss(model, args, device, dtype)[0])
         del model
         gc.collect()  # frees that model before the next one loads
@@ -175,7 +177,8 @@ def main(args: Args) -> None:
         done = step + 1
         if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        log.end_step(done, norm, skipped=broken, scaler=scaler)
+        if problem := log.record_step(done, norm, skipped=broken, scaler=scaler):
+            raise rl.UsageError(problem)  # too many skips in a row, or still no gradient
         scaler.update()
         if plan.evaluates_at(done):
             log.evaluation(done, *evaluate())

@@ -78,14 +78,14 @@ class Args:
             raise UsageError(f"--output_path: {self.output_path} exists, and will not be overwritten.")
         if self.expert_path:
             refuse_unused(self, "with --expert_path", "num_beams", "director_class")
-        for needed, dependents in (
-            ("data_path", ["text_column", "encoding"]),
-            ("control_code", ["control_format"]),
-            ("expert_path", ["dexperts_alpha"]),
-            ("director_class", ["director_gamma_generate"]),
-        ):
-            if getattr(self, needed) is None:
-                refuse_unused(self, f"without --{needed}", *dependents)
+        if self.data_path is None:
+            refuse_unused(self, "without --data_path", "text_column", "encoding")
+        if self.control_code is None:
+            refuse_unused(self, "without --control_code", "control_format")
+        if self.expert_path is None:
+            refuse_unused(self, "without --expert_path", "dexperts_alpha")
+        if self.director_class is None:
+            refuse_unused(self, "without --director_class", "director_gamma_generate")
         if not self.do_sample:
             candidates = [] if self.expert_path else ["top_k", "top_p"]
             refuse_unused(self, "without --do_sample", "num_samples", "temperature", *candidates)
@@ -113,9 +113,9 @@ def steering(args: Args, model: Any, tokenizer: Any) -> Callable[[], AbstractCon
     if args.expert_path is None:
         return nullcontext
     experts = []
-    for name in ("expert_path", "anti_expert_path"):
-        expert = load_named(transformers.AutoModelForCausalLM, getattr(args, name), name).to(model.device)
-        same_tokens = load_named(AutoTokenizer, getattr(args, name), name).get_vocab() == tokenizer.get_vocab()
+    for name, path in (("expert_path", args.expert_path), ("anti_expert_path", str(args.anti_expert_path))):
+        expert = load_named(transformers.AutoModelForCausalLM, path, name).to(model.device)
+        same_tokens = load_named(AutoTokenizer, path, name).get_vocab() == tokenizer.get_vocab()
         if not same_tokens or expert.config.vocab_size != model.config.vocab_size:
             raise UsageError(f"--{name}: its vocabulary is not the base model's. All three must share one.")
         experts.append(expert)

@@ -105,21 +105,23 @@ def main(args: Args) -> None:
     rl.say(f"{world} x {device.type}, {dtype}")
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metrics)
 
-    def wrapped_loss(*, trained: bool) -> tuple[Loss, Any]:
-        """Return the loss of the model as it starts, and its wrapper."""
-        model = run.load_model(AutoModelForCausalLM, args, plan, config, tokenizer, device, dtype)
+    def wrapped_loss(model: Any) -> tuple[Loss, Any]:
+        """Return the model's loss, and its wrapper."""
         use_row_attention(model)
         objective = Loss(model, args)
         if args.fsdp:
             return objective, rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
-        if not trained:
-            return objective, objective.to(device)
         return objective, rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, on several ranks
 
-    frozen = wrapped_loss(trained=False)[0].eval() if args.beta else None
-    objective, net = wrapped_loss(trained=True)
+    def load_reference() -> Any:
+        if args.lora_r:  # its base is in 16 or 4 bits already, and must be rounded just as the policy's is
+            return run.load_model(AutoModelForCausalLM, args, plan, config, tokenizer, device, dtype)
+        return run.load_frozen(args.model_name_or_path, args, config, tokenizer, dtype, revision=args.revision)
+
+    frozen = wrapped_loss(load_reference().requires_grad_(False))[0].eval() if args.beta else None
+    model = run.load_model(AutoModelForCausalLM, args, plan, config, tokenizer, device, dtype)
+    objective, net = wrapped_loss(model)
     register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
-    model = objective.model
     optimizer = run.choose_optimizer(args, rl.decay_param_groups(objective, args.weight_decay), model)  # or your own
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log = run.Log(args, plan, model=model, why_no_gradient=rewards.NO_GRADIENT)
@@ -193,7 +195,8 @@ def main(args: Args) -> None:
         if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
             log.samples(done, prompts.shown(groups[0]))
-        log.end_step(done, norm * varied.any(), skipped=broken, scaler=scaler)  # only rewards teach anything
+        if problem := log.record_step(done, norm * varied.any(), skipped=broken, scaler=scaler):
+            raise rl.UsageError(problem)  # too many skips in a row, or no reward has taught anything
         scaler.update()
         if plan.evaluates_at(done):
             log.evaluation(done, *evaluate(done))

@@ -15,21 +15,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 
 import rawloop as rl
 from rawloop import run
 from rawloop.data.cache import Rows
 from rawloop.heap import tensors_off_the_heap
 from rawloop.run import flag
-from rawloop.text import (
-    choices,
-    hidden_and_router_loss,
-    lm_data,
-    load_decoder,
-    output_head,
-    own_rows,
-    use_row_attention,
-)
+from rawloop.text import choices, hidden_and_router_loss, lm_data, output_head, own_rows, use_row_attention
 
 DEFAULT_RATES = {"lomo": 0.03, "adalomo": 5e-4}
 DEFAULT_SCRATCH_RATES = {"lomo": 0.3, "adalomo": 0.02}
@@ -91,7 +84,9 @@ class Args(run.LoraFlags, run.ScheduleFlags, run.MixFlags, choices.ChoiceFlags, 
 def load_data(args: Args) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
     train, valid, tokenizer, config = lm_data.load_data(args, choices.read_choices_or_examples, args.own_sources())
-    return lm_data.train_on_everything(train) if train and args.train_on_inputs else train, valid, tokenizer, config
+    if train and args.train_on_inputs:
+        train = lm_data.train_on_everything(train)
+    return train, valid, tokenizer, config
 
 
 class Loss(nn.Module):
@@ -145,15 +140,11 @@ def main(args: Args) -> None:
     if plan.batch_size > args.per_device_train_batch_size * world:
         raise rl.UsageError(f"A step of {plan.batch_size} rows does not fit in one forward on each rank. {ONE_FORWARD}")
 
-    torch.manual_seed(args.seed)  # nothing broadcasts the weights, so every rank must build the same ones
-    # In the type that they are stored in, weights stay mapped from their file until their block is sharded.
-    loading: Any = run.load_options(args) | ({} if args.fsdp else {"dtype": dtype})
-    loading |= {"revision": args.revision, "will_train": args.do_train}
-    model = load_decoder(args.model_name_or_path, config, tokenizer, **loading)
-    adapters = run.add_lora_to_trained_base(model, args)  # the adapters' names; none without --lora_r
+    # Under FSDP the weights stay as they are stored, and so mapped from their file, until their block is sharded.
+    loading: Any = {"weights_dtype": None if args.fsdp else dtype, "train_base": True}
+    model = run.load_model(AutoModelForCausalLM, args, plan, config, tokenizer, device, dtype, **loading)
     use_row_attention(model)
     objective = Loss(model, cap=args.clip_loss_value or math.inf)
-    run.apply_model_flags(model, args)
     if args.fsdp:
         # FSDP would hold the vocabulary matrices whole for the entire step anyway, and add buffers of their size.
         vocabulary = [model.get_input_embeddings().weight, model.get_output_embeddings().weight]
@@ -161,8 +152,8 @@ def main(args: Args) -> None:
             rl.shard(objective, device, dtype=dtype, keep_whole=vocabulary)
     else:
         objective.to(device)  # no DDP: its buckets are a full set of gradients. lomo_backward reduces each in turn.
-    for_adamw = dict.fromkeys(map(model.get_parameter, adapters))
-    adamw = torch.optim.AdamW([*for_adamw], args.lora_learning_rate, weight_decay=0.0) if adapters else None
+    for_adamw = dict.fromkeys(weight for name, weight in model.named_parameters() if "lora_" in name)
+    adamw = torch.optim.AdamW([*for_adamw], args.lora_learning_rate, weight_decay=0.0) if for_adamw else None
     groups = rl.decay_param_groups(objective, args.weight_decay)
     groups = [group | {"params": [w for w in group["params"] if w not in for_adamw]} for group in groups]
     optimizer = (rl.AdaLomo if args.optim == "adalomo" else rl.Lomo)(groups, lr=args.learning_rate, seed=args.seed)
@@ -204,7 +195,8 @@ def main(args: Args) -> None:
         log.add(loss, targets=len(batch.targets), rows=len(batch.rows), batch=batch)
         if norm is not None and (broken or plan.logs_at(done)):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        log.end_step(done, norm, skipped=broken, loss_scale=loss_scale)
+        if problem := log.record_step(done, norm, skipped=broken, loss_scale=loss_scale):
+            raise rl.UsageError(problem)  # too many skips in a row, or still no gradient
         if plan.evaluates_at(done):
             log.evaluation(done, *validate())
         stop = signalled or plan.stops_at(done)

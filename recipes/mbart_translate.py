@@ -19,32 +19,12 @@ import rawloop as rl
 from rawloop import run
 from rawloop.data.cache import Rows
 from rawloop.run import flag
-from rawloop.text import (
-    hidden_and_router_loss,
-    may_skip_weights,
-    output_head,
-    scratch_mbart,
-    translation,
-    use_row_attention,
-)
+from rawloop.text import hidden_and_router_loss, may_skip_weights, output_head, translation, use_row_attention
 
 
 @dataclass
 class Args(run.LoraFlags, run.LoopFlags, run.BatchFlags, translation.TranslationFlags):
     label_smoothing_factor: float = flag(0.0, "Applied to the training loss only.", fixed=True, low=0, high=1)
-
-
-def load_model(args: Args, tokenizer: Any, max_length: int) -> Any:
-    torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
-    if args.model_name_or_path is None:
-        shape = {"width": args.scratch_width, "layers": args.scratch_layers, "max_length": max_length}
-        model = scratch_mbart.compact_mbart(len(tokenizer), dropout=args.scratch_dropout, **shape)
-    else:
-        model = run.from_pretrained(AutoModelForSeq2SeqLM, args, **run.load_options(args))
-    translation.set_decoding(model, tokenizer, num_beams=args.num_beams, max_length=max_length)
-    if args.source_prefix:
-        model.config.source_prefix = args.source_prefix  # so that generate.py applies it
-    return model
 
 
 class Loss(nn.Module):
@@ -109,11 +89,11 @@ def main(args: Args) -> None:
     metric_names += translation.ROUGE_METRICS * args.rouge
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metric_names)
 
-    model = load_model(args, tokenizer, max_length)
-    run.add_lora(model, args, device, dtype)  # only with --lora_r
+    config = translation.model_config(args, tokenizer, max_length)
+    model = run.load_model(AutoModelForSeq2SeqLM, args, plan, config, tokenizer, device, dtype)
+    translation.set_decoding(model, tokenizer, num_beams=args.num_beams, max_length=max_length)
     packed = use_row_attention(model)
     objective = Loss(model, args.label_smoothing_factor)
-    run.apply_model_flags(model, args)
     if args.fsdp:
         net = rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
     else:
@@ -158,7 +138,8 @@ def main(args: Args) -> None:
         done = step + 1
         if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        log.end_step(done, norm, skipped=broken, scaler=scaler)
+        if problem := log.record_step(done, norm, skipped=broken, scaler=scaler):
+            raise rl.UsageError(problem)  # too many skips in a row, or still no gradient
         scaler.update()
         if plan.evaluates_at(done):
             log.evaluation(done, *validate())

@@ -91,7 +91,8 @@ def main(args: Args) -> None:
         )
     dtype = rl.autocast_dtype(args.mixed_precision, device)
     if args.model_name_or_path is None:
-        args.model_name_or_path, args.data_path, args.eval_data_path = shapes.build_sample()
+        pipeline, clips, eval_clips = shapes.build_sample()
+        args = replace(args, model_name_or_path=pipeline, data_path=clips, eval_data_path=eval_clips)
     rules = video.read_rules(args)
     train, valid = video.load_data(args)
     data, form = train or valid, video.clip_format(args, rules)
@@ -105,7 +106,7 @@ def main(args: Args) -> None:
     )
     encoders = None if cache else video.load_encoders(args, device, dtype)
     model = video.load_transformer(args, rules)
-    run.add_lora(model, args, device, dtype)  # only with --lora_r
+    run.add_lora(model, args, device, dtype, plan=plan)  # only with --lora_r
     objective = Loss(model, rules.shift, rules.timesteps)
     run.apply_model_flags(model, args)
     if args.fsdp:
@@ -179,7 +180,8 @@ def main(args: Args) -> None:
         done = step + 1
         if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-        log.end_step(done, norm, skipped=broken, scaler=scaler)
+        if problem := log.record_step(done, norm, skipped=broken, scaler=scaler):
+            raise rl.UsageError(problem)  # too many skips in a row, or still no gradient
         scaler.update()
         if plan.evaluates_at(done):
             validate(done)

@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 import rawloop as rl
 from rawloop import run
@@ -31,7 +31,6 @@ from rawloop.text import (
     director,
     labels_of,
     lm_data,
-    load_decoder,
     sample_replies,
     sample_steered,
     tagging,
@@ -57,6 +56,7 @@ FLAGS: dict[str, tuple[type, ...]] = {
     "causal_lm": (run.SampleFlags, lm_data.LanguageDataFlags, run.TrainingFlags),
     "director": (director.DirectorFlags,),
 }
+MODELS = {"classify": AutoModelForSequenceClassification, "tag_tokens": AutoModelForTokenClassification}
 
 
 @dataclass
@@ -72,7 +72,12 @@ class XlaFlags(run.ScheduleFlags, run.MixFlags):
     ddp_timeout: float = flag(1800.0, "")
 
 
-def parse_args(argv: list[str]) -> Any:
+if TYPE_CHECKING:  # the real class has only the groups of the objective that is chosen
+
+    class Args(XlaFlags, classify.ClassifyFlags, director.DirectorFlags): ...  # type: ignore[misc]
+
+
+def parse_args(argv: list[str]) -> "Args":
     args = run.parse_task(XlaFlags, FLAGS, argv)
     run.refuse_unused(args, "under XLA", "torch_compile", "ddp_timeout", "recompute_share", "peak_tflops")
     run.refuse_unused(args, "under XLA", "activation_offloading")
@@ -125,18 +130,14 @@ class LanguageLoss(nn.Module):
         return sum(int(data["targets"][row][0]) for row in rows)
 
 
-def build_loss(args: Any, config: Any, tokenizer: Any, resuming: bool) -> tuple[Any, Any, dict[str, Any]]:
-    """Return the module that computes the loss, the model in it, and what is saved beside the model."""
+def build_loss(args: "Args", model: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the module that computes the model's loss, and what is saved beside the model."""
     if args.objective in ("classify", "tag_tokens"):
-        by_token = args.objective == "tag_tokens"
-        kind = AutoModelForTokenClassification if by_token else AutoModelForSequenceClassification
-        model = run.new_or_pretrained(kind, args, config, has_checkpoint=resuming)
-        return LabelLoss(model, args.class_weights, by_token=by_token), model, {}
-    model = load_decoder(args.model_name_or_path, config, tokenizer, revision=args.revision, will_train=args.do_train)
+        return LabelLoss(model, args.class_weights, by_token=args.objective == "tag_tokens"), {}
     if args.objective == "causal_lm":
-        return LanguageLoss(model), model, {}
+        return LanguageLoss(model), {}
     head, _ = director_head(model.requires_grad_(not args.director_frozen), args.model_name_or_path)
-    return LanguageLoss(model, head, args.director_gamma_train), model, {HEAD_NAME: head}
+    return LanguageLoss(model, head, args.director_gamma_train), {HEAD_NAME: head}
 
 
 def split_over_devices(tensor: Tensor) -> None:
@@ -164,7 +165,9 @@ def send_rows(net: Any, data: Rows, rows: list[int], shape: tuple[int, int]) -> 
 
 
 @torch.no_grad()
-def evaluate(net: Any, valid: Rows, args: Any, config: Any, buckets: list[int], dtype: torch.dtype) -> tuple[Any, Any]:
+def evaluate(
+    net: Any, valid: Rows, args: "Args", config: Any, buckets: list[int], dtype: torch.dtype
+) -> tuple[Any, Any]:
     """Return the metrics, and the predictions in input order. Every host must call it."""
     cut = {"buckets": buckets, "max_rows": args.per_device_eval_batch_size, "devices": xs.get_global_mesh().size()}
     losses: dict[int, float] = {}
@@ -193,7 +196,7 @@ def evaluate(net: Any, valid: Rows, args: Any, config: Any, buckets: list[int], 
     return run.mean_losses(valid, [losses[row] for row in range(len(valid))], counts) | metrics, predictions
 
 
-def main(args: Any) -> None:
+def main(args: "Args") -> None:
     mesh, device = xla_setup()
     (host, _), devices = rl.rank_and_world(), int(mesh.size())
     on_tpu = torch_xla.runtime.device_type() == "TPU"
@@ -214,10 +217,10 @@ def main(args: Any) -> None:
     plan = run.plan_run(args, __file__, train=train, valid=valid, metrics=metric_names, world=devices)
     run.refuse_router_loss(config, plan)
 
-    torch.manual_seed(args.seed)  # every host must build the same weights
-    net, model, beside = build_loss(args, config, tokenizer, bool(plan.checkpoint))
+    auto_class = MODELS.get(args.objective, AutoModelForCausalLM)
+    model = run.load_model(auto_class, args, plan, config, tokenizer, device, dtype, weights_dtype=torch.float32)
+    net, beside = build_loss(args, model)
     model.set_attn_implementation("eager")  # the default reads its mask back to the host, and fails under autocast
-    run.apply_model_flags(model, args)
     if args.gradient_checkpointing:  # torch's own would be optimised away, and would not repeat XLA's dropout
         model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=checkpoint)
     move_keeping_ties(net, device)
@@ -291,7 +294,8 @@ def main(args: Any) -> None:
                 compiles, nanoseconds, _ = xla_metrics.metric_data("CompileTime") or (0, 0, ())
                 compiling = {"compiles": compiles, "compile_seconds": nanoseconds / 1e9}
                 log.training(at, learning_rate=lr, grad_norm=grad_norm, skipped=broken, **compiling)
-            log.end_step(at, grad_norm, skipped=broken)
+            if problem := log.record_step(at, grad_norm, skipped=broken):
+                raise rl.UsageError(problem)  # too many skips in a row, or still no gradient
         if plan.evaluates_at(done):
             log.evaluation(done, *validate())
         if saving:

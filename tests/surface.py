@@ -1,6 +1,9 @@
 """What a user's program can depend on: the helpers, all that a copied recipe imports, flags, aliases and presets.
 
-After adding to it, pin the additions and rewrite docs/names.md: python tests/surface.py
+surface.json holds the surface of the last release, which must keep working, and what today's has beyond it.
+
+python tests/surface.py            # pin what is new, and rewrite docs/names.md
+python tests/surface.py --release  # today's surface becomes the last release's, and older names lapse
 """
 
 import ast
@@ -9,6 +12,7 @@ import importlib
 import inspect
 import json
 import re
+import sys
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -27,6 +31,8 @@ RETURNED = (
     "rawloop.video.batches.Draw",
     "rawloop.loss.Head",
 )
+IN_THE_DOCS = ("rawloop.data.records.Source",)  # no recipe imports these
+RELEASED, NEW = "last release", "new since"
 
 
 def names_used_by(script):
@@ -113,9 +119,7 @@ def recipe_flags():
 
 def offered():
     paths = {f"{module.__name__}.{name}" for module in (rawloop, run, text) for name in module.__all__}
-    pinned = {path for path in json.loads(PINNED.read_text(encoding="utf-8")) if path.startswith("rawloop.")}
-    paths |= {path for path in pinned - set(RETURNED) if inspect.ismodule(resolve(path.rpartition(".")[0]))}
-    return paths | {path for script in recipe_files().values() for path in names_used_by(script)}
+    return paths | set(IN_THE_DOCS) | {path for script in recipe_files().values() for path in names_used_by(script)}
 
 
 def summary(path):
@@ -152,9 +156,27 @@ def current(pinned):
     )
 
 
+def beyond(surface, other):
+    """Return the names and the facts that `surface` has and `other` lacks."""
+    more = {name: [fact for fact in facts if fact not in other.get(name, ())] for name, facts in surface.items()}
+    return {name: facts for name, facts in more.items() if facts or name not in other}
+
+
+def read_pinned():
+    return json.loads(PINNED.read_text(encoding="utf-8"))
+
+
+def write_pinned(sections):
+    """Give each name one line, so that a diff shows which have changed."""
+    texts = []
+    for title, names in sections.items():
+        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(names[name])}" for name in sorted(names))
+        texts.append(f"{json.dumps(title)}: {{\n{lines}\n}}")
+    PINNED.write_text("{\n" + ",\n".join(texts) + "\n}\n", encoding="utf-8")
+
+
 if __name__ == "__main__":
-    old = json.loads(PINNED.read_text(encoding="utf-8")) if PINNED.exists() else {}
-    new = current(old)
-    merged = {name: list(dict.fromkeys(old.get(name, []) + new.get(name, []))) for name in sorted(old | new)}
-    PINNED.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in merged.items()) + "\n}\n")
+    today = current({})
+    released = today if "--release" in sys.argv else read_pinned()[RELEASED]
+    write_pinned({RELEASED: released, NEW: beyond(today, released)})
     PAGE.write_text(names_page(), encoding="utf-8")

@@ -32,10 +32,10 @@ def adapter_files(model: Any) -> dict[str, dict[str, Tensor]]:
     from peft import get_peft_model_state_dict
 
     weights = named_weights(model)
-    # PEFT would gather sharded tensors, so it picks from empty stand-ins.
-    stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in weights.items()}
-    real = {id(stand_ins[name]): tensor for name, tensor in weights.items()}
-    picked = get_peft_model_state_dict(model, stand_ins, _adapter_name(model), save_embedding_layers=False)
+    # PEFT would gather sharded tensors, so it picks from meta tensors of the same shapes.
+    on_meta = {name: torch.empty(tensor.shape, device="meta") for name, tensor in weights.items()}
+    real = {id(on_meta[name]): tensor for name, tensor in weights.items()}
+    picked = get_peft_model_state_dict(model, on_meta, _adapter_name(model), save_embedding_layers=False)
     prefix = "" if hasattr(type(model), "get_base_model") else PREFIX
     if any(tensor.is_meta and id(tensor) not in real for tensor in picked.values()):  # AdaLoRA cuts its matrices
         picked = get_peft_model_state_dict(model, weights, _adapter_name(model), save_embedding_layers=False)

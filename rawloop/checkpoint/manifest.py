@@ -51,7 +51,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
             f"{folder / MANIFEST} has format {manifest['format']}; this rawloop reads up to {FORMAT}. Upgrade it. "
             "If no newer rawloop wrote that file, it is damaged: move its folder away."
         )
-    # 0.1 wrote neither a version nor a checksum, so one damaged name cannot make a later manifest pass for its own.
+    # Only 0.1 wrote no checksum, and it wrote no version either. Testing for both keys catches damage to one of them.
     if {"version", "crc32"} & manifest.keys() and manifest.pop("crc32", None) != _own_checksum(manifest):
         return None
     files = manifest.get("files")

@@ -18,7 +18,9 @@ Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 
 def optimizers_by_key(optimizer: Optimizers) -> dict[str, torch.optim.Optimizer]:
-    several: Any = optimizer if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]
+    if optimizer is None:
+        return {}
+    several: Any = optimizer if isinstance(optimizer, Sequence) else [optimizer]
     return {f"optimizer {number}" if number > 1 else "optimizer": one for number, one in enumerate(several, 1)}
 
 
@@ -77,7 +79,7 @@ def load_optimizer(
                 state[index] = from_json(saved["state"][name], partial(fetch, like=parameters[index]))
 
     # torch's loader casts all state to its weight's type. That would round fp32 moments kept for 16-bit weights, and
-    # make 8-bit ones four times as large, so it gets empty stand-ins for those.
+    # make 8-bit ones four times as large, so it gets empty tensors in their place.
     def handed_over(value: Any, weight: Tensor) -> Any:
         is_cast = isinstance(value, Tensor) and value.ndim and value.dtype != weight.dtype
         has_torchs_loader = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict

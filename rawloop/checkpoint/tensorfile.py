@@ -49,7 +49,7 @@ def in_file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def gathered(tensor: Any) -> Tensor:
     """Return the tensor whole. For a sharded one this is a collective, so every rank must call it.
 
-    An empty tensor with a `compute` function stands for that function's result.
+    For a meta tensor with a `compute` function, that function gives the values.
     """
     if hasattr(tensor, "compute"):
         return tensor.compute()
@@ -61,9 +61,9 @@ def gathered(tensor: Any) -> Tensor:
 
 
 def computed_later(shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor]) -> Tensor:
-    stand_in: Any = torch.empty(shape, dtype=dtype, device="meta")
-    stand_in.compute = compute
-    return stand_in
+    meta: Any = torch.empty(shape, dtype=dtype, device="meta")
+    meta.compute = compute
+    return meta
 
 
 def write_tensors(path: Path, layout: Mapping[str, Tensor], values: Iterator[Tensor]) -> dict[str, int]:
@@ -172,4 +172,6 @@ def from_json(value: Any, fetch: Callable[[str], Tensor]) -> Any:
     if kind == "tensor":
         return fetch(content)
     items = from_json(content, fetch)
-    return tuple(items) if kind == "tuple" else Counter(dict(items)) if kind == "counter" else dict(items)
+    if kind == "tuple":
+        return tuple(items)
+    return Counter(dict(items)) if kind == "counter" else dict(items)

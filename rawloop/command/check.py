@@ -226,5 +226,6 @@ def _compare(first: Path, second: Path, *, after: int = 0, exact: bool = False) 
     if not moved > 0:
         return False, "the weights did not change in training, so there is nothing to compare"
     weights = weight_distance(last, second / last.name) / moved
-    passed = norms == weights == 0 if exact else norms <= NORM_TOLERANCE and weights <= WEIGHT_TOLERANCE
+    norm_tolerance, weight_tolerance = (0, 0) if exact else (NORM_TOLERANCE, WEIGHT_TOLERANCE)
+    passed = norms <= norm_tolerance and weights <= weight_tolerance
     return passed, f"grad_norm differs by {norms:.2g} of its size, the weights by {weights:.2g} of their last move"

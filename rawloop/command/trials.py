@@ -49,7 +49,7 @@ def without(flags: list[str], names: set[str]) -> list[str]:
 def run_recipe(script: Path, user_flags: list[str], settings: dict[str, Any], ranks: int, *, xla: bool) -> None:
     """Run the script with the user's flags, except where `settings` says otherwise. None only removes a flag."""
     launcher = [sys.executable]
-    # XLA's devices stand for ranks, and only its CPU backend lets their number be chosen.
+    # XLA has devices in place of ranks, and only its CPU backend lets their number be chosen.
     env = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "CPU_NUM_DEVICES": str(ranks)} if xla else {}
     if ranks > 1 and not xla:
         with socket.socket() as probe:

@@ -44,7 +44,7 @@ def _batches(model: Any, lengths: list[int], options: dict[str, Any]) -> list[li
 
 def _generate(model: Any, prompts: Sequence[Sequence[int]], options: dict[str, Any]) -> list[list[int]]:
     inputs = padded_prompts(prompts, 0, "left")
-    # Not every transformers keeps padding out of a repetition penalty, so it is a token that the prompt has anyway.
+    # Some versions of transformers count padding in a repetition penalty, so pad with a token that is in the prompt.
     first_tokens = torch.tensor([[int(prompt[0])] for prompt in prompts])
     inputs["input_ids"] = inputs["input_ids"].where(inputs["attention_mask"].bool(), first_tokens)
     width = inputs["input_ids"].shape[1]
@@ -52,4 +52,5 @@ def _generate(model: Any, prompts: Sequence[Sequence[int]], options: dict[str, A
     options = options | {"max_new_tokens": room, "max_length": None}
     rows = model.generate(**to_device(inputs, model.device), **options)[:, width:].tolist()
     stops = np.atleast_1d(model.generation_config.eos_token_id).tolist()
-    return [row[: next((at + 1 for at, token in enumerate(row) if token in stops), len(row))] for row in rows]
+    ends = [next((at + 1 for at, token in enumerate(row) if token in stops), len(row)) for row in rows]
+    return [row[:end] for row, end in zip(rows, ends, strict=True)]

@@ -44,7 +44,7 @@ class Reply:
 class SharedDecoder:
     """For a model with row attention. A prompt's keys are held once, and read once a token, for all its replies.
 
-    It stands in for the row layout, which is how the layers reach it.
+    It is passed to the layers in place of the row layout.
     """
 
     can_join = True  # whether a reply can begin while others run

@@ -176,7 +176,7 @@ def absent_from_base(model: Any, revision: str | None) -> tuple[list[str], range
     """Return what a model has beyond the files that it came from: tensors by name, and the rows of added tokens."""
     name = getattr(model, "name_or_path", None)
     if not (name and isinstance(model, transformers.PreTrainedModel)):
-        return [], range(0)
+        return list(getattr(model, "widened_tensors", ())), range(0)  # such a model says so itself
     load = partial(load_named, name=name, flag="model_name_or_path", revision=revision)
     stored = load(transformers.AutoConfig)
     options = {"config": config_to_load(model.config, stored, None), "device_map": "meta", **WITHOUT_HUB_KERNELS}

@@ -27,7 +27,7 @@ def convert_for_training(model: Any, dtype: torch.dtype) -> None:
 
 
 def merged_weights(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Return stand-ins for the tensors of the plain model, and the changes that its config needs.
+    """Return the plain model's tensors, each computed when it is written, and the changes that its config needs.
 
     They are in fp32, because rounding to 16 bits would lose much of what the adapter learnt.
     """

@@ -43,7 +43,7 @@ def use_row_attention(model: Any) -> bool:
 def try_row_attention(model: Any) -> str | None:
     """As `use_row_attention`, but silent: return what stands in the way, or None if the model has been switched."""
     model = stock_model(model)
-    # For good, and not around each forward: a layer that is recomputed must find the same kernel in the backward pass.
+    # Switched off for the whole process, because a recomputed layer must get the same kernel in the backward pass.
     torch.backends.cuda.enable_cudnn_sdp(False)
     with _probing(model):
         return None if is_flat(model) else _try_flat(model)

@@ -64,7 +64,9 @@ class LateStack(Tensor):
 
 
 def _axis(args: Sequence[Any], kwargs: dict[str, Any]) -> int | None:
-    return None if "out" in kwargs or not args else args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    if "out" in kwargs or not args:
+        return None
+    return args[1] if len(args) > 1 else kwargs.get("dim", 0)
 
 
 def _is_pending(tensor: Any) -> bool:

@@ -18,7 +18,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor] | None:
-    """Return stand-ins for the file's tensors, in order; None if they are just the model's own.
+    """Return the file's tensors in order, each computed when it is written; None if they are the model's own.
 
     Tensors are gathered and converted one layer at a time.
     """
@@ -75,13 +75,13 @@ def with_t5_head(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def in_dtype(model: Any, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    """Return stand-ins that the writer rounds to `dtype`, but for the tensors that `from_pretrained` keeps in fp32."""
+    """Return meta tensors that the writer rounds to `dtype`, except those that `from_pretrained` keeps in fp32."""
     wide = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
     if dtype == torch.float16 or not isinstance(model, transformers.PreTrainedModel):
         wide += getattr(model, "_keep_in_fp32_modules", None) or ()
 
-    def stand_in(name: str, tensor: Tensor) -> Tensor:
+    def rounded(name: str, tensor: Tensor) -> Tensor:
         is_wide = any(f".{part}." in f".{name}." for part in wide)
         return computed_later(tensor.shape, torch.float32 if is_wide else dtype, partial(gathered, tensor))
 
-    return {name: stand_in(name, tensor) if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
+    return {name: rounded(name, tensor) if tensor.is_floating_point() else tensor for name, tensor in weights.items()}

@@ -9,26 +9,26 @@ from rawloop.run.flags import (
     SampleFlags,
     ScheduleFlags,
     TrainingFlags,
-    data_sources,
     name_from_changes,
     refuse_unused,
 )
 from rawloop.run.identity import claim_folder
 from rawloop.run.log import Log, json_line
-from rawloop.run.lora import LoraFlags, add_lora, add_lora_to_trained_base
+from rawloop.run.lora import add_lora
+from rawloop.run.lora import add_lora_to_trained_base as add_lora_to_trained_base
+from rawloop.run.lora_flags import LoraFlags
 from rawloop.run.mixing import MixFlags, mean_losses
 from rawloop.run.models import (
     apply_model_flags,
     from_pretrained,
-    length_limit,
     load_frozen,
     load_model,
-    load_options,
-    new_or_pretrained,
 )
+from rawloop.run.models import load_options as load_options
+from rawloop.run.models import new_or_pretrained as new_or_pretrained
 from rawloop.run.objectives import parse_task
-from rawloop.run.outputs import export_model, finish, finish_run, restore_best, stop_run
-from rawloop.run.plan import Plan, best_score, due, plan_run
+from rawloop.run.outputs import export_model, finish, restore_best, stop_run
+from rawloop.run.plan import Plan, plan_run
 from rawloop.run.router import refuse_router_loss
 from rawloop.run.sections import parse_sections
 from rawloop.run.settings import flag, parse_settings
@@ -44,30 +44,22 @@ __all__ = [
     "ScheduleFlags",
     "TrainingFlags",
     "add_lora",
-    "add_lora_to_trained_base",
     "apply_model_flags",
-    "best_score",
     "ceilings",
     "choose_optimizer",
     "claim_folder",
     "clean_exit",
-    "data_sources",
-    "due",
     "eval_batches",
     "export_model",
     "finish",
-    "finish_run",
     "flag",
     "from_pretrained",
     "json_line",
-    "length_limit",
     "load_frozen",
     "load_model",
     "load_named",
-    "load_options",
     "mean_losses",
     "name_from_changes",
-    "new_or_pretrained",
     "parse_sections",
     "parse_settings",
     "parse_task",

@@ -10,21 +10,24 @@ from rawloop.checkpoint.loading import load_checkpoint
 from rawloop.checkpoint.optimizer_state import Optimizers
 from rawloop.checkpoint.saving import save_checkpoint
 from rawloop.optimizers import MuonWithAdamW, adamw_8bit
+from rawloop.run.flags import OptimizerFlags, RunFlags, as_group
 from rawloop.run.plan import Plan
 
 Modules = Mapping[str, nn.Module] | None
 
 
-def choose_optimizer(args: Any, groups: list[dict[str, Any]], model: nn.Module) -> torch.optim.Optimizer:
+def choose_optimizer(args: OptimizerFlags, groups: list[dict[str, Any]], model: nn.Module) -> torch.optim.Optimizer:
     """Return the optimizer that `--optim` names, for these groups. Any other of `torch.optim` may take its place."""
-    adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    lr = as_group(args, RunFlags).learning_rate
+    adam: dict[str, Any] = {"lr": lr, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     if args.optim == "sgd":
-        return torch.optim.SGD(groups, lr=args.learning_rate)
+        return torch.optim.SGD(groups, lr=lr)
     if args.optim == "muon":
         return MuonWithAdamW(groups, model, **adam)
     if args.optim == "adamw_8bit":
         return adamw_8bit(groups, **adam)
-    return torch.optim.AdamW(groups, fused=groups[0]["params"][0].device.type != "xla" or None, **adam)
+    is_on_xla = groups[0]["params"][0].device.type == "xla"  # which has no fused kernel
+    return torch.optim.AdamW(groups, fused=None if is_on_xla else True, **adam)
 
 
 def resume(

@@ -21,7 +21,7 @@ NUMBERS = (
 )
 LORA_NUMBERS = ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "load_in_4bit")
 SCRATCH_NUMBERS = ("scratch_width", "scratch_layers", "scratch_dropout", "scratch_vocab_size")
-# A script of the user's may give one of these names any text, so the values are listed too.
+# A user's script could put any text in one of these settings, so only the listed values are published.
 CHOICES = {
     "optim": ("adamw", "adamw_8bit", "sgd", "muon", "lomo", "adalomo"),
     "lr_scheduler_type": ("linear", "cosine", "constant", "constant_with_warmup", "warmup_stable_decay"),

@@ -2,21 +2,22 @@
 
 import math
 import os
-from typing import Any
+from typing import Literal
 
 import torch
 
 from rawloop.compiler import compiles_on, set_compiling
 from rawloop.data.cache import cache_dir
 from rawloop.errors import say
+from rawloop.run.flags import Flags, PrecisionFlags, RunFlags
 
 # Compiling takes about as long as it then saves in this many micro-batches.
 FEWEST_FORWARDS = 300
 
 
-def choose_compiling(args: Any, steps: int, rows_on_a_rank: float) -> None:
+def choose_compiling(args: RunFlags, steps: int, rows_on_a_rank: float) -> None:
     """Settle `--torch_compile` for this process. It goes by the run's whole length, so a resumed run does the same."""
-    choice = getattr(args, "torch_compile", False)
+    choice = _asked_for(args)
     if choice == "auto":
         is_long = steps * math.ceil(rows_on_a_rank / args.per_device_train_batch_size) >= FEWEST_FORWARDS
         choice = torch.cuda.is_available() and is_long
@@ -27,9 +28,15 @@ def choose_compiling(args: Any, steps: int, rows_on_a_rank: float) -> None:
         _keep_the_compilers_cache()
 
 
-def compiles_layers(args: Any) -> bool:
-    choice = getattr(args, "torch_compile", False)
-    return compiles_on(torch.device("cuda" if torch.cuda.is_available() else "cpu")) if choice == "auto" else choice
+def compiles_layers(args: Flags) -> bool:
+    choice = _asked_for(args)
+    if choice != "auto":
+        return choice
+    return compiles_on(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def _asked_for(args: Flags) -> bool | Literal["auto"]:
+    return args.torch_compile if isinstance(args, PrecisionFlags) else False
 
 
 def _keep_the_compilers_cache() -> None:

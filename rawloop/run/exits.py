@@ -89,7 +89,7 @@ def _report(mistake: str) -> SystemExit:
     """Print the message, and leave it for torchrun, which then ends its own long report with it."""
     message, when = printable(f"error: {mistake}"), int(time.time())
     if os.environ.get("LOCAL_RANK", "0" if is_rank_zero() else "other") != "0":
-        # Usually every rank meets the same mistake, and the launcher ends this one once the first has spoken.
+        # Usually every rank meets the same mistake. The launcher then ends this rank once rank 0 has printed it.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(SECONDS_TO_LET_RANK_ZERO_SPEAK)
     print(message, file=sys.stderr)

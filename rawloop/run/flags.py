@@ -4,19 +4,15 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, import_extra, say
-from rawloop.run.settings import flag
+from rawloop.run.settings import Settings, flag, values_of
 
 Strategy = Literal["steps", "epoch", "no"]
-if TYPE_CHECKING:  # a type checker would not let a later group offer more choices than an earlier one
-    from typing import Any as Optimizer
-    from typing import Any as Schedule
-else:
-    Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "warmup_stable_decay"]
-    Optimizer = Literal["adamw", "adamw_8bit", "muon", "sgd"]
+Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "warmup_stable_decay"]
+Group = TypeVar("Group")
 
 USUAL_EXPORT: dict[str, Any] = {"dtype": None, "shard_bytes": 5 * 10**9}
 
@@ -25,19 +21,30 @@ class UsualRate(float):
     """A learning rate that the user did not give. LoRA takes ten times as much."""
 
 
-def refuse_unused(args: Any, reason: str, *names: str) -> None:
+def refuse_unused(args: Settings, reason: str, *names: str) -> None:
     """Raise an error if any of the named settings was changed from its default although `reason` holds."""
+    values = values_of(args)
     for field in dataclasses.fields(args):
-        if field.name in names and getattr(args, field.name) != field.default:
+        if field.name in names and values[field.name] != field.default:
             raise UsageError(f"--{field.name} has no effect {reason}. Leave it out.")
 
 
-def name_from_changes(args: Any, start: list[str], short_names: Mapping[str, str], **defaults: Any) -> str:
+def name_from_changes(args: Settings, start: list[str], short_names: Mapping[str, str], **defaults: Any) -> str:
     """Return a run's name: the words in `start`, and then each of these settings that differs from its default."""
     defaults = {field.name: field.default for field in dataclasses.fields(args)} | defaults
-    values = {name: getattr(args, name) for name in short_names}
-    changed = [f"{short_names[name]}{value}" for name, value in values.items() if value != defaults[name]]
+    values = values_of(args)
+    changed = [f"{short}{values[name]}" for name, short in short_names.items() if values[name] != defaults[name]]
     return "-".join(filter(None, [*start, *changed]))
+
+
+def as_group(args: Settings, group: type[Group]) -> Group:
+    """Return the settings, typed as another group of flags that they must also have.
+
+    A group cannot inherit from one that it reads: a dataclass would then undo the defaults that other groups changed.
+    """
+    if not isinstance(args, group):
+        raise TypeError(f"{type(args).__name__} lacks {group.__name__}. Add run.TrainingFlags to its bases.")
+    return args
 
 
 @dataclass
@@ -70,6 +77,13 @@ class ModelFlags(Flags):
         if self.model_name_or_path is None:
             refuse_unused(self, "without --model_name_or_path", "revision")
 
+    def starting_weights(self) -> str | None:
+        """Return the hub name or the folder of the weights that are trained."""
+        return self.model_name_or_path
+
+    def starts_from_scratch(self) -> bool:
+        return not self.model_name_or_path
+
 
 @dataclass
 class SourceFlags(Flags):
@@ -88,8 +102,8 @@ class SourceFlags(Flags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("data_path", "eval_data_path"):
-            if getattr(self, name) == "":
+        for name, path in (("data_path", self.data_path), ("eval_data_path", self.eval_data_path)):
+            if path == "":
                 raise UsageError(f"--{name} is empty.")
         if self.eval_fraction and (self.eval_data_path or self.eval_split):
             refuse_unused(self, "beside --eval_data_path or --eval_split", "eval_fraction")
@@ -112,10 +126,11 @@ def data_sources(
 ) -> tuple[Source | None, Source | None]:
     """Return where the training rows and the evaluation rows come from. Only a new model may train on `sample`."""
     train = valid = None
+    names_a_model = isinstance(args, ModelFlags) and args.model_name_or_path is not None
     dataset: dict[str, Any] = {"dataset_config": args.dataset_config_name, "revision": args.dataset_revision}
     if args.data_path:
         train = Source(args.data_path, "data_path", args.encoding, args.header, split=args.train_split, **dataset)
-    elif sample and getattr(args, "model_name_or_path", None) is None:
+    elif sample and not names_a_model:
         say("No --data_path: using the embedded sample, which a small grammar generates.")
         train = Source("the sample", records=sample())
     if args.eval_data_path:
@@ -129,7 +144,9 @@ def data_sources(
 
 @dataclass
 class OptimizerFlags(Flags):
-    optim: Literal["adamw", "adamw_8bit", "sgd"] = flag("adamw", "adamw_8bit needs bitsandbytes.", fixed=True)
+    optim: Literal["adamw", "adamw_8bit", "muon", "sgd"] = flag(
+        "adamw", "muon is for the layers' matrices, with AdamW for the rest. adamw_8bit needs bitsandbytes.", fixed=True
+    )
     weight_decay: float = flag(0.0, "Applied to matrices, not to biases or norms.", fixed=True, low=0)
     adam_beta1: float = flag(0.9, "Decay of Adam's mean.", fixed=True, low=0, high=0.999999)
     adam_beta2: float = flag(0.999, "Decay of Adam's variance.", fixed=True, low=0, high=0.999999)
@@ -157,9 +174,7 @@ class RunFlags(Flags):
     seed: int = flag(42, "Fixes the initial weights, the order of rows and dropout.", fixed=True, low=0, high=2**32 - 1)
 
     learning_rate: float = flag(5e-5, "The peak rate.", fixed=True, low=0)
-    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = flag(
-        "linear", "What the rate does after the warmup.", fixed=True
-    )
+    lr_scheduler_type: Schedule = flag("linear", "What the rate does after the warmup.", fixed=True)
     warmup_steps: int | None = flag(None, "Steps over which the rate rises from 0.", fixed=True, low=0)
     warmup_ratio: float | None = flag(None, "The same, as a share of the run.", fixed=True, low=0, high=1)
 
@@ -188,9 +203,10 @@ class RunFlags(Flags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for first, second in (("max_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio")):
-            if getattr(self, first) is not None and getattr(self, second) is not None:
-                raise UsageError(f"--{first} and --{second} contradict each other. Give one of them.")
+        if self.max_steps is not None and self.num_train_epochs is not None:
+            raise UsageError("--max_steps and --num_train_epochs contradict each other. Give one of them.")
+        if self.warmup_steps is not None and self.warmup_ratio is not None:
+            raise UsageError("--warmup_steps and --warmup_ratio contradict each other. Give one of them.")
         if self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_ratio):
             raise UsageError("--lr_scheduler_type constant has no warmup. Use constant_with_warmup.")
         if not self.do_train and not self.do_eval:
@@ -212,14 +228,17 @@ class RunFlags(Flags):
             refuse_unused(self, "without --report_to wandb", "project")
         for tracker in self.report_to:
             import_extra(tracker, f"--report_to {tracker}")
-        if export_form(self) != USUAL_EXPORT and not getattr(self, "merge_adapter", True):
-            say("warning: --export_dtype and --max_shard_size are for model/. adapter/ is one file, in fp32.")
+        export_form(self)  # refuses a --max_shard_size that it cannot read
 
 
 def export_form(args: RunFlags) -> dict[str, Any]:
     """Return the form of `model/`, as its manifest records it."""
     size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT])(I?)B", args.max_shard_size.upper())
-    shard_bytes = int(float(size[1]) * (1024 if size[3] else 1000) ** ("KMGT".index(size[2]) + 1)) if size else 0
+    shard_bytes = 0
+    if size:
+        number, prefix, is_binary = size.groups()
+        unit = (1024 if is_binary else 1000) ** ("KMGT".index(prefix) + 1)
+        shard_bytes = int(float(number) * unit)
     if not shard_bytes:
         raise UsageError(f"--max_shard_size must be a size such as 5GB or 500MiB, but is {args.max_shard_size!r}.")
     return {"dtype": args.export_dtype, "shard_bytes": shard_bytes}
@@ -236,7 +255,7 @@ class SampleFlags(Flags):
     def sampling(self) -> dict[str, Any]:
         """Return the arguments of `sample_replies` and `sample_steered` that the flags settle."""
         sizes = {"count": self.num_samples, "max_new_tokens": self.max_new_tokens}
-        return {"prompts": self.sample_prompts, "seed": vars(self)["seed"], **sizes}
+        return {"prompts": self.sample_prompts, "seed": as_group(self, RunFlags).seed, **sizes}
 
 
 @dataclass
@@ -263,10 +282,11 @@ class RecipeFlags(RunFlags, DataFlags, ModelFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.learning_rate is None:
-            self.learning_rate = UsualRate(self.USUAL_RATES[self.model_name_or_path is None])
+            for_trained, from_scratch = self.USUAL_RATES
+            self.learning_rate = UsualRate(from_scratch if self.model_name_or_path is None else for_trained)
         if self.scratch_width % 2:
             raise UsageError("--scratch_width must be even.")
-        scratch = [name for name in vars(self) if name.startswith("scratch_")]
+        scratch = [field.name for field in dataclasses.fields(self) if field.name.startswith("scratch_")]
         if self.config_name is not None:
             refuse_unused(self, "with --config_name", *scratch)
             if not (self.model_name_or_path or self.tokenizer_name):
@@ -305,41 +325,39 @@ class TrainingFlags(PrecisionFlags, OptimizerFlags, RecipeFlags):
 class ScheduleFlags(Flags):
     """The flags for the shape of the learning rate, and for evaluating at the start."""
 
-    lr_scheduler_type: Schedule = flag("linear", "What the rate does after the warmup.", fixed=True)
     min_lr_ratio: float = flag(0.0, "The decay ends at this share of the peak rate.", fixed=True, low=0, high=1)
     decay_ratio: float = flag(0.2, "warmup_stable_decay: the share of the run that decays.", fixed=True, low=0, high=1)
     eval_on_start: bool = flag(False, "Evaluate before the first step too.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.lr_scheduler_type != "warmup_stable_decay":
+        kind = as_group(self, RunFlags).lr_scheduler_type
+        if kind != "warmup_stable_decay":
             refuse_unused(self, "without --lr_scheduler_type warmup_stable_decay", "decay_ratio")
-        if self.lr_scheduler_type.startswith("constant"):
+        if kind.startswith("constant"):
             refuse_unused(self, "with a constant rate", "min_lr_ratio")
 
     def schedule(self) -> dict[str, Any]:
         """Return the arguments of `warmup_schedule` that give the rate's shape."""
-        return {"kind": self.lr_scheduler_type, "min_lr_ratio": self.min_lr_ratio, "decay_ratio": self.decay_ratio}
+        kind = as_group(self, RunFlags).lr_scheduler_type
+        return {"kind": kind, "min_lr_ratio": self.min_lr_ratio, "decay_ratio": self.decay_ratio}
 
 
 @dataclass
 class LoopFlags(ScheduleFlags):
-    """The flags that the loop itself reads: the schedule, the optimizer, offloading and background saving."""
+    """The flags that the loop itself reads: the schedule, offloading and background saving."""
 
-    optim: Optimizer = flag(
-        "adamw", "muon is for the layers' matrices, with AdamW for the rest. adamw_8bit needs bitsandbytes.", fixed=True
-    )
     cpu_offload: bool = flag(False, "With fsdp: keep the shards in host memory, and update them there.")
     save_in_background: bool = flag(True, "Train on while a checkpoint is written. It needs host memory of its size.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not getattr(self, "fsdp", False):
+        if not (isinstance(self, ModelFlags) and self.fsdp):
             refuse_unused(self, "without --fsdp", "cpu_offload")
         # torch's loss scaler and its Muon both reduce over the ranks where the tensors are, and NCCL reads only GPUs.
-        if self.cpu_offload and getattr(self, "mixed_precision", None) == "fp16":
+        if self.cpu_offload and isinstance(self, PrecisionFlags) and self.mixed_precision == "fp16":
             raise UsageError(
                 "--cpu_offload cannot unscale fp16's gradients on the host. Use --mixed_precision bf16 or no."
             )
-        if self.cpu_offload and self.optim == "muon":
+        if self.cpu_offload and isinstance(self, OptimizerFlags) and self.optim == "muon":
             raise UsageError("--cpu_offload cannot run Muon on the host. Use --optim adamw or adamw_8bit.")

@@ -21,18 +21,20 @@ from rawloop.data.cache import short_hash
 from rawloop.data.mixing import MixedRows
 from rawloop.distributed import on_rank_zero
 from rawloop.errors import UsageError, say
+from rawloop.run.flags import RunFlags
 from rawloop.run.lock import lock_folder
 from rawloop.run.model_identity import CONTENTS, describe_models, refuse_other_model, with_plain_paths
 from rawloop.run.privacy import unhashed
 from rawloop.run.released import is_of_another_release, names_the_same_data, newest_saved, run_file_of, version_of
 from rawloop.run.script import describe_script, is_edited
+from rawloop.run.settings import Settings, values_of
 from rawloop.version import __version__
 
 DATA = ("data_path", "eval_data_path")
 FIRST_READING = "first_reading"  # a setting: the rows that a run began with, if they are read differently since
 
 
-def claim_folder(args: Any, script: str, data: Any) -> tuple[Path, dict[str, Any]]:
+def claim_folder(args: Settings, script: str, data: Any) -> tuple[Path, dict[str, Any]]:
     """Return the run's folder, locked, and the `settings` to save in its checkpoints. Every rank must call it.
 
     `args` is any dataclass with an `output_dir` and a `resume_edited`. A folder that holds a run with other settings,
@@ -41,7 +43,7 @@ def claim_folder(args: Any, script: str, data: Any) -> tuple[Path, dict[str, Any
 
     def claim() -> tuple[Path, dict[str, Any]]:
         settings = identify(args, script, data_path=data)
-        folder = choose_folder(args, script, settings, take_edited=args.resume_edited)
+        folder = choose_folder(args, script, settings, take_edited=values_of(args)["resume_edited"])
         lock_folder(folder)
         if checkpoint := find_checkpoint(folder):
             refuse_other_run(checkpoint, args, settings)
@@ -53,19 +55,21 @@ def claim_folder(args: Any, script: str, data: Any) -> tuple[Path, dict[str, Any
     return on_rank_zero(claim)
 
 
-def identify(args: Any, script: str, **data: Any) -> dict[str, Any]:
+def identify(args: Settings, script: str, **data: Any) -> dict[str, Any]:
     """Return all that may not change when the run resumes. Data and models go by content, so they may move."""
     contents: dict[str, Any] = {name: _describe_data(rows) for name, rows in data.items()}
-    contents |= {CONTENTS: describe_models(args), "script": describe_script(Path(script), vars(args))}
+    values = values_of(args)
+    contents |= {CONTENTS: describe_models(values), "script": describe_script(Path(script), values)}
     return with_plain_paths(_fixed_flags(args) | _plain_fields(args)) | contents
 
 
-def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edited: bool, batch: int = 0) -> Path:
+def choose_folder(args: Settings, script: str, settings: dict[str, Any], *, take_edited: bool, batch: int = 0) -> Path:
     """Return `output_dir`; by default, the folder of this very run if it has begun, and otherwise a new one."""
-    if args.output_dir:
-        return Path(args.output_dir).expanduser()
+    values = values_of(args)
+    if values["output_dir"]:
+        return Path(values["output_dir"]).expanduser()
     own = _plain_fields(args) | {"script": settings["script"]}
-    name = re.sub(r"[^\w.-]+", "_", getattr(args, "run_name", None) or "")[:60]
+    name = re.sub(r"[^\w.-]+", "_", values.get("run_name") or "")[:60]
     start = "-".join(filter(None, [Path(script).stem, name]))
     base = Path("runs") / f"{start}-{_name_hash(args, {key: settings[key] for key in DATA if key in settings}, batch)}"
 
@@ -91,20 +95,23 @@ def choose_folder(args: Any, script: str, settings: dict[str, Any], *, take_edit
     return base if is_first else base.with_name(f"{base.name}-{short_hash(own)[:6]}")
 
 
-def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> None:
+def refuse_other_run(saved: Path, args: Settings, settings: Mapping[str, Any]) -> None:
     """Raise an error unless these settings and this script continue the checkpoint or the model in `saved`."""
+    take_edited = values_of(args)["resume_edited"]
     before = unhashed(_saved_settings(saved), settings)
     reread = [name for name in DATA if is_of_another_release(saved) and before.get(name) != settings.get(name)]
     models = sorted(before.get(CONTENTS, {}).keys() & settings[CONTENTS].keys())
     for flag in models:
         refuse_other_model(saved, flag, before[CONTENTS][flag], settings[CONTENTS][flag])
-    compared = ("script", CONTENTS, *reread, *models, *(["revision"] if "model_name_or_path" in models else []))
+    compared = {"script", CONTENTS, *reread, *models}  # each has a check of its own here
+    if "model_name_or_path" in models:
+        compared.add("revision")
     # A run that has no record of a setting had its default, unless an edit that is asked for brings the setting in.
     implied = {field.name: field.default for field in dataclasses.fields(args) if field.name not in DATA}
-    implied |= _plain_fields(args) if args.resume_edited else {}
+    implied |= _plain_fields(args) if take_edited else {}
     refuse_changes(saved, _comparable(implied) | before, {k: v for k, v in settings.items() if k not in compared})
     version = version_of(saved)
-    if reread and not args.resume_edited:
+    if reread and not take_edited:
         raise UsageError(
             f"{saved} was trained on other rows:\n"
             f"  {reread[0]}: was {before.get(reread[0])!r}, now {settings[reread[0]]!r}\n"
@@ -118,7 +125,7 @@ def refuse_other_run(saved: Path, args: Any, settings: Mapping[str, Any]) -> Non
         if version != __version__:
             unknown = "" if before.get("script") else " It has no record of its script, so an edit would go unnoticed."
             say(f"{saved} was saved by rawloop {version}, and this is {__version__}.{unknown}")
-    elif args.resume_edited:
+    elif take_edited:
         say(f"The script has been edited since {saved} was saved. Going on with the edited one, as asked.")
     else:
         raise UsageError(
@@ -138,11 +145,11 @@ def carried_on(saved: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {FIRST_READING: first} if first != _reading_in(settings) else {}
 
 
-def asked_batch(args: Any) -> int:
+def asked_batch(args: RunFlags) -> int:
     return args.global_batch_size or args.per_device_train_batch_size * args.gradient_accumulation_steps
 
 
-def continued_run(args: Any) -> Path | None:
+def continued_run(args: RunFlags) -> Path | None:
     """Return a checkpoint of the run that this command goes on with, if that began with another reading of its rows."""
     if args.output_dir:
         found: Iterable[Path] = filter(None, [newest_saved(Path(args.output_dir).expanduser())])
@@ -154,14 +161,10 @@ def continued_run(args: Any) -> Path | None:
             if names_the_same_data(path, args) and run_file_of(path).get("run_name") == args.run_name
         )
     is_asked = args.resume_edited or not args.do_train
-    return next(
-        (
-            path
-            for path in found
-            if FIRST_READING in _saved_settings(path) or (is_asked and is_of_another_release(path))
-        ),
-        None,
-    )
+    for path in found:
+        if FIRST_READING in _saved_settings(path) or (is_asked and is_of_another_release(path)):
+            return path
+    return None
 
 
 def summarise_data(rows: Any) -> str:
@@ -206,11 +209,12 @@ def _comparable(value: Any, *, by_content: bool = False) -> Any:
     return json.loads(re.sub(r" at 0x[0-9a-fA-F]+>", ">", json.dumps(value, default=plain)))
 
 
-def _fixed_flags(args: Any) -> dict[str, Any]:
-    return {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.metadata.get("fixed")}
+def _fixed_flags(args: Settings) -> dict[str, Any]:
+    values = values_of(args)
+    return {field.name: values[field.name] for field in dataclasses.fields(args) if field.metadata.get("fixed")}
 
 
-def _plain_fields(args: Any) -> dict[str, Any]:
+def _plain_fields(args: Settings) -> dict[str, Any]:
     """Return the fields declared without `flag`. One that only gives a flag a new default follows that flag."""
     declared: dict[str, bool] = {}
     for kind in reversed(type(args).__mro__):
@@ -218,7 +222,8 @@ def _plain_fields(args: Any) -> dict[str, Any]:
             declared[field.name] = field.metadata.get("fixed", declared.get(field.name, True))
     plain = [field.name for field in dataclasses.fields(args) if "fixed" not in field.metadata]
     where = ("output_dir", "resume_edited", *DATA)
-    return {name: _comparable(getattr(args, name)) for name in plain if declared[name] and name not in where}
+    values = values_of(args)
+    return {name: _comparable(values[name]) for name in plain if declared[name] and name not in where}
 
 
 def _saved_settings(saved: Path) -> dict[str, Any]:
@@ -234,10 +239,11 @@ def _agrees(saved: Path, settings: Mapping[str, Any]) -> bool:
     return all(before.get(name, value) == value for name, value in settings.items())
 
 
-def _name_hash(args: Any, reading: Mapping[str, Any], batch: int) -> str:
-    """Defaults are left out, so that a flag added later does not move existing runs. So are the ranks.
+def _name_hash(args: Settings, reading: Mapping[str, Any], batch: int) -> str:
+    """Return the hash in a default folder's name. It leaves out the number of ranks, which may change.
 
-    So is a model's content: one that has changed under its name must be refused, and not quietly begin a new run.
+    It leaves out defaults, so that a flag added later does not move existing runs. It also leaves out a model's
+    content: one that has changed under its name must be refused, and not quietly begin a new run.
     """
     defaults = {field.name: field.default for field in dataclasses.fields(args)}
     chosen = with_plain_paths(_fixed_flags(args)) | dict(reading)
@@ -254,7 +260,7 @@ def _reading_in(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: settings.get(name) or None for name in (*DATA, "apply_chat_template")}  # 0.2 named folders for it
 
 
-def _begun_alike(folders: Iterable[Path], args: Any, batch: int) -> Iterator[Path]:
+def _begun_alike(folders: Iterable[Path], args: Settings, batch: int) -> Iterator[Path]:
     """Yield the newest checkpoint of each run whose folder these flags would name, given its first rows."""
     for folder in folders:
         with suppress(UsageError):  # another run's damage is not this run's concern
@@ -262,7 +268,7 @@ def _begun_alike(folders: Iterable[Path], args: Any, batch: int) -> Iterator[Pat
                 yield saved
 
 
-def _may_have_these_rows(saved: Path, args: Any, settings: Mapping[str, Any]) -> bool:
+def _may_have_these_rows(saved: Path, args: Settings, settings: Mapping[str, Any]) -> bool:
     if not has_other_rows(saved, settings):
         return True
     if not is_of_another_release(saved):
@@ -270,4 +276,5 @@ def _may_have_these_rows(saved: Path, args: Any, settings: Mapping[str, Any]) ->
     if run_file_of(saved):
         return names_the_same_data(saved, args)
     # With no record of its files, all that is known is how many rows they had.
-    return len({str(one.get(DATA[0])).partition(",")[0] for one in (_saved_settings(saved), settings)}) == 1
+    then, now = (str(one.get("data_path")).partition(",")[0] for one in (_saved_settings(saved), settings))
+    return then == now

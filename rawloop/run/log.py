@@ -21,14 +21,14 @@ from rawloop.errors import UsageError, is_rank_zero, say
 from rawloop.folders import write_atomically
 from rawloop.models.forward import tree_for
 from rawloop.packing import Packed
-from rawloop.precision import count_skip
 from rawloop.run.flags import RunFlags
 from rawloop.run.mixing import DatasetFigures
-from rawloop.run.plan import Plan, best_score
+from rawloop.run.plan import Plan
 from rawloop.run.speed import decoder_flops, peak_memory_gib, peak_tflops
 
 SKIPS, LEARNT = "skips in a row", "has learnt"
 STEPS_TO_SHOW_A_GRADIENT = 20
+MAX_SKIPS_IN_A_ROW = 10
 USUAL_CAUSE = "Either the loss does not depend on the trained weights, or the rows give it nothing to improve."
 Lines = Sequence[Mapping[str, Any]]
 
@@ -46,7 +46,8 @@ class Log:
         why_no_gradient: str = USUAL_CAUSE,
     ) -> None:
         """Given a causal language `model`, it also reports the share of the devices' peak rate that is used (MFU)."""
-        self.flops, peak = decoder_flops(model), getattr(args, "peak_tflops", None) or peak_tflops()
+        self.flops = decoder_flops(model)
+        peak = args.peak_tflops or peak_tflops()
         self.peak_flops = peak and peak * 1e12 * rank_and_world()[1]
         self.work = {"tokens": 0.0, "shared": 0.0, "flops": 0.0}  # since the last line, so not in a checkpoint
         self.model, self.tokens, self.shared = model, 0.0, 0.0
@@ -101,28 +102,44 @@ class Log:
         """Leave the time until now out of the next line's throughput."""
         self.clock = time.perf_counter()
 
-    def advance(self) -> None:
-        if self.bar is not None:
-            self.bar.update()
-
-    def end_step(
+    def record_step(
         self, step: int, grad_norm: Tensor | float | None, *, skipped: bool, scaler: Any = None, loss_scale: float = 1.0
-    ) -> None:
-        """Move the progress bar on, and stop a run that learns nothing: its steps are skipped, or have no gradient.
+    ) -> str | None:
+        """Move the progress bar on. If the run learns nothing, return why: its steps are skipped, or have no gradient.
 
         Under fp16, give the `scaler` before its update, or else the `loss_scale` that the step had.
         """
-        self.advance()
-        self.skips = count_skip(self.skips, step, scaler.get_scale() if scaler else loss_scale) if skipped else 0
+        if self.bar is not None:
+            self.bar.update()
+        if not skipped:
+            self.skips = 0
+        elif (scale := scaler.get_scale() if scaler else loss_scale) > 1:  # fp16 is only finding its scale
+            say(f"step {step}: fp16 overflow at loss scale {scale:g}, update skipped")
+        else:
+            say(f"step {step}: non-finite gradient, update skipped")
+            self.skips += 1
+        if self.skips >= MAX_SKIPS_IN_A_ROW:
+            return (
+                f"The gradient was not finite for {MAX_SKIPS_IN_A_ROW} steps in a row, up to step {step}. "
+                "Try a lower --learning_rate, or fp32."
+            )
         if self.has_learnt is True:
-            return
+            return None
         if grad_norm is not None and not skipped:
             self.has_learnt = (grad_norm > 0) | self.has_learnt  # it stays on the device until it must be known
         if step == self.total or (step >= STEPS_TO_SHOW_A_GRADIENT and not skipped):
             self.has_learnt = bool(self.has_learnt)
             if not self.has_learnt:
                 cause = "No step's gradient was finite. Try fp32." if skipped else self.why_no_gradient
-                raise UsageError(f"Nothing has been learnt: no step up to step {step} had a gradient. {cause}")
+                return f"Nothing has been learnt: no step up to step {step} had a gradient. {cause}"
+        return None
+
+    def end_step(
+        self, step: int, grad_norm: Tensor | float | None, *, skipped: bool, scaler: Any = None, loss_scale: float = 1.0
+    ) -> None:
+        """As `record_step`, but raise what that returns."""
+        if problem := self.record_step(step, grad_norm, skipped=skipped, scaler=scaler, loss_scale=loss_scale):
+            raise UsageError(problem)
 
     def training(self, step: int, **values: Tensor | float) -> None:
         """Write the mean loss since the last such line, the throughput and `values`. Every rank must call it."""
@@ -141,7 +158,8 @@ class Log:
             "seconds_per_step": seconds / steps,
             "peak_memory_gib": peak_memory_gib(),
         }
-        (tokens, shared, flops), self.work = sum_over_ranks(*self.work.values()), dict.fromkeys(self.work, 0.0)
+        tokens, shared, flops = sum_over_ranks(*self.work.values())
+        self.work = dict.fromkeys(self.work, 0.0)
         self.tokens, self.shared = self.tokens + tokens, self.shared + shared
         speed = f"{line['rows_per_second']:.1f} rows/s"
         if tokens:
@@ -164,7 +182,8 @@ class Log:
     def evaluation(self, step: int, metrics: Mapping[str, float], predictions: Lines = (), samples: Lines = ()) -> None:
         """Write a step's evaluation and samples, unless the files have them. `finish` writes the predictions."""
         metrics, predictions = self.by_dataset.evaluation(metrics, predictions)
-        self.latest, self.scores[step] = (metrics, predictions), best_score(self.args, metrics)
+        self.latest = metrics, predictions
+        self.scores[step] = _score(self.args, metrics)
         if step not in self.evaluated:
             self.evaluated.add(step)
             self._write(step, metrics)
@@ -224,6 +243,16 @@ class Log:
             self.tensorboard.flush()
         if self.wandb is not None:
             self.wandb.log({"step": step, **values})
+
+
+def _score(args: RunFlags, metrics: Mapping[str, float]) -> float | None:
+    """Return the number by which checkpoints are ranked, higher being better, or None if they are not ranked."""
+    if args.metric_for_best_model is None or args.metric_for_best_model not in metrics:
+        return None
+    greater = args.greater_is_better
+    if greater is None:
+        greater = not args.metric_for_best_model.endswith(("loss", "perplexity"))
+    return metrics[args.metric_for_best_model] * (1 if greater else -1)
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

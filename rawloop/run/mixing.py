@@ -14,8 +14,8 @@ from rawloop.data.mixing import Mix, MixedRows, Tally, join, mix_of
 from rawloop.data.prepare import hold_out
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
-from rawloop.run.flags import Flags, SourceFlags, data_sources, refuse_unused
-from rawloop.run.settings import Entry, fill_settings, flag, yaml_entries
+from rawloop.run.flags import Flags, RecipeFlags, SourceFlags, data_sources, refuse_unused
+from rawloop.run.settings import Entry, fill_settings, flag, values_of, yaml_entries
 
 T = TypeVar("T")
 Lines = Sequence[Mapping[str, Any]]
@@ -48,30 +48,31 @@ class Dataset:
     sources: Sequence[Source | None]  # to train on, and to evaluate on
 
 
-def datasets_of(args: Any, own: Collection[str], *, sample: Callable[[], list[Any]]) -> dict[str, Dataset]:
+def datasets_of(args: RecipeFlags, own: Collection[str], *, sample: Callable[[], list[Any]]) -> dict[str, Dataset]:
     """Return a run's datasets by name. Without `datasets` there is one, whose name is empty.
 
     Each has its own `SourceFlags`, weight and `own` flags. As ordinary flags, those describe one named "data".
     """
-    if not _is_mixed(args):
+    if not (entries := _entries(args)):
         return {"": Dataset(args, data_sources(args, sample=sample))}
     keys, kinds = {*SourceFlags.__annotations__, "weight", *own}, typing.get_type_hints(type(args))
     fields = [(field.name, kinds[field.name], copy.copy(field)) for field in dataclasses.fields(args)]
     entry_class = dataclasses.make_dataclass("Entry", [field for field in fields if field[0] in keys])
-    found = {}
-    for name, entry in args.datasets.items():
+    found: dict[str, Any] = {}
+    for name, entry in entries.items():
         if not str(name).strip():
             raise UsageError("datasets: each one needs a name.")
         with naming(str(name)):
-            found[str(name)] = flags = copy.copy(args)
-            vars(flags).update(vars(entry_settings(entry_class, entry)))
-            flags.__post_init__()
+            flags = dataclasses.replace(args, **values_of(entry_settings(entry_class, entry)))
+            found[str(name)] = flags
             if not (flags.data_path or flags.eval_data_path):
                 raise UsageError("it needs a data_path or an eval_data_path.")
     if not (args.data_path or args.eval_data_path):
         refuse_unused(args, "without --data_path (a named dataset has its own)", *keys - {"eval_fraction"})
-    elif found.setdefault("data", args) is not args:
+    elif "data" in found:
         raise UsageError("--data_path makes a dataset named data, and datasets has one already.")
+    else:
+        found["data"] = args
     if idle := [name for name, flags in found.items() if flags.weight and not flags.data_path]:
         raise UsageError(f"datasets.{idle[0]}: a weight has no effect without a data_path. Leave it out.")
     check_weights({name: flags.weight for name, flags in found.items() if flags.data_path})
@@ -80,8 +81,9 @@ def datasets_of(args: Any, own: Collection[str], *, sample: Callable[[], list[An
     return each(lambda flags: Dataset(flags, data_sources(flags)), found)
 
 
-def _is_mixed(args: Any) -> bool:
-    return isinstance(args, MixFlags) and bool(args.datasets)
+def _entries(args: Flags) -> dict[str, dict[str, Any]] | None:
+    """Return the setting `datasets`, if the recipe mixes them."""
+    return args.datasets if isinstance(args, MixFlags) else None
 
 
 def entry_settings(entry_class: type, entry: Any) -> Any:
@@ -140,7 +142,10 @@ def leading(splits: Mapping[str, Sequence[T | None]]) -> list[T]:
 
 
 def mix_splits(
-    args: Any, datasets: Mapping[str, Dataset], splits: Mapping[str, Sequence[Any]], mix: Callable[..., Any] = join
+    args: RecipeFlags,
+    datasets: Mapping[str, Dataset],
+    splits: Mapping[str, Sequence[Any]],
+    mix: Callable[..., Any] = join,
 ) -> tuple[Any, Any]:
     """Return the training and evaluation rows (either may be None), given each dataset's own two.
 
@@ -162,9 +167,9 @@ def mix_splits(
     return mix(trains, weights) if trains else None, mix(valids) if valids else None
 
 
-def with_dataset_metrics(args: Any, metrics: Collection[str], train: Any, valid: Any) -> list[str]:
+def with_dataset_metrics(args: Flags, metrics: Collection[str], train: Any, valid: Any) -> list[str]:
     """Return the names of all that a run's evaluation reports. Refuse `datasets` if the rows did not come from them."""
-    if _is_mixed(args) and not mix_of(train or valid):
+    if _entries(args) and not mix_of(train or valid):
         raise UsageError("--datasets has no effect here, as the rows come from the script or a dataset of your own.")
     names = valid.mix.names if isinstance(valid, MixedRows) else ()
     figures = [figure for figure in ("loss", "reward") if f"eval_{figure}" in metrics]

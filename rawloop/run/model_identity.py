@@ -19,12 +19,12 @@ def with_plain_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**settings, **{name: os.path.normpath(settings[name]) for name in named}}
 
 
-def describe_models(args: Any) -> dict[str, dict[str, str]]:
+def describe_models(settings: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     """Return, for each flag that names a model, what identifies that model's content."""
     described = {}
     for flag in MODEL_FLAGS:
-        if name := getattr(args, flag, None):
-            revision = getattr(args, REVISIONS.get(flag, ""), None)
+        if name := settings.get(flag):
+            revision = settings.get(REVISIONS.get(flag, ""))
             described[flag] = describe_model(str(name), revision, weights=flag != "config_name")
     return {flag: content for flag, content in described.items() if content}
 

@@ -14,21 +14,24 @@ from rawloop.models.merging import convert_for_training
 from rawloop.models.probes import refuse_non_causal
 from rawloop.models.training_mode import compile_blocks, recompute_layers, start_training
 from rawloop.run.compiling import compiles_layers
-from rawloop.run.flags import DataFlags, ModelFlags, RecipeFlags
-from rawloop.run.lora import LoraFlags, add_lora
+from rawloop.run.flags import DataFlags, ModelFlags, PrecisionFlags, RecipeFlags
+from rawloop.run.lora import add_lora, add_lora_to_trained_base
+from rawloop.run.lora_flags import LoraFlags, trains_adapters
 from rawloop.run.plan import Plan
 
 
-def load_options(args: Any) -> dict[str, Any]:
+def load_options(args: ModelFlags) -> dict[str, Any]:
     """Return how the flags want the weights loaded, for `load_decoder` and `new_or_pretrained`.
 
     For FSDP and for LoRA they stay in the type that they are stored in, and so stay mapped from their file. `shard` or
     `add_lora` then converts only what this rank needs.
     """
-    has_lora = bool(getattr(args, "lora_r", 0))
-    is_mapped = args.model_name_or_path and (args.fsdp or has_lora)
-    dtype = (loading.TO_SHARD if args.fsdp else "auto") if is_mapped else torch.float32
-    return {"dtype": dtype, "keep_adapter": has_lora}
+    dtype: Any = torch.float32
+    if args.model_name_or_path and args.fsdp:
+        dtype = loading.TO_SHARD
+    elif args.model_name_or_path and trains_adapters(args):
+        dtype = "auto"
+    return {"dtype": dtype, "keep_adapter": trains_adapters(args)}
 
 
 def load_model(
@@ -39,18 +42,27 @@ def load_model(
     tokenizer: Any,
     device: torch.device,
     dtype: torch.dtype,
+    *,
+    weights_dtype: torch.dtype | None = None,
+    train_base: bool = False,
 ) -> Any:
     """Return the model that the flags name, or a new one, with LoRA if they ask for it, and in training mode.
 
-    `dtype` is the type that the loop computes in. The model is the same on every rank.
+    `dtype` is the type that the loop computes in. The model is the same on every rank. Its weights are loaded in
+    `weights_dtype`, or by default as `load_options` says. With `train_base`, LoRA freezes nothing, as LOMO needs.
     """
     torch.manual_seed(args.seed)  # FSDP keeps each rank's slice of its own copy, so the copies must be equal
-    model = new_or_pretrained(auto_class, args, config, has_checkpoint=bool(plan.checkpoint), **load_options(args))
+    options = load_options(args)
+    if weights_dtype is not None:
+        options["dtype"] = weights_dtype
+    model = new_or_pretrained(auto_class, args, config, has_checkpoint=bool(plan.checkpoint), **options)
     if model.can_generate() and not config.is_encoder_decoder:
         refuse_non_causal(model)
         set_stop_tokens(model, config, tokenizer)
-    if isinstance(args, LoraFlags):
-        add_lora(model, args, device, dtype)
+    if isinstance(args, LoraFlags) and train_base:
+        add_lora_to_trained_base(model, args, plan=plan)
+    elif isinstance(args, LoraFlags):
+        add_lora(model, args, device, dtype, plan=plan)
     apply_model_flags(model, args)
     return model
 
@@ -74,7 +86,7 @@ def load_frozen(
     load_as: Any = torch.float32 if dtype == torch.float32 else "auto"
     if args.fsdp:
         load_as = loading.TO_SHARD
-    options = {"revision": revision, "dtype": load_as, "flag": flag}
+    options: dict[str, Any] = {"revision": revision, "dtype": load_as, "flag": flag}
     model = loading.load_model(transformers.AutoModelForCausalLM, name, config, may_be_new=False, **options)
     model.requires_grad_(False).eval()
     if not args.fsdp:  # `shard` converts each rank's own rows
@@ -107,12 +119,15 @@ def new_or_pretrained(
 
 def from_pretrained(auto_class: Any, args: ModelFlags, **options: Any) -> Any:
     """Load the config, tokenizer, processor or model that the flags name."""
-    kinds = {"AutoConfig": "config_name", "AutoTokenizer": "tokenizer_name", "AutoProcessor": "tokenizer_name"}
-    flag = kinds.get(auto_class.__name__)
-    if flag is None and getattr(args, "config_name", None):
+    config_name = args.config_name if isinstance(args, RecipeFlags) else None
+    tokenizer_name = args.tokenizer_name if isinstance(args, RecipeFlags) else None
+    if auto_class.__name__ in ("AutoTokenizer", "AutoProcessor"):
+        if tokenizer_name:
+            return load_named(auto_class, tokenizer_name, "tokenizer_name", **options)
+    elif config_name:
+        if auto_class.__name__ == "AutoConfig":
+            return load_named(auto_class, config_name, "config_name", **options)
         options = {"config": from_pretrained(transformers.AutoConfig, args)} | options
-    if flag and (name := getattr(args, flag, None)):
-        return load_named(auto_class, name, flag, **options)
     return load_named(auto_class, str(args.model_name_or_path), "model_name_or_path", revision=args.revision, **options)
 
 
@@ -131,7 +146,7 @@ def apply_model_flags(model: Any, args: ModelFlags) -> None:
         raise UsageError("This model skips layers at random, which hangs --fsdp. Add --disable_dropout.")
     if args.gradient_checkpointing:
         recompute_layers(model, args.recompute_share, offload=args.activation_offloading)
-    if getattr(args, "allow_tf32", False) and torch.cuda.is_available():
+    if isinstance(args, PrecisionFlags) and args.allow_tf32 and torch.cuda.is_available():
         torch.set_float32_matmul_precision("high")
     if compiles_layers(args):
         compile_blocks(model)

@@ -1,7 +1,7 @@
 """How a run ends: its export, its predictions and its results."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -123,13 +123,12 @@ def _base(model: Any, settings: Mapping[str, Any]) -> tuple[str | None, str | No
 
 
 def finish(plan: Plan, log: Log) -> None:
-    """Close the log, and end the run with its last evaluation. Every rank must call it."""
+    """Close the log, and end the run with its last evaluation. Every rank must call it.
+
+    The results are written last, because they mark the run as finished.
+    """
     log.close()
-    finish_run(plan, *log.latest)
-
-
-def finish_run(plan: Plan, metrics: Mapping[str, float], predictions: Sequence[Mapping[str, Any]]) -> None:
-    """Write the predictions, then the results, which mark the run as finished. Every rank must call it."""
+    metrics, predictions = log.latest
     metrics = metrics or plan.results
 
     def write() -> None:

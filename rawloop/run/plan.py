@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -20,7 +20,16 @@ from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, say, suggest
 from rawloop.folders import write_atomically
 from rawloop.run.compiling import choose_compiling
-from rawloop.run.flags import USUAL_EXPORT, RunFlags, export_form
+from rawloop.run.flags import (
+    USUAL_EXPORT,
+    Flags,
+    LoopFlags,
+    ModelFlags,
+    RunFlags,
+    ScheduleFlags,
+    SourceFlags,
+    export_form,
+)
 from rawloop.run.identity import (
     FIRST_READING,
     asked_batch,
@@ -31,6 +40,7 @@ from rawloop.run.identity import (
     summarise_data,
 )
 from rawloop.run.lock import lock_folder, unlock_folder
+from rawloop.run.lora_flags import LoraFlags, trains_adapters
 from rawloop.run.mixing import with_dataset_metrics, with_mixes
 from rawloop.run.released import newest_saved, run_file_of
 
@@ -70,31 +80,29 @@ class Plan:
         return mixed_rows(step, sizes=self.sizes, weights=self.weights, batch_size=self.batch_size, seed=self.seed)
 
     def logs_at(self, done: int) -> bool:
-        return due(done, self.log_every, self.total)
+        return _is_due(done, self.log_every, self.total)
 
     def evaluates_at(self, done: int) -> bool:
-        return due(done, self.eval_every, self.total)
+        return _is_due(done, self.eval_every, self.total)
 
     def saves_at(self, done: int) -> bool:
-        return due(done, self.save_every, self.total) or (self.is_ranked and self.evaluates_at(done))
+        return _is_due(done, self.save_every, self.total) or (self.is_ranked and self.evaluates_at(done))
 
     def stops_at(self, done: int) -> bool:
         return done == self.stop_after and done < self.total
 
 
-def due(done: int, every: Fraction | int | None, total: int | None = None) -> bool:
+def _is_due(done: int, every: Fraction | int | None, total: int) -> bool:
     """Whether something that happens `every` so many steps, and at step `total`, is due after `done` steps."""
     return every is not None and (done == total or done // every > (done - 1) // every)
 
 
-def best_score(args: RunFlags, metrics: Mapping[str, float]) -> float | None:
-    """Return the number by which checkpoints are ranked, higher being better, or None if they are not ranked."""
-    if args.metric_for_best_model is None or args.metric_for_best_model not in metrics:
-        return None
-    greater = args.greater_is_better
-    if greater is None:
-        greater = not args.metric_for_best_model.endswith(("loss", "perplexity"))
-    return metrics[args.metric_for_best_model] * (1 if greater else -1)
+_latest: tuple[Flags, Plan] | None = None
+
+
+def plan_of(args: Flags) -> Plan | None:
+    """Return the plan that `plan_run` last made, if it was for these very settings."""
+    return _latest[1] if _latest and _latest[0] is args else None
 
 
 def plan_run(
@@ -106,15 +114,15 @@ def plan_run(
     are also compared by content on resuming. `metrics` names what evaluation reports. `world` is the number of devices,
     if that is not the number of ranks.
     """
+    global _latest
     metrics = with_dataset_metrics(args, metrics, train, valid)
-    # A share was to be held out, but the data is too small to give one.
-    wants_share = valid is None and args.do_train and args.do_eval and getattr(args, "eval_fraction", 0) != 0
-    if wants_share and len(train) * DEFAULT_EVAL_FRACTION < 1:
+    holds_out = isinstance(args, SourceFlags) and args.eval_fraction != 0 and args.do_train and args.do_eval
+    if holds_out and valid is None and len(train) * DEFAULT_EVAL_FRACTION < 1:
         say(f"{len(train)} row(s) are too few to hold any out, so all are trained on and nothing is evaluated.")
     elif valid is None and (args.metric_for_best_model or not args.do_train):
         wish = "--metric_for_best_model" if args.do_train else "--do_train false"
         raise UsageError(f"{wish} needs evaluation data: give --eval_data_path or --eval_fraction.")
-    elif getattr(args, "eval_on_start", False) and (valid is None or not args.do_eval):
+    elif _evaluates_on_start(args) and (valid is None or not args.do_eval):
         raise UsageError("--eval_on_start needs evaluation data: give --eval_data_path or --eval_fraction.")
     if valid is not None and args.metric_for_best_model and args.metric_for_best_model not in metrics:
         hint = suggest(args.metric_for_best_model, metrics)
@@ -122,10 +130,18 @@ def plan_run(
     plan = on_rank_zero(lambda: _plan(args, recipe, train, valid, world or rank_and_world()[1]))
     if plan is None:
         raise SystemExit(0)
-    if plan.checkpoint:  # `add_lora` must adapt what that checkpoint did
-        args.resume_from_checkpoint = str(plan.checkpoint)
     choose_compiling(args, plan.total, plan.batch_size / rank_and_world()[1])
-    return with_mixes(plan, train, valid)
+    plan = with_mixes(plan, train, valid)
+    _latest = args, plan
+    return plan
+
+
+def _evaluates_on_start(args: RunFlags) -> bool:
+    return isinstance(args, ScheduleFlags) and args.eval_on_start
+
+
+def _exports_whole_model(args: RunFlags) -> bool:
+    return not isinstance(args, LoraFlags) or args.merge_adapter
 
 
 def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Plan | None:
@@ -144,8 +160,10 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         raise UsageError(f"{previous} has no record of its settings, so it is another run's. Use another --output_dir.")
     saved = manifest["settings"]
     batch_size = _batch_size(args, saved.get("global_batch_size"), world)
-    # Otherwise a few epochs could be a single step. A run that began with a larger batch keeps it.
-    if batch_size > len(train) and saved.get("global_batch_size", None if args.max_steps else len(train)) == len(train):
+    # In a run that goes by epochs, a batch larger than the data shrinks to it, or several epochs would be one step.
+    # A resumed run does as it did when it began.
+    may_shrink = saved["global_batch_size"] == len(train) if "global_batch_size" in saved else not args.max_steps
+    if batch_size > len(train) and may_shrink:
         say(f"The data has fewer rows than a batch of {batch_size}, so each step takes its {len(train)}.")
         batch_size = len(train)
     settings["global_batch_size"] = batch_size
@@ -168,9 +186,9 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
             f"{previous} belongs to a run of {earlier_total} steps, and --max_steps or --num_train_epochs now asks "
             f"for {total}. Use --stop_after_step to stop early, or another --output_dir for a shorter run."
         )
-    wanted = (folder / EXPORT).exists() or not getattr(args, "merge_adapter", True)
+    has_its_exports = (folder / EXPORT).exists() or not _exports_whole_model(args)
     results = _results_at(folder, total)
-    is_finished = results is not None and wanted and _are_whole(exports, checkpoint)
+    is_finished = results is not None and has_its_exports and _are_whole(exports, checkpoint)
     if is_finished and not _exports_again(args, folder, manifest["step"] == total and checkpoint is not None):
         say(f"This run is finished: {total} steps, and the model is in {exports[0]}")
         unlock_folder(folder)
@@ -194,6 +212,7 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
     evaluating = valid is not None and args.do_eval
     eval_every = {"steps": Fraction(args.eval_steps), "epoch": epoch}.get(args.eval_strategy) if evaluating else None
     save_every = {"steps": Fraction(args.save_steps), "epoch": epoch}.get(args.save_strategy)
+    final_results = results if is_finished and results else {}
     return Plan(
         output_dir=folder,
         checkpoint=checkpoint,
@@ -204,37 +223,39 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         eval_every=eval_every,
         save_every=save_every,
         settings=settings | {"total_steps": total, "warmup": warmup},
-        merge_adapter=getattr(args, "merge_adapter", True),
-        eval_first=evaluating and getattr(args, "eval_on_start", False) and start == 0,
-        eval_last=evaluating and (eval_every is None or start == total) and not (is_finished and results),
+        merge_adapter=_exports_whole_model(args),
+        eval_first=evaluating and _evaluates_on_start(args) and start == 0,
+        eval_last=evaluating and (eval_every is None or start == total) and not final_results,
         log_every=args.logging_steps,
         stop_after=args.stop_after_step,
         keep=args.save_total_limit,
         is_ranked=evaluating and args.metric_for_best_model is not None,
-        saves_in_background=getattr(args, "save_in_background", False),
+        saves_in_background=isinstance(args, LoopFlags) and args.save_in_background,
         seed=args.seed,
         sizes=(len(train),),
         export=export_form(args),
-        results=(is_finished and results) or {},
+        results=final_results,
     )
 
 
 def _plan_evaluation(args: RunFlags, folder: Path, settings: dict[str, Any], valid: Any) -> Plan:
     """Evaluate a training run's weights if `folder` holds one, writing beside its results and never over them."""
-    weights, is_trained = None, newest_saved(folder) or list_checkpoints(folder)
+    weights = None
+    is_trained = newest_saved(folder) or list_checkpoints(folder)
     if args.resume_from_checkpoint.lower() not in ("latest", "true", "false"):
         weights = _named_checkpoint(args.resume_from_checkpoint, folder)
     elif is_trained:
-        final = folder / (ADAPTER if getattr(args, "lora_r", 0) else EXPORT)
+        final = folder / (ADAPTER if trains_adapters(args) else EXPORT)
         weights = find_checkpoint(final) or find_checkpoint(folder)
-    if weights is None and getattr(args, "model_name_or_path", "") is None:
+    model_name = args.model_name_or_path if isinstance(args, ModelFlags) else "the model"
+    if weights is None and model_name is None:
         raise UsageError("--do_train false needs weights: give --model_name_or_path, or a trained run's --output_dir.")
     if is_trained:
         folder /= f"eval-{short_hash([dataclasses.asdict(args), settings, weights])[:8]}"
     lock_folder(folder)
     _write_run_file(args, folder)
     _summarise("evaluation", valid)
-    say(f"Evaluating {weights or getattr(args, 'model_name_or_path', 'the model')}, results in {folder}")
+    say(f"Evaluating {weights or model_name}, results in {folder}")
     return Plan(folder, weights, 0, 0, 0, 1, None, None, settings, eval_last=True)
 
 
@@ -299,7 +320,7 @@ def _results_at(folder: Path, step: int) -> dict[str, float] | None:
 def _exports_again(args: RunFlags, folder: Path, has_last_checkpoint: bool) -> bool:
     """Whether the flags ask for a finished run's `model/` in another form."""
     made = (read_manifest(folder / EXPORT) or {}).get("export", USUAL_EXPORT)
-    if made == export_form(args) or not getattr(args, "merge_adapter", True):
+    if made == export_form(args) or not _exports_whole_model(args):
         return False
     if not has_last_checkpoint:
         raise UsageError(

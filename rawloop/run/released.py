@@ -10,9 +10,10 @@ import yaml
 from rawloop.checkpoint.folders import ADAPTER, EXPORT, RUN_FILE, list_checkpoints
 from rawloop.checkpoint.manifest import read_manifest
 from rawloop.errors import UsageError
+from rawloop.run.settings import Settings
 from rawloop.version import __version__
 
-# How the names end of the flags that choose a run's rows, and that are not among its fixed settings.
+# Suffixes of the flags that choose a run's rows but are not among its fixed settings.
 DATA_FLAGS = ("data_path", "_column", "_split", "_dataset", "datasets", "dataset_config_name", "chat_template")
 
 
@@ -36,7 +37,7 @@ def run_file_of(saved: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is damaged. Mend it, or delete it: the run writes it again.") from None
 
 
-def names_the_same_data(saved: Path, args: Any) -> bool:
+def names_the_same_data(saved: Path, args: Settings) -> bool:
     """Whether the run was given the same files and columns, by a recipe that has the same flags for them."""
     now = json.loads(json.dumps(dataclasses.asdict(args), default=str))
     before = {name: value for name, value in run_file_of(saved).items() if name.endswith(DATA_FLAGS)}

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
 from rawloop.checkpoint.folders import RUN_FILE
 from rawloop.data.files import read_text
@@ -28,7 +28,18 @@ RECIPES = (_PACKAGE if (_PACKAGE / "recipes" / "configs").is_dir() else _PACKAGE
 CONFIG_FLAGS = ("config", "config_path", "cfg_path")
 SWITCH_OR_AUTO = bool | Literal["auto"]
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-RECORD_MARKS = {"stop_after_step", "ddp_timeout", "resume_from_checkpoint", "seed"}  # nobody writes all these by hand
+RUN_FILE_KEYS = {"stop_after_step", "ddp_timeout", "resume_from_checkpoint", "seed"}  # nobody writes all these by hand
+
+
+class Settings(Protocol):
+    """An instance of any dataclass. After parsing it is plain data, which the library only reads."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+def values_of(settings: Settings) -> dict[str, Any]:
+    """Return every setting by its name. Unlike `dataclasses.asdict`, it copies nothing."""
+    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
 
 
 def flag(
@@ -97,11 +108,17 @@ def fill_settings(settings_class: type[T], layers: list[list[Entry]]) -> T:
 
 
 def _asked_for(layer: dict[str, Any], entries: list[Entry], settings_class: type) -> set[str]:
-    """A run's own file lists every setting, used or not, and so asks for none. A copy asks for what is no default."""
-    if not layer.keys() >= RECORD_MARKS:
+    """Return the settings that the user chose in this layer.
+
+    A run's own run.yaml lists every setting, so it chooses none. An edited copy chooses those that are not defaults.
+    """
+    is_run_file = layer.keys() >= RUN_FILE_KEYS
+    if not is_run_file:
         return set(layer)
-    is_original = Path(entries[0][2].rpartition(", line ")[0]).name == RUN_FILE
-    return {name for name in layer if not is_original and layer[name] != getattr(settings_class, name, None)}
+    _, _, where = entries[0]
+    if Path(where.rpartition(", line ")[0]).name == RUN_FILE:
+        return set()
+    return {name for name in layer if layer[name] != getattr(settings_class, name, None)}
 
 
 def _read_flags(argv: list[str], kinds: dict[str, Any]) -> list[Entry]:
@@ -123,7 +140,8 @@ def _read_flags(argv: list[str], kinds: dict[str, Any]) -> list[Entry]:
             texts.append(argv.pop(0))
         if not texts and kind is not bool and (name in CONFIG_FLAGS or field in kinds):
             raise UsageError(f"--{written} needs a value.")
-        entries.append((name, texts if len(texts) > 1 else (texts or ["true"])[0], f"--{written}"))
+        texts = texts or ["true"]  # a switch needs no value
+        entries.append((name, texts if len(texts) > 1 else texts[0], f"--{written}"))
     return entries
 
 
@@ -210,7 +228,9 @@ def _convert(text: Raw, declared: Any, where: str) -> Any:
     if isinstance(text, dict):
         raise UsageError(f"{where} takes a plain value, not a section. Quote text that holds `: ` or starts with {{.")
     if typing.get_origin(kind) is tuple:
-        items = [] if text in (None, "", "none") else text if isinstance(text, list) else str(text).split(",")
+        if text in (None, "", "none"):
+            return ()
+        items = text if isinstance(text, list) else str(text).split(",")
         return tuple(_convert(item, typing.get_args(kind)[0], where) for item in items)
     is_none = text is None or (kind is not str and str(text).lower() in ("none", "null"))
     if is_none and type(None) in typing.get_args(declared):

@@ -11,7 +11,7 @@ from torch import nn
 
 from rawloop.distributed import repeated_blocks
 
-# The makers' dense 16-bit TFLOP/s. The first name that is part of the device's counts.
+# The makers' dense 16-bit TFLOP/s. The first entry whose name occurs in the device's name is used.
 PEAK_TFLOPS = {"H100 NVL": 835, "H100 PCIe": 756, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312}
 PEAK_TFLOPS |= {"L40S": 362, "MI300X": 1307}
 

@@ -54,7 +54,9 @@ def respelt(written: str, text: Any, fields: Collection[str], convert: Callable[
         text = written if convert(bool) else "no"
     if name == "mixed_precision" and name not in fields:  # the weights are then in the type that is computed in
         return "dtype", "fp32" if text in ("no", "auto") else text
-    return "warmup_ratio" if written == "warmup" and name in fields and 0 < convert(float) < 1 else name, text
+    if written == "warmup" and name in fields and 0 < convert(float) < 1:
+        return "warmup_ratio", text
+    return name, text
 
 
 def outdated_by(layer: dict[str, Any], earlier: dict[str, Any]) -> set[str]:

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rawloop.errors import UsageError, say
 from rawloop.models.scratch import scratch_config, train_tokenizer
-from rawloop.run.flags import RecipeFlags
+from rawloop.run.flags import Flags, RecipeFlags
 from rawloop.run.models import from_pretrained
 
 
@@ -35,8 +35,8 @@ def scratch_shape(args: RecipeFlags) -> dict[str, Any]:
     return sizes | {"dropout": args.scratch_dropout}
 
 
-def early_tokenizer(args: Any) -> Any:
+def early_tokenizer(args: Flags) -> Any:
     """Return a tokenizer with the run's special tokens and chat template, for a reader that depends on those."""
-    if getattr(args, "model_name_or_path", None) or getattr(args, "tokenizer_name", None):
+    if isinstance(args, RecipeFlags) and (args.model_name_or_path or args.tokenizer_name):
         return from_pretrained(AutoTokenizer, args)
     return train_tokenizer([], 0, decoder=True)

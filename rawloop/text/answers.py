@@ -131,7 +131,8 @@ def _answer_in(value: Any, *, is_solution: bool) -> str:
     text = final_answer(str(value))
     words = WORD.findall(COMMANDS.sub("", text))
     # Some sets keep a bare answer in `solution`.
-    is_prose = bool(words) and len(text.split()) > 1 if is_solution else len(words) > MAX_WORDS
+    has_several_words = bool(words) and len(text.split()) > 1
+    is_prose = has_several_words if is_solution else len(words) > MAX_WORDS
     return "" if is_prose and not isinstance(text, _Marked) else str(text)
 
 

@@ -61,10 +61,16 @@ class EpisodeFlags(prompts.PromptFlags):
 
     def limits(self, tokenizer: Any, config: Any) -> dict[str, Any]:
         """Return the arguments of `play` that the flags settle."""
-        names = "max_turns", "max_new_tokens", "stop_strings", "tool_timeout", "tool_threads"
-        limits = {name: getattr(self, name) for name in names} | {"synced": self.fsdp}
-        template = ChatTemplate(tokenizer, date=self.chat_date)
-        return limits | {"template": template, "max_length": length_limit(self, config, DEFAULT_MAX_LENGTH)}
+        return {
+            "max_turns": self.max_turns,
+            "max_new_tokens": self.max_new_tokens,
+            "max_length": length_limit(self, config, DEFAULT_MAX_LENGTH),
+            "stop_strings": self.stop_strings,
+            "tool_timeout": self.tool_timeout,
+            "tool_threads": self.tool_threads,
+            "synced": self.fsdp,
+            "template": ChatTemplate(tokenizer, date=self.chat_date),
+        }
 
 
 def load_data(
@@ -142,7 +148,7 @@ def play(
 
     def note(episode: _Episode, reply: Reply) -> list[Call]:
         """Add a reply to its episode, and return its calls."""
-        said = reply.tokens[: len(reply.tokens) - (reply.tokens[-1] in sampler.stop_tokens)]
+        said = reply.tokens[:-1] if reply.tokens[-1] in sampler.stop_tokens else reply.tokens
         text = read_reply(tokenizer.decode(said), tokenizer.decode(reply.context[-TOKENS_IN_A_TAG:]), tags)
         calls = read_calls(text)
         valid = [{"type": "function", "function": call} for call in calls if isinstance(call, dict)]
@@ -182,7 +188,8 @@ def play(
         while stopped := sampler.run(at_least=tool_threads if tools else 1):
             episodes = [groups[reply.prompt][reply.number] for reply in stopped]
             calls = [*map(note, episodes, stopped)]
-            results = [*(threads.map if any(calls) and tool_threads > 1 else map)(results_of, episodes, calls)]
+            apply = threads.map if any(calls) and tool_threads > 1 else map
+            results = [*apply(results_of, episodes, calls)]
             for episode, reply, its_calls, new in zip(episodes, stopped, calls, results, strict=True):
                 try:
                     go_on(episode, reply, bool(its_calls), new)

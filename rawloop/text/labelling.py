@@ -52,7 +52,7 @@ def known_classes(
 ) -> dict[str, Classes]:
     """Return each dataset's classes, which all have the same `given`. `column(flags)` is where its labels are."""
     stated = each(lambda one: class_names(next(filter(None, one.sources)), column(one.flags)) or [], datasets)
-    # Its head has the classes of a run that goes on, in its order, even if its rows are now read in another way.
+    # A resumed run keeps the classes of its stored head, in that order, even if its rows are now read differently.
     continued = continued_run(args)
     configs = [json.loads(file.read_bytes()) for file in sorted(continued.glob("*config.json"))] if continued else []
     numbered: Any = next((config["id2label"] for config in configs if config.get("id2label")), {})
@@ -61,7 +61,8 @@ def known_classes(
 
     def classes(own: list[str]) -> Classes:
         # Datasets may number the same classes differently. A single one's names are only replaced by those given.
-        goes_by_name = set(own) <= set(given) if len(datasets) > 1 else own == given and not args.label_names
+        is_unchanged = own == given and not args.label_names
+        goes_by_name = set(own) <= set(given) if len(datasets) > 1 else is_unchanged
         return Classes(given, own if goes_by_name else [], ["-100", *args.drop_labels, *(["-1"] if own else [])])
 
     return {name: classes(own) for name, own in stated.items()}

@@ -22,7 +22,7 @@ from rawloop.packing import to_device
 from rawloop.text.chat.control import shared_start
 
 BELOW_ONE = 1 - 2**-24  # in fp32, a draw above this would become 1, which lies beyond every token's share
-# Between two reads an accelerator never waits for the host, but a reply that has stopped runs on in vain.
+# Tokens between two host reads. With more, a GPU waits less often, but decodes longer for replies that have stopped.
 TOKENS_PER_READ = 8
 
 

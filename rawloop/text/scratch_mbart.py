@@ -45,8 +45,13 @@ def train_tokenizer(texts: Rows, vocab_size: int) -> Any:
 
 def compact_mbart(vocab_size: int, *, width: int, layers: int, dropout: float, max_length: int) -> Any:
     """Return a small mBART with random weights, for this tokenizer."""
+    config = compact_config(vocab_size, width=width, layers=layers, dropout=dropout, max_length=max_length)
+    return MBartForConditionalGeneration(config)
+
+
+def compact_config(vocab_size: int, *, width: int, layers: int, dropout: float, max_length: int) -> Any:
     heads = scratch_heads(width)
-    config = MBartConfig(
+    return MBartConfig(
         vocab_size=vocab_size,
         d_model=width,
         encoder_layers=layers,
@@ -61,4 +66,3 @@ def compact_mbart(vocab_size: int, *, width: int, layers: int, dropout: float, m
         decoder_start_token_id=2,
         init_std=(3 * width) ** -0.5,  # the stock 0.02 suits width 1024; a narrow model learns far slower from it
     )
-    return MBartForConditionalGeneration(config)

@@ -41,7 +41,9 @@ def _as_list(value: Any) -> list[Any]:
 def _scored(item: Any) -> tuple[int, int, float]:
     if isinstance(item, dict):
         item = [item["start"], item["end"], item.get("score", 1.0)]
-    start, end, score = [item, item + 1, 1.0] if isinstance(item, int) else [*item, 1.0] if len(item) == 2 else item
+    elif isinstance(item, int):  # one character's offset
+        item = [item, item + 1]
+    start, end, score = [*item, 1.0] if len(item) == 2 else item
     if int(start) != start or int(end) != end:
         raise ValueError(item)
     return int(start), int(end), float(score)

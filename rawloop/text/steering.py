@@ -98,7 +98,11 @@ def dexperts_decoding(
     model: Any, expert: Any, anti_expert: Any, *, alpha: float, top_k: int, top_p: float
 ) -> Iterator[LogitsProcessorList]:
     """Yield the `logits_processor` for `model.generate`, without beams and with top-k and top-p off."""
-    limits = [*([TopKLogitsWarper(top_k)] if top_k else []), *([TopPLogitsWarper(top_p)] if top_p < 1 else [])]
-    processor = _DExperts([expert, anti_expert], alpha, LogitsProcessorList(limits))
+    limits = LogitsProcessorList()
+    if top_k:
+        limits.append(TopKLogitsWarper(top_k))
+    if top_p < 1:
+        limits.append(TopPLogitsWarper(top_p))
+    processor = _DExperts([expert, anti_expert], alpha, limits)
     with model.register_forward_pre_hook(processor.remember, with_kwargs=True):
         yield LogitsProcessorList([processor])

@@ -22,7 +22,7 @@ from rawloop.data.prepare import aligned_rows, spread, text_rows, token_rows
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, import_extra, say, suggest
 from rawloop.models.decoder import padded_prompts
-from rawloop.models.resizing import grow_embeddings
+from rawloop.models.resizing import grow_embeddings, vocabulary_of
 from rawloop.packing import Packed, pack_aligned, to_device
 from rawloop.run.flags import TrainingFlags, refuse_unused
 from rawloop.run.mixing import datasets_of, each, mix_splits
@@ -30,7 +30,7 @@ from rawloop.run.models import from_pretrained, length_limit
 from rawloop.run.settings import flag
 from rawloop.samples import zh_en
 from rawloop.text.chat.control import control_strings
-from rawloop.text.scratch_mbart import train_tokenizer
+from rawloop.text.scratch_mbart import compact_config, train_tokenizer
 
 LANGUAGE_NAMES = {
     "zh": ("chinese", "中文", "汉语", "cn", "cmn", "zho"),
@@ -73,7 +73,7 @@ class TranslationFlags(TrainingFlags):
             refuse_unused(self, "without --model_name_or_path", "tokenizer_name", "config_name")
         if self.data_path is None:
             refuse_unused(self, "without --data_path", "target_path")
-            if (self.do_train or self.eval_data_path is None) and not getattr(self, "datasets", None):
+            if not self.has_data():
                 refuse_unused(self, "on the zh-en sample, without --data_path", "src_lang", "tgt_lang")
         if self.eval_data_path is None:
             refuse_unused(self, "without --eval_data_path", "eval_target_path")
@@ -87,7 +87,7 @@ def load_data(args: TranslationFlags) -> tuple[Any, Any, Any, int]:
     def read_pairs(flags: TranslationFlags, source: Source | None, target_flag: str) -> Rows | None:
         if source is None:
             return None
-        if target_path := getattr(flags, target_flag):
+        if target_path := flags.target_path if target_flag == "target_path" else flags.eval_target_path:
             return aligned_rows(source, Source(target_path, target_flag, flags.encoding), ("source", "target"))
         source_column = pair_column("source", flags.source_column, args.src_lang)
         target_column = pair_column("target", flags.target_column, args.tgt_lang)
@@ -109,7 +109,7 @@ def load_data(args: TranslationFlags) -> tuple[Any, Any, Any, int]:
             raise UsageError(f"--model_name_or_path: a {config.model_type} model is not an encoder-decoder.")
         max_length = length_limit(args, config, max_length)
         if hasattr(config, "source_prefix") and not args.source_prefix:
-            args.source_prefix = config.source_prefix
+            args.source_prefix = config.source_prefix  # only the model has this default, and the run must record it
             say(f"Using the --source_prefix that the model was trained with: {args.source_prefix!r}")
         tokenizer = from_pretrained(AutoTokenizer, args)
     set_languages(tokenizer, args.src_lang, args.tgt_lang)
@@ -119,6 +119,20 @@ def load_data(args: TranslationFlags) -> tuple[Any, Any, Any, int]:
         return token_rows(pairs, encode_pairs, tokenizer, **options)
 
     return train and map_sources(tokenize, train), valid and map_sources(tokenize, valid), tokenizer, max_length
+
+
+def model_config(args: TranslationFlags, tokenizer: Any, max_length: int) -> Any:
+    """Return the config of the model that the flags name, with room for added tokens, or that of a compact mBART."""
+    if args.model_name_or_path is None:
+        shape = {"width": args.scratch_width, "layers": args.scratch_layers, "max_length": max_length}
+        config = compact_config(len(tokenizer), dropout=args.scratch_dropout, **shape)
+    else:
+        config = from_pretrained(AutoConfig, args)
+    if len(tokenizer) > vocabulary_of(config):
+        config.get_text_config().vocab_size = len(tokenizer)
+    if args.source_prefix:
+        config.source_prefix = args.source_prefix  # so that generate.py applies it
+    return config
 
 
 def short_code(language: str) -> str:

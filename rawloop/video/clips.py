@@ -40,7 +40,7 @@ def load_data(args: VideoFlags) -> tuple[Any, Any]:
     fewest, most = (counts[0] - 1) * stride + 1, (counts[-1] - 1) * (stride + bool(args.faster_motion_prob)) + 1
     train, valid = (source and _read(source, media_folder(source, folder), fewest, most) for source, folder in splits)
     with_tracks = [bool(split["tracks"].lengths().any()) for split in (train, valid) if split]
-    if args.use_trajectories is None:
+    if args.use_trajectories is None:  # only the table can give this default, and a run's identity records it
         args.use_trajectories = with_tracks[0]
     if args.use_trajectories and not all(with_tracks):
         raise UsageError("A table has no Track_Traj. Add that column, or give --use_trajectories false.")

@@ -70,7 +70,7 @@ class VideoFlags(PrecisionFlags, OptimizerFlags, RunFlags, SourceFlags, ModelFla
             import_extra(package, "This recipe", install="diffusers av pillow ftfy accelerate")
         self._resolve_paths()
         self.optim = "adamw_8bit" if self.use_8bit_adam else self.optim
-        self.dataloader_num_workers *= not self.debug
+        self.dataloader_num_workers = 0 if self.debug else self.dataloader_num_workers
         super().__post_init__()
         if bool(self.model_name_or_path) != bool(self.data_path or (self.eval_data_path and not self.do_train)):
             raise UsageError("--base_model_path and --data_path go together. Give both, or neither for the sample.")
@@ -90,17 +90,21 @@ class VideoFlags(PrecisionFlags, OptimizerFlags, RunFlags, SourceFlags, ModelFla
             if scheduler.get(key) is not None and not (type(scheduler[key]) in (int, float) and scheduler[key] > 0):
                 raise UsageError(f"--noise_scheduler_kwargs: {key} must be a positive number.")
 
+    def starting_weights(self) -> str | None:
+        return self.pretrained_transformer_path or self.model_name_or_path
+
     def _resolve_paths(self) -> None:
         """Fold FrameINO's ways of naming a place into the usual flags, which win if they are given too."""
-        for name, relative in {
-            "data_path": "train_csv_relative_path",
-            "video_folder": "train_video_relative_path",
-            "eval_data_path": "validation_csv_relative_path",
-            "eval_video_folder": "validation_video_relative_path",
-        }.items():
-            if getattr(self, relative) and not getattr(self, name):
-                setattr(self, name, str(Path(self.download_folder_path or "", getattr(self, relative))))
-            setattr(self, relative, None)
+
+        def resolved(usual: str | None, relative: str | None) -> str | None:
+            return str(Path(self.download_folder_path or "", relative)) if relative and not usual else usual
+
+        self.data_path = resolved(self.data_path, self.train_csv_relative_path)
+        self.video_folder = resolved(self.video_folder, self.train_video_relative_path)
+        self.eval_data_path = resolved(self.eval_data_path, self.validation_csv_relative_path)
+        self.eval_video_folder = resolved(self.eval_video_folder, self.validation_video_relative_path)
         if self.output_folder and not self.output_dir:
             self.output_dir = str(Path(self.output_folder, self.run_name or ""))
+        self.train_csv_relative_path = self.train_video_relative_path = None
+        self.validation_csv_relative_path = self.validation_video_relative_path = None
         self.download_folder_path = self.output_folder = None

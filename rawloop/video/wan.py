@@ -16,7 +16,7 @@ from rawloop.errors import UsageError
 from rawloop.models.adapter_folders import adapter_at, base_of, load_own_tensors, merge_into
 from rawloop.models.loading import WITHOUT_HUB_KERNELS, load_or_blame
 from rawloop.packing import to_device
-from rawloop.run.lora import LoraFlags
+from rawloop.run.lora_flags import trains_adapters
 from rawloop.video.flags import VideoFlags
 
 
@@ -74,8 +74,9 @@ def read_rules(args: VideoFlags) -> Rules:
                 str(in_time * latents + 1) for latents in range(max(1, count // in_time - 1), count // in_time + 4)
             )
             raise UsageError(f"--train_frame_num_range: this VAE takes {in_time}N+1 frames, not {count}: {valid}, ...")
-    for name, patch in zip(("target_height", "target_width"), transformer["patch_size"][1:], strict=True):
-        size, unit = getattr(args, name), in_space * patch
+    sizes = {"target_height": args.target_height, "target_width": args.target_width}
+    for (name, size), patch in zip(sizes.items(), transformer["patch_size"][1:], strict=True):
+        unit = in_space * patch
         if size % unit:
             raise UsageError(
                 f"--{name} must be a multiple of {unit}, such as {max(size // unit, 1) * unit}, not {size}."
@@ -100,11 +101,10 @@ def load_transformer(args: VideoFlags, rules: Rules) -> Any:
         layer.weight = nn.Parameter(torch.cat([layer.weight.data, torch.zeros_like(layer.weight)], dim=1))
         layer.in_channels *= 2
         model.register_to_config(in_channels=layer.in_channels)
-        if isinstance(args, LoraFlags):  # the new channels have no trained values to adapt
-            args.lora_modules_to_save += ("patch_embedding",)
+        model.widened_tensors = ["patch_embedding.weight"]  # LoRA trains these whole: there is nothing to adapt yet
     if adapter := adapter_at(args.pretrained_transformer_path):
         load_own_tensors(model, adapter["folder"])
-        if not getattr(args, "lora_r", 0):
+        if not trains_adapters(args):
             return merge_into(model, adapter["folder"])
     return model
 
@@ -164,9 +164,9 @@ def generate_clip(
     """Return the frames that the stock pipeline samples with this transformer. Under FSDP every rank must call it."""
     from PIL import Image
 
-    def join(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def join(module: nn.Module, inputs: Any, kwargs: dict[str, Any]) -> Any:
         extra = [] if trajectory is None else [trajectory[None]]
-        return args, kwargs | {"hidden_states": torch.cat([kwargs["hidden_states"], *extra], dim=1)}
+        return inputs, kwargs | {"hidden_states": torch.cat([kwargs["hidden_states"], *extra], dim=1)}
 
     height, width = first_frame.shape[:2]
     pipeline.transformer = model
