@@ -22,7 +22,7 @@ from rawloop.optim import clip_gradients, decay_param_groups, set_lr, warmup_sch
 from rawloop.optimizers import MuonWithAdamW, adamw_8bit
 from rawloop.packing import Packed, pack, pack_continuations, sum_by_row, to_device
 from rawloop.parallel import replicate, shard, sync_gradients
-from rawloop.precision import autocast_dtype, count_skip
+from rawloop.precision import autocast_dtype
 from rawloop.signals import watch_signals
 from rawloop.version import __version__ as __version__
 
@@ -36,7 +36,6 @@ __all__ = [
     "any_rank",
     "autocast_dtype",
     "clip_gradients",
-    "count_skip",
     "cut_step",
     "ddp_setup",
     "decay_param_groups",

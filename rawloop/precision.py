@@ -1,4 +1,4 @@
-"""Which precision to compute in, and what to do about steps that overflow."""
+"""Which precision to compute in."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -7,8 +7,6 @@ from typing import Any
 import torch
 
 from rawloop.errors import UsageError, say
-
-MAX_SKIPS_IN_A_ROW = 10
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -46,20 +44,3 @@ def autocast_to_fit(weights: Iterable[torch.Tensor], device: torch.device) -> Ab
     if dtype == torch.float32 or torch.is_autocast_enabled(device.type):
         return nullcontext()
     return torch.autocast(device.type, dtype)
-
-
-def count_skip(in_a_row: int, step: int, loss_scale: float) -> int:
-    """Report that `step` had a non-finite gradient, and return the new count of such steps in a row.
-
-    Too many end the run. An fp16 scaler that can still back off is only finding its scale, so that does not count.
-    """
-    if loss_scale > 1:
-        say(f"step {step}: fp16 overflow at loss scale {loss_scale:g}, update skipped")
-        return in_a_row
-    say(f"step {step}: non-finite gradient, update skipped")
-    if in_a_row + 1 >= MAX_SKIPS_IN_A_ROW:
-        raise UsageError(
-            f"The gradient was not finite for {MAX_SKIPS_IN_A_ROW} steps in a row, up to step {step}. "
-            "Try a lower --learning_rate, or fp32."
-        )
-    return in_a_row + 1

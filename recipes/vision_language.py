@@ -169,7 +169,8 @@ def main(args: Args) -> None:
         done = step + 1
         if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken, **tally.report())
-        log.end_step(done, norm, skipped=broken, scaler=scaler)
+        if problem := log.record_step(done, norm, skipped=broken, scaler=scaler):
+            raise rl.UsageError(problem)  # too many skips in a row, or still no gradient
         scaler.update()
         if plan.evaluates_at(done):
             log.evaluation(done, *validate())

@@ -1,6 +1,6 @@
 """Edit a copy of a recipe by its syntax tree, so that a test does not depend on its layout or on its calls' arguments.
 
-An edit names a call, such as "seed_step" or "log.end_step", which must occur exactly once in the function `within`.
+An edit names a call, such as "seed_step" or "log.record_step", which must occur exactly once in the function `within`.
 """
 
 import ast

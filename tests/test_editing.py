@@ -162,7 +162,7 @@ CUT_OFF = {
 @pytest.mark.parametrize("reaches", CUT_OFF)
 def test_check_catches_a_loss_that_reaches_few_weights_although_they_decay(reaches, flags, tmp_path):
     decay = arguments("decay_param_groups", {1: "0.1"})
-    unaware = arguments("log.end_step", {1: "1.0"})  # or the run itself would stop for having no gradient
+    unaware = arguments("log.record_step", {1: "1.0"})  # or the run itself would stop for having no gradient
     passed, output = check(edited(CAUSAL_LM, tmp_path, CUT_OFF[reaches], decay, unaware), flags, only=["gradients"])
     moved = int(reaches == "only the output layer")
     assert not passed and output.startswith(f"FAIL  gradients: the loss moved {moved} of 20 trained tensors"), output

@@ -316,7 +316,8 @@ def test_the_xla_recipes_loss_gives_each_rows_own_on_a_cpu(name, tmp_path):
     argv = [f"--task={name}", f"--model_name_or_path={start}", "--class_weights=1,3"]
     args = xla_finetune.parse_args([*argv, f"--datasets={json.dumps(datasets)}"])
     _, valid, tokenizer, config = xla_finetune.TASKS[name].load_data(args)
-    net, model, _ = xla_finetune.build_loss(args, config, tokenizer, False)
+    model = getattr(transformers, auto_class).from_pretrained(start, config=config)
+    net, _ = xla_finetune.build_loss(args, model)
     losses, _ = net.eval()(xla_finetune.pad_rows(valid, range(5), (6, 96), config, labels=net.labels))
     expected = [terms(model, tokenizer, row, None)[0].item() for row in ROWS[:5]]
     assert losses.tolist() == pytest.approx([*expected, 0], rel=1e-4)

@@ -16,7 +16,7 @@ from rawloop import (
     set_lr,
     warmup_schedule,
 )
-from rawloop.precision import count_skip, has_bf16
+from rawloop.precision import has_bf16
 
 
 def homemade_model():
@@ -88,12 +88,6 @@ def test_auto_precision_follows_the_hardware():
     assert autocast_dtype("auto", cpu) == (torch.bfloat16 if has_bf16(cpu) else torch.float32)
     with pytest.raises(UsageError, match="fp16 or no"):
         autocast_dtype("bf16", torch.device("mps"))
-
-
-def test_a_scaler_backing_off_is_not_counted_as_a_broken_step():
-    assert count_skip(9, 1, 8.0) == 9
-    with pytest.raises(UsageError, match="10 steps in a row"):
-        count_skip(9, 1, 1.0)
 
 
 def test_importing_rawloop_loads_neither_transformers_nor_an_extra():

@@ -98,5 +98,5 @@ def test_the_stand_in_notices_a_misplaced_tensor_and_a_hidden_read(translate_fla
     _, flags = recipe("causal_lm", translate_flags, tmp_path)
     misplaced = edited(CAUSAL_LM, tmp_path, wrap("net", "{} * torch.ones(1)"))
     assert "two devices" in on_device(misplaced, flags, succeeds=False)
-    reading = edited(CAUSAL_LM, tmp_path, after("log.end_step", "loss.item()"))
+    reading = edited(CAUSAL_LM, tmp_path, after("log.record_step", "loss.item()"))
     assert on_device(reading, flags | {"logging_steps": 4}).split("a step begins")[2].count("host waits") == 2

@@ -20,7 +20,7 @@ from rawloop import UsageError, mixed_rows, vision
 from rawloop.data.cache import cache_dir
 from rawloop.recipes.vision_language import Args
 from rawloop.run.sections import parse_sections
-from rawloop.vision.flags import MODEL_SECTION, DatasetFlags
+from rawloop.vision.flags import MODEL_SECTION, DatasetFlags, dataset_flags
 from rawloop.vision.images import read_image
 
 PAIRS = [(pair["zh"], pair["en"]) for pair in random_pairs(14, longest=9)]
@@ -222,7 +222,7 @@ def test_only_replies_and_their_end_token_are_trained(family, base, tmp_path):
     ]
     source, trained = trained_text(base, tmp_path, rows, family=family)
     assert trained == ["be</s>", "bi</s>bu</s>", "da</s>de</s>"]
-    assert json.loads(source["messages"][1])[0] == {"role": "user", "content": "ba", "images": 1}
+    assert json.loads(source["example"][1])[0] == {"role": "user", "content": "ba", "images": 1}
 
 
 def test_captions_named_columns_and_answers_that_are_numbers(base, tmp_path):
@@ -305,7 +305,7 @@ def test_a_pattern_that_matches_nothing_is_an_error(flags):
 
 
 def test_datasets_given_as_one_flag_are_checked_too():
-    assert parse("--datasets={a: {data_path: a.csv, answer_column: 1}}").sources()["a"].answer_column == "1"
+    assert dataset_flags(parse("--datasets={a: {data_path: a.csv, answer_column: 1}}"))["a"].answer_column == "1"
     with pytest.raises(UsageError, match=r"datasets\.a: wieght .*Did you mean weight"):
         parse("--datasets={a: {data_path: a.csv, wieght: 1}}")
 

@@ -56,9 +56,6 @@ class EpisodeFlags(prompts.PromptFlags):
         if self.apply_chat_template is False:
             raise UsageError("--apply_chat_template cannot be false, because an episode is a chat.")
 
-    def makes_chats(self, found: Any) -> bool:
-        return True
-
     def limits(self, tokenizer: Any, config: Any) -> dict[str, Any]:
         """Return the arguments of `play` that the flags settle."""
         return {

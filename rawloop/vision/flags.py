@@ -53,6 +53,9 @@ class VisionModelFlags(ModelFlags):
     train_only: tuple[str, ...] = flag((), "Or for the only ones to train.", fixed=True)
     lr_scales: dict[str, Any] | None = flag(None, "Factors on the rate: {'*vision*': 0.1}.", fixed=True)
 
+    def starts_from_scratch(self) -> bool:
+        return super().starts_from_scratch() and not self.own_model
+
 
 MODEL_SECTION = [field.name for field in dataclasses.fields(VisionModelFlags)]  # the flags that belong under `model`
 
