@@ -133,7 +133,7 @@ def test_a_table_is_read_back_and_a_spoilt_one_gives_rows_or_a_message(tmp_path)
         rows, file = [[text(draw), text(draw)] for _ in range(draw.randint(1, 9))], io.StringIO()
         quoting = draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
         csv.writer(file, delimiter=draw.choice(",;|"), quoting=quoting).writerows([["text", "label"], *rows])
-        path.write_bytes(content := file.getvalue().encode(draw.choice(["utf-8", "utf-16", "utf-16-le"])))
+        path.write_bytes(content := file.getvalue().encode(draw.choice(["utf-8", "utf-16", "utf-32"])))
         assert [cells for _, cells in read_records(Source(str(path)), columns)] == rows
         path.write_bytes(spoilt(draw, content))
         try:

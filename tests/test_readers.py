@@ -51,8 +51,6 @@ SAME_RECORDS = {
     "clean.csv": table(),
     "bom.csv": table().encode("utf-8-sig"),
     "excel-unicode.txt": table(delimiter="\t", end="\r\n").encode("utf-16"),
-    "utf-16-unmarked.csv": table().encode("utf-16-be"),
-    "utf-16-unmarked-chinese-first.csv": table(header=("中文", "English")).encode("utf-16-le"),
     "crlf.csv": table(end="\r\n"),
     "cr.csv": table(end="\r"),
     "semicolons.csv": table(delimiter=";"),
@@ -155,9 +153,29 @@ def test_a_legacy_encoding_is_asked_for_and_never_guessed(encoding, text, tmp_pa
     with pytest.raises(UsageError, match=rf"line 3: not valid utf-8.*--encoding.*{encoding}"):
         read(path)
     assert read(path, encoding=encoding)[1] == [text, "School."]
-    assert read(write(tmp_path / "unicode.csv", content), encoding=encoding)[1] == [text, "School."]
+    for marked in ("utf-8-sig", "utf-16", "utf-32"):
+        assert read(write(tmp_path / "marked.csv", content.encode(marked)), encoding=encoding)[1] == [text, "School."]
     with pytest.raises(UsageError, match="unknown encoding 'gb1830'"):
         read(path, encoding="gb1830")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", table()), ("a.csv", table(header=("中文", "English"))), ("a.json", json.dumps(OBJECTS))],
+    ids=["table", "Chinese first", "JSON in ASCII"],
+)
+def test_wide_unicode_without_a_byte_order_mark_is_asked_for_too(name, content, encoding, tmp_path):
+    path = write(tmp_path / name, content.encode(encoding))
+    for asked in (None, "utf-16"):
+        with pytest.raises(UsageError, match=r"line \d: .*--encoding.*utf-16-le"):
+            read(path, encoding=asked)
+    assert read(path, encoding=encoding) == read(write(tmp_path / "plain.csv", table()))
+
+
+def test_the_encoding_that_is_given_holds_even_if_the_bytes_are_also_utf_8(tmp_path):
+    path = write(tmp_path / "a.csv", table([["é" * 9, "Nine."]]))
+    assert read(path, encoding="cp1252") == [["Ã©" * 9, "Nine."]]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +201,7 @@ def test_a_legacy_encoding_is_asked_for_and_never_guessed(encoding, text, tmp_pa
         ("a.json", "[" * 100_000, "deeper than the limit of 100"),
         ("a.jsonl", '{"zh": "一", "en": "one", "x": ' + "[" * 101 + "]" * 101 + "}", "deeper than the limit of 100"),
         ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-20], "gzip file is damaged"),
-        ("a.csv", b"PK\x03\x04....", "Excel workbook"),
+        ("a.csv", b"PK\x03\x04\x14\0\0\0\x08\0", "Excel workbook"),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -53,7 +53,7 @@ def test_a_list_takes_spaces_commas_or_yaml(tmp_path):
     assert {args.report_to for args in forms} == {("wandb", "tensorboard")}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_yaml_values_keep_their_declared_type_in_any_unicode_encoding(encoding, tmp_path):
     lines = ["data_path: 数据.csv", "learning_rate: 1e-4", "tgt_lang: no", "run_name: 010", "Save-Strategy: no"]
     text = "\r\n".join([*lines, "revision:"])

@@ -1,6 +1,5 @@
 """Find files and decode them into lines: folders, globs, gzip and encodings, within the limits on their size."""
 
-import codecs
 import glob
 import gzip
 import io
@@ -8,7 +7,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import IO, cast
@@ -24,13 +23,10 @@ MAX_GZIP_RATIO, FREE_GZIP_BYTES = 200, 2**26
 HEAD_LINES = 200
 USUAL_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
 DATA_SUFFIXES = (*USUAL_SUFFIXES, ".tmx", ".conll", ".conllu", ".iob", ".bio")
-NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"%PDF-": "a PDF",
-    b"\xfd7zXZ": "an xz archive",
-    b"\x28\xb5\x2f\xfd": "a zstd archive",
-}
+HOW_TO_DECODE = (
+    "Save it as UTF-8, or give --encoding, such as gb18030 (Chinese), cp949 (Korean), cp1252 (Western European) or "
+    "utf-16-le. An Excel workbook, a PDF or an archive must first be saved or unpacked as CSV or JSON Lines."
+)
 
 
 def suffix_of(path: Path) -> str:
@@ -78,7 +74,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
             if len(line) > MAX_RECORD_CHARS:
                 raise UsageError(f"{path}, line {number}: {TOO_LONG}")
             if "\0" in line:
-                raise UsageError(f"{path}, line {number}: a NUL character. Is it binary, or is --encoding wrong?")
+                raise UsageError(f"{path}, line {number}: a NUL character. {HOW_TO_DECODE}")
             # Joining files with `cat` leaves their marks in the middle, and DOS tools end a file with Ctrl-Z.
             yield line.rstrip("\r\n\x1a").lstrip("\ufeff")
 
@@ -127,46 +123,39 @@ def _gzip_fault(path: Path) -> str:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+    """Open a file as text, in the encoding of its byte-order mark, else in `encoding`, else as UTF-8."""
     try:
         with open_bytes(path) as raw:
             head = raw.read(2**16)
             raw.seek(0)
-            encoding = _choose_encoding(path, head, encoding)
+            encoding = _choose_encoding(head, encoding)
             start = head.decode(encoding, errors="ignore")
+            if "\0" in start[:2]:  # UTF-16 without a mark can be valid UTF-8, with a NUL beside each letter
+                raise UsageError(f"{path}, line 1: a NUL character. {HOW_TO_DECODE}")
             newline = "\r" if "\r" in start[:-1] and "\n" not in start else "\n"
             try:
                 yield io.TextIOWrapper(raw, encoding=encoding, newline=newline)
             except UnicodeError:
-                raise UsageError(
-                    f"{path}, line {_first_bad_line(path, encoding)}: not valid {encoding}. Save it as UTF-8, or give "
-                    "--encoding, such as gb18030 (Chinese), cp949 (Korean) or cp1252 (Western European)."
-                ) from None
+                line = _first_bad_line(path, encoding)
+                raise UsageError(f"{path}, line {line}: not valid {encoding}. {HOW_TO_DECODE}") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-def _choose_encoding(path: Path, head: bytes, asked: str | None) -> str:
-    """A file that is plainly Unicode beats --encoding, so that one flag serves a GB18030 file beside a UTF-8 one."""
+def _choose_encoding(head: bytes, asked: str | None) -> str:
     try:
         "".encode(asked or "utf-8")
     except LookupError:
         raise UsageError(f"--encoding: unknown encoding {asked!r}.") from None
-    for magic, kind in NOT_TEXT.items():
-        if head.startswith(magic):
-            raise UsageError(f"{path} is {kind}, not text. Save or unpack it as CSV or JSON Lines.")
-    if (found := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):  # it has a byte-order mark
-        return found
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
-    if "\ufffd" not in text:  # legacy text that is also valid UTF-8 does not last eight characters
-        return found if asked is None else "utf-8" if sum(not char.isascii() for char in text) >= 8 else asked
-    # json.detect_encoding expects ASCII first. A text may begin with Chinese, but its line ends are ASCII.
-    line_end = re.match(rb"(?s)(?:..)*?(\n\0|\0\n)", head)
-    return asked or (json.detect_encoding(line_end[1]) if line_end else found)
+    found = json.detect_encoding(head)
+    has_mark = found in ("utf-8-sig", "utf-16", "utf-32")
+    return found if has_mark else asked or "utf-8"
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:
-    with open_bytes(path) as raw:
-        file, line = io.TextIOWrapper(raw, encoding=encoding, errors="replace"), 1
+    line, text = 1, ""
+    with open_bytes(path) as raw, suppress(UnicodeError):  # `utf-16` refuses a file without a mark outright
+        file = io.TextIOWrapper(raw, encoding=encoding, errors="replace")
         while (text := file.read(2**20)) and "\ufffd" not in text:
             line += text.count("\n")
-        return line + text.partition("\ufffd")[0].count("\n")
+    return line + text.partition("\ufffd")[0].count("\n")
