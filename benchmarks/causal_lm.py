@@ -33,7 +33,7 @@ def main():
         folder = Path(name)
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         flags = {"model_name_or_path": MODEL, "data_path": folder / "rows.jsonl", "max_length": 512}
-        peer = partial(run_peer, "causal_lm_trl.py", folder, MODEL, threads=args.threads)
+        peer = partial(run_peer, "trl_sft", folder, MODEL, threads=args.threads)
         contenders = {
             "rawloop, batch 8": partial(
                 run_recipe, "causal_lm.py", folder, flags, lengths, 8, 4 * args.epochs, args.threads

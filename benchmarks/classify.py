@@ -18,9 +18,9 @@ from rawloop.data.records import Source
 MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
-def write_rows(source, target, text_column="document", label_column="label"):
+def write_rows(source, target):
     """Give both loops the same rows, as JSON Lines. Return the texts."""
-    rows = text_rows(Source(source), {"text": Column("text", text_column), "label": Column("label", label_column)})
+    rows = text_rows(Source(source), {"text": Column("text", "document"), "label": Column("label", "label")})
     pairs = zip(rows["text"], rows["label"], strict=True)
     target.write_text("".join(json.dumps({"text": text, "label": int(label)}) + "\n" for text, label in pairs))
     return list(rows["text"])
@@ -34,14 +34,14 @@ def main():
         texts = write_rows(args.ratings, folder / "train.jsonl")
         lengths = [*map(len, AutoTokenizer.from_pretrained(MODEL)(texts, truncation=True, max_length=128)["input_ids"])]
         flags = {"model_name_or_path": MODEL, "data_path": folder / "train.jsonl", "max_length": 128}
-        peer = partial(run_peer, "classify_trainer.py", folder, MODEL, threads=args.threads)
+        peer = partial(run_peer, "trainer_classify", folder, MODEL, threads=args.threads)
         grouped = {"max_steps": args.steps, "train_sampling_strategy": "group_by_length"}
         ours, steps = partial(run_recipe, "classify.py", folder), (lengths, 32, args.steps, args.threads)
         contenders = {
             "rawloop": partial(ours, flags, *steps),
             "rawloop, compiled": partial(ours, flags | {"torch_compile": True}, *steps),
-            "Trainer, defaults": partial(peer, json.dumps({"max_steps": min(args.steps, 8)})),  # its steps are alike
-            "Trainer, grouped by length": partial(peer, json.dumps(grouped)),
+            "Trainer, defaults": partial(peer, {"max_steps": min(args.steps, 8)}),  # its steps are alike
+            "Trainer, grouped by length": partial(peer, grouped),
         }
         compare(contenders, args.rounds)
 

@@ -42,7 +42,7 @@ def speed(args, folder, flags):
         result = run_recipe("distill.py", folder, flags, lengths, args.rows, args.steps, args.threads)
         return result | {"losses": [line["loss"] for line in read_jsonl(folder / "run" / "metrics.jsonl")]}
 
-    peer = partial(run_peer, "distill_trl.py", folder, STUDENT, TEACHER, threads=args.threads)
+    peer = partial(run_peer, "trl_distill", folder, STUDENT, TEACHER, threads=args.threads)
     contenders = {
         f"rawloop, batch {args.rows}": ours,
         f"TRL, padded batch {args.rows}": partial(peer, args.rows, 1),

@@ -52,8 +52,10 @@ def run_recipe(recipe, folder, flags, lengths, batch_size, steps, threads):
     return usage | {"seconds": [line["seconds_per_step"] for line in lines], "tokens": tokens, "rows": rows}
 
 
-def run_peer(script, folder, *arguments, threads):
-    usage = run_process([sys.executable, Path(__file__).with_name(script), folder, *arguments], threads=threads)
+def run_peer(name, folder, *arguments, threads):
+    """Run one function of peers.py in a new process, and return its figures with the process's memory."""
+    command = [sys.executable, Path(__file__).with_name("peers.py"), name, folder, json.dumps(arguments, default=str)]
+    usage = run_process(command, threads=threads)
     return usage | json.loads((folder / "peer.json").read_text())
 
 

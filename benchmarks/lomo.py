@@ -84,7 +84,7 @@ def main():
             for _ in range(args.steps * args.tokens // ROW_TOKENS)
         ]
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        peer = partial(run_peer, "lomo_peer.py", folder, args.model, threads=args.threads)
+        peer = partial(run_peer, "lomo_or_adamw", folder, args.model, threads=args.threads)
         contenders = {}
         for variant in RAWLOOP_FLAGS if args.tokens == ROW_TOKENS else ["plain", "clipped"]:
             contenders[f"rawloop, {variant}"] = partial(

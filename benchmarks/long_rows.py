@@ -37,7 +37,7 @@ def main():
         contenders = {
             "rawloop": partial(ours, flags, *steps),
             "rawloop, compiled": partial(ours, flags | {"torch_compile": True}, *steps),
-            "Plain padded loop": partial(run_peer, "long_rows_plain.py", folder, threads=args.threads),
+            "Plain padded loop": partial(run_peer, "padded_loop", folder, threads=args.threads),
         }
         compare(contenders, args.rounds)
 

@@ -20,12 +20,12 @@ def megabytes(files):
 def speed(args, folder, flags, rows):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     lengths = [min(sum(len(tokenizer(text)["input_ids"]) for text in row.values()) + 1, 512) for row in rows]
-    peer = partial(run_peer, "causal_lm_trl.py", folder, MODEL, threads=args.threads)
+    peer = partial(run_peer, "trl_sft", folder, MODEL, threads=args.threads)
     contenders = {
         "rawloop, batch 8": partial(run_recipe, "causal_lm.py", folder, flags, lengths, 8, 4, args.threads),
-        "TRL, padded batch 8": partial(peer, "padded", 1, "lora"),
-        "TRL, packed batch 2": partial(peer, "packed", 1, "lora"),
-        "TRL, 8 batches of 1": partial(peer, "single", 1, "lora"),
+        "TRL, padded batch 8": partial(peer, "padded", 1, True),
+        "TRL, packed batch 2": partial(peer, "packed", 1, True),
+        "TRL, 8 batches of 1": partial(peer, "single", 1, True),
     }
     compare(contenders, args.rounds)
     run = folder / "saved"

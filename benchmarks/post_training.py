@@ -55,7 +55,7 @@ def main():
             pairs.append(
                 (
                     run_rawloop(args, Path(name)),
-                    run_peer("post_training_trl.py", Path(name), *arguments, threads=args.threads),
+                    run_peer("trl_post_training", Path(name), *arguments, threads=args.threads),
                 )
             )
     print("| Work | rawloop: s, peak GB | TRL | rawloop's speed | rawloop's memory |\n|---|---|---|---|---|")

@@ -34,9 +34,7 @@ def main():
         flags = {"model_name_or_path": MODEL, "data_path": rows, "max_length": 512}
         contenders = {
             "rawloop": partial(run_recipe, "causal_lm.py", folder, flags, lengths, BATCH, args.steps, args.threads),
-            "TRL with packing": partial(
-                run_peer, "causal_lm_trl.py", folder, MODEL, "packed-16", 1, threads=args.threads
-            ),
+            "TRL with packing": partial(run_peer, "trl_sft", folder, MODEL, "packed-16", 1, threads=args.threads),
         }
         compare(contenders, args.rounds)
 

@@ -23,7 +23,7 @@ from rawloop.text.translation import set_languages
 WIDTH, LAYERS, FEED_FORWARD, VOCABULARY, BATCH = 512, 6, 2048, 64_000, 32
 
 
-def prepare(folder, source, target, *, width=WIDTH, layers=LAYERS, vocabulary=VOCABULARY):
+def prepare(folder, source, target):
     """Write the pairs and a random mBART to `folder`, and return each pair's source and target length in tokens."""
     from transformers import MBartConfig, MBartForConditionalGeneration
 
@@ -33,9 +33,9 @@ def prepare(folder, source, target, *, width=WIDTH, layers=LAYERS, vocabulary=VO
     tokenizer = train_tokenizer(texts, 16_000)
     set_languages(tokenizer, "zh_CN", "en_XX")
     tokenizer.save_pretrained(folder / "model")
-    shape = {"layers": layers, "attention_heads": width // 64, "ffn_dim": 4 * width}
+    shape = {"layers": LAYERS, "attention_heads": WIDTH // 64, "ffn_dim": FEED_FORWARD}
     shape = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in shape.items()}
-    config = MBartConfig(vocab_size=vocabulary, d_model=width, scale_embedding=True, decoder_start_token_id=2, **shape)
+    config = MBartConfig(vocab_size=VOCABULARY, d_model=WIDTH, scale_embedding=True, decoder_start_token_id=2, **shape)
     MBartForConditionalGeneration(config).save_pretrained(folder / "model")
     encoded = [tokenizer(pair["source"], text_target=pair["target"]) for pair in pairs]
     return [(len(row["input_ids"]), len(row["labels"])) for row in encoded]
@@ -85,7 +85,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         lengths = prepare(folder, *([args.source, args.target] if args.target else made_up_files(folder)))
-        trainer = partial(run_peer, "translation_trainer.py", folder, args.steps, threads=args.threads)
+        trainer = partial(run_peer, "trainer_translate", folder, args.steps, threads=args.threads)
         contenders = {
             "rawloop": partial(run_rawloop, folder, lengths, args.steps, args.threads),
             "Trainer, defaults": partial(trainer, "defaults"),

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from harness import compare, options, read_jsonl, recipe_command, run_peer, run_process
+from peers import collate_questions, load_processor
 
 from rawloop import mixed_rows
 
@@ -63,12 +64,10 @@ def main():
         mix = partial(mixed_rows, sizes=[len(vqa), len(text)], weights=[3, 1], batch_size=BATCH, seed=42)
         in_order = [(vqa + text)[row] for step in range(args.steps) for row in mix(step)]
         (folder / "in_order.json").write_text(json.dumps(in_order))
-        from vision_language_trainer import collate, load_processor
-
         processor = load_processor(MODEL)
         steps = [in_order[step * BATCH : (step + 1) * BATCH] for step in range(1, args.steps)]
-        tokens = [int(collate(rows, processor)["attention_mask"].sum()) for rows in steps]
-        peer = partial(run_peer, "vision_language_trainer.py", folder, MODEL, BATCH, threads=args.threads)
+        tokens = [int(collate_questions(rows, processor)["attention_mask"].sum()) for rows in steps]
+        peer = partial(run_peer, "trainer_vision", folder, MODEL, BATCH, threads=args.threads)
         compare({"rawloop": partial(run_rawloop, folder, args, tokens), "Trainer": peer}, args.rounds)
 
 
