@@ -1,4 +1,4 @@
-"""A stand-in for an accelerator, which computes on the CPU but keeps CUDA's rules on where tensors must be.
+"""A simulated accelerator, which computes on the CPU but keeps CUDA's rules on where tensors must be.
 
 It prints a line at each step and each time that the host would wait for the device. It says nothing of kernels or NCCL.
 """
@@ -122,7 +122,7 @@ class FromHost(TorchFunctionMode):
 
 @contextmanager
 def switched_on():
-    """Yield the stand-in. It cannot be undone, so enter this in a process of its own."""
+    """Yield the device. It cannot be undone, so enter this in a process of its own."""
     module = backend_registration._DummyBackendModule()
     module.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
     module.get_rng_state, module.set_rng_state = lambda *_: torch.zeros(1), lambda *_: None

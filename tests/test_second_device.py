@@ -1,4 +1,4 @@
-"""The paths that only an accelerator takes, on a stand-in for one: see second_device.py."""
+"""The paths that only an accelerator takes, on a simulated one: see second_device.py."""
 
 import pytest
 import second_device

@@ -53,7 +53,7 @@ def _reader(kind: Any) -> Callable[[Any], Any] | None:
     if isinstance(kind, pyarrow.StructType):
         readers = _readers(kind)
         return lambda value: Struct(_restored(value, readers))
-    if isinstance(kind, pyarrow.MapType):  # it comes as pairs. It has only its own keys, so its nulls are meant.
+    if isinstance(kind, pyarrow.MapType):  # a list of pairs. Arrow adds no keys to it, so its nulls are kept.
         read = _reader(kind.item_type)
         return lambda pairs: {key: read(item) if read and item is not None else item for key, item in pairs}
     if pyarrow.types.is_nested(kind) and hasattr(kind, "value_type") and (read_item := _reader(kind.value_type)):

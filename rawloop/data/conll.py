@@ -28,12 +28,14 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str
     width = start = 0
     for number, line in enumerate(chain(read_lines(path, encoding), [""]), 1):
         cells = _cells(line)
-        # A # is also a word; then it has its tags after it.
+        # A line that starts with # may also be the word "#" with its tags.
         is_comment = line.startswith("#") and not sentence and (universal or (line.startswith("# ") and " = " in line))
         if is_comment or (universal and re.match(r"\d+[-.]\d", line)):
             continue
         if cells and cells[0] != "-DOCSTART-":
-            width, start = width or len(cells), start if sentence else number
+            width = width or len(cells)
+            if not sentence:
+                start = number
             if len(cells) != width or width < (4 if universal else 2):
                 expected = f"the file has {width}" if len(cells) != width else "a word and its tag are needed"
                 raise UsageError(f"{path}, line {number}: {len(cells)} column(s) where {expected}.")
@@ -47,4 +49,5 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str
 
 def _cells(line: str) -> list[str]:
     """Tabs win over spaces, so that a word may hold a space."""
-    return [cell for piece in re.split("\t" if "\t" in line.strip() else " ", line) if (cell := piece.strip(" \t"))]
+    delimiter = "\t" if "\t" in line.strip() else " "
+    return [cell for piece in line.split(delimiter) if (cell := piece.strip(" \t"))]

@@ -50,7 +50,7 @@ def find_files(source: str, flag: str) -> list[Path]:
             and not file.name.lower().startswith((".", "~$", "readme", "license"))
             and not is_run_output(file)
         ]
-        # Annotations and memories that lie beside other data files are not more of the same rows.
+        # A CoNLL or TMX file beside tables or JSON is usually the same data in another form, so it is passed over.
         files = [file for file in files if suffix_of(file) in USUAL_SUFFIXES] or files
         if not files:
             raise UsageError(f"--{flag}: the folder {source} has no data file ({', '.join(DATA_SUFFIXES)}).")
@@ -62,7 +62,11 @@ def find_files(source: str, flag: str) -> list[Path]:
         if not files:
             neighbours = [file.name for file in path.parent.glob("*")]
             raise UsageError(f"--{flag}: no such file: {source}.{suggest(path.name, neighbours)}")
-    return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)), file))
+    return sorted(files, key=_natural_order)
+
+
+def _natural_order(file: Path) -> tuple[str, Path]:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)), file
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
@@ -75,7 +79,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
                 raise UsageError(f"{path}, line {number}: {TOO_LONG}")
             if "\0" in line:
                 raise UsageError(f"{path}, line {number}: a NUL character. {HOW_TO_DECODE}")
-            # Joining files with `cat` leaves their marks in the middle, and DOS tools end a file with Ctrl-Z.
+            # Joining files with `cat` leaves byte-order marks in the middle, and DOS tools end a file with Ctrl-Z.
             yield line.rstrip("\r\n\x1a").lstrip("\ufeff")
 
 

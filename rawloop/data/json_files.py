@@ -31,7 +31,8 @@ def read_json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
         if not _is_one_record_a_line(path, file):
             file.seek(0)
             if (document := _Document(path, file)).peek() == "{":
-                deque(document.records(), maxlen=0)  # a second list must be reported before any fault of the first
+                # Read it once to its end, so that a second list of records is reported before any bad row of the first.
+                deque(document.records(), maxlen=0)
             file.seek(0)
             yield from (
                 (f"{path}, record {at}", record) for at, record in enumerate(_Document(path, file).records(), 1)

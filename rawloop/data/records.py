@@ -36,7 +36,7 @@ class Source:
     dataset_config: str | None = None
     split: str | None = None
     revision: str | None = None
-    records: Sequence[Any] | None = None  # an embedded sample, which stands in for the file
+    records: Sequence[Any] | None = None  # rows in memory, such as an embedded sample, read instead of `path`
     tagged: bool = False  # whether a file may hold CoNLL columns, which could also pass for a table
 
     @property
@@ -82,7 +82,7 @@ def _hash_of(files: Sequence[Path], source: Source) -> str:
 
 
 def _as_plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else repr(value)  # an array's text leaves out its middle
+    return value.tolist() if hasattr(value, "tolist") else repr(value)  # a long array's repr omits its middle
 
 
 def source_key(source: Source) -> list[Any]:
@@ -90,7 +90,7 @@ def source_key(source: Source) -> list[Any]:
 
 
 def source_names(source: Source) -> list[str]:
-    """Return what a record's place may begin with. A cache entry that keeps places needs these in its key."""
+    """Return the source's file names. A cache entry that stores each row's file and line needs them in its key."""
     is_files = source.records is None and not source.is_dataset
     return [*map(str, find_files(source.path, source.flag))] if is_files else [source.path]
 
@@ -156,11 +156,10 @@ def source_parts(source: Source) -> Iterator[tuple[Path, Iterator[tuple[str, Any
             yield path, read_tmx(path)
         elif holds_json(path, source.encoding):
             yield path, read_json(path, source.encoding)
+        elif source.tagged and holds_conll(path, source.encoding):
+            yield path, read_conll(path, source.encoding)
         else:
-            yield (
-                path,
-                read_conll(path, source.encoding) if source.tagged and holds_conll(path, source.encoding) else None,
-            )
+            yield path, None
 
 
 def read_aligned(first: Source, second: Source) -> Iterator[Record]:
@@ -228,7 +227,8 @@ def _pick_fields(
                 required = {column: paths[found[column] or 0] for column in needed}
             if len(by_shape) > MAX_NAMED_UNUSED:
                 by_shape.clear()
-            by_shape[shape] = [required.get(c) or (() if (at := found[c]) is None else paths[at]) for c in columns]
+            present = {column: paths[at] for column, at in found.items() if at is not None}
+            by_shape[shape] = [required.get(column) or present.get(column, ()) for column in columns]
         chosen = by_shape[shape]
         if len(unused) < MAX_NAMED_UNUSED:
             unused.update(islice(_other_fields(record, chosen), MAX_NAMED_UNUSED))
@@ -238,7 +238,10 @@ def _pick_fields(
 
 
 def _other_fields(value: Any, chosen: list[Keys], above: Keys = ()) -> Iterator[str]:
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
+    """Yield the dotted name of each field that holds a value and was not chosen."""
+    if not isinstance(value, dict | list):
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         if (keys := (*above, key)) in chosen or not is_filled(item):
             continue
         if any(path[: len(keys)] == keys for path in chosen):

@@ -15,7 +15,8 @@ from rawloop.errors import UsageError
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 MAX_TITLE_ROWS = 20
 MAX_NAMED_UNUSED = 50
-ANY, OWN_SPACE = 2, "\ufdd2"  # a noncharacter, which no text has
+ANY = 2  # as a number of spaces after a delimiter: skip them all
+OWN_SPACE = "\ufdd2"  # hides a cell's own leading space from the CSV reader. It is a noncharacter, which no text has.
 GENERIC_NAMES = {"id", "index", "text", "label", "sentence", "input", "output"}
 
 
@@ -59,7 +60,9 @@ def first_row(path: Path, encoding: str | None, columns: Sequence[Column] = ()) 
     named = _named_header(path, head, columns)
     rows = [head[named[0] - 1][1]] if named else [cells for _, cells in head]
     wide = [cells for cells in rows if sum(bool(cell.strip()) for cell in cells) > 1]
-    return [cell.strip().strip('"') for cell in (wide if 2 * len(wide) >= len(rows) > 0 else rows or [[]])[0]]
+    if 2 * len(wide) >= len(rows):  # where most rows have several cells, a row of one is a title
+        rows = wide
+    return [cell.strip().strip('"') for cell in rows[0]] if rows else []
 
 
 def has_header(path: Path, encoding: str | None) -> bool:
@@ -67,7 +70,8 @@ def has_header(path: Path, encoding: str | None) -> bool:
     lines = head_lines(path, encoding)
     delimiter, names = _sniff_delimiter(path, lines, ()), first_row(path, encoding)
     rows = [cells for _, cells in _leading_rows(path, lines, delimiter)]
-    below = rows[next((at for at, cells in enumerate(rows) if len(cells) == len(names)), 0) + 1 :]
+    header_at = next((at for at, cells in enumerate(rows) if len(cells) == len(names)), 0)
+    below = rows[header_at + 1 :]
     are_names = all(re.fullmatch(r"([\w.-]+( [\w.-]+){0,2})?", name) for name in names)
     if len(names) == 1:  # a lone word is more often a title, unless it is written as a field's name
         are_names = are_names and names[0].islower()
@@ -91,9 +95,11 @@ def _layout_spaces(path: Path, lines: list[str], delimiter: str, columns: Sequen
     """Return how many spaces after a delimiter are layout, as the header shows: 0, 1 or `ANY`. The rest is text."""
     head = _leading_rows(path, lines, delimiter)
     if named := _named_header(path, head, columns):
-        return sum(delimiter + " " * count in lines[head[named[0] - 1][0] - 1] for count in (1, ANY))
-    # With no header to go by, a space before a quote shows it.
-    return ANY * any(delimiter + ' "' in line for line in lines)
+        line_number, _ = head[named[0] - 1]
+        header_line = lines[line_number - 1]
+        return ANY if delimiter + "  " in header_line else int(delimiter + " " in header_line)
+    # With no header to go by, a space before an opening quote shows that spaces are layout.
+    return ANY if any(delimiter + ' "' in line for line in lines) else 0
 
 
 def _split(path: Path, lines: Iterable[str], delimiter: str, quoted: bool, spaces: int = ANY) -> Iterator[Row]:
