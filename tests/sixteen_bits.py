@@ -7,9 +7,11 @@ import pytest
 import torch
 import transformers
 from launch import (
+    AGENT,
     CAUSAL_LM,
     CLASSIFY,
     DIRECTOR,
+    DISTILL,
     DPO,
     GRPO,
     LOMO,
@@ -26,7 +28,6 @@ from safetensors.torch import load_file, save_file
 from text_cases import ROWS
 from tiny import save_tiny, t5_tokenizer, tiny_seq2seq, write_jsonl
 
-AGENT = ROOT / "recipes/grpo_agent.py"
 INPUTS = ROOT / "tests/released/inputs"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 STEPS = 4
@@ -40,7 +41,7 @@ RECIPES = {
     "director": (DIRECTOR, "llama", None, SAMPLES),
     "dpo": (DPO, "llama", "pairs.jsonl", {}),
     "reward_model": (REWARD_MODEL, "llama", "pairs.jsonl", {}),
-    "distill": (ROOT / "recipes/distill.py", "llama", "chats.jsonl", {}),
+    "distill": (DISTILL, "llama", "chats.jsonl", {}),
     "grpo": (GRPO, "digits", "digits.jsonl", SAMPLES | {"num_generations": 8}),
     "grpo_agent": (AGENT, "digits", "digits.jsonl", SAMPLES | {"num_generations": 8, "max_turns": 2}),
     "lomo_finetune": (LOMO, "llama", "rows.jsonl", {"learning_rate": 0.03}),

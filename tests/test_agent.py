@@ -7,23 +7,17 @@ import re
 import pytest
 import torch
 import transformers
+from chat_cases import TRL
 from edits import after, before, edited, prelude, with_diffs
-from launch import ROOT, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train, weights
-from test_chat import TRL
-from test_sampler import draw_plainly
+from launch import AGENT, ROOT, logged, read_jsonl, refused, train, weights
+from plain_sampling import draw_plainly
+from text_cases import ENVIRONMENT
 from tiny import WORDS, byte_tokenizer, random_pairs, save_tiny, write_jsonl
 
 import rawloop as rl
 
-AGENT, PAGE = ROOT / "recipes" / "grpo_agent.py", (ROOT / "docs" / "agents.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "agents.md").read_text(encoding="utf-8")
 ROWS = [{"question": pair["zh"], "wanted": WORDS[at][0]} for at, pair in enumerate(random_pairs(9, 8))]
-ENVIRONMENT = """
-def respond(messages, row):
-    return None if row["rng"].random() < 0.3 else "ba " * (len(messages[-1]["content"]) % 3) + "be"
-
-def reward(messages, row):
-    return sum(row["wanted"] in turn["content"] for turn in messages if turn["role"] == "assistant")
-"""
 
 
 @pytest.fixture
@@ -114,26 +108,6 @@ def test_datasets_are_mixed_and_each_is_evaluated(script, flags, tmp_path):
     train(script, flags | {"data_path": None, "datasets": datasets, "eval_fraction": 0.2})
     each = [logged(tmp_path / "run", f"eval_{name}reward")[0][1] for name in ("a/", "b/", "")]
     assert each[0] + each[1] == pytest.approx(2 * each[2])
-
-
-def test_it_passes_rawloop_check(script, flags):
-    assert_passes_check(script, flags | {"optim": "adamw", "learning_rate": 1e-2, "per_device_train_batch_size": 7})
-
-
-KILL = "if step == 2 and not os.path.exists('killed'): open('killed', 'w').close(), os.kill(os.getpid(), 9)"
-
-
-@pytest.mark.parametrize("precision", ["no", "bf16"])
-def test_a_killed_run_ends_with_the_same_bits(precision, flags, tmp_path):
-    script = edited(AGENT, tmp_path, prelude(f"import os\n{ENVIRONMENT}"), after("optimizer.step", KILL))
-    flags |= {"optim": "adamw", "learning_rate": 1e-2, "max_steps": 4, "save_steps": 1, "save_in_background": False}
-    flags |= {"mixed_precision": precision, "eval_fraction": 0.2}
-    train(script, flags, succeeds=False, cwd=tmp_path)
-    assert "after step 2" in train(script, flags, cwd=tmp_path)
-    train(script, flags | {"output_dir": tmp_path / "unbroken"}, cwd=tmp_path)
-    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-    for name in ("samples.jsonl", "predictions.jsonl"):
-        assert read_jsonl(tmp_path / "run" / name) == read_jsonl(tmp_path / "unbroken" / name)
 
 
 FAILS = """

@@ -1,13 +1,11 @@
 """Chats under every template that TRL ships, against one row for each reply that transformers alone renders."""
 
-import re
 from datetime import date
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
+from chat_cases import NAMES, TOOL_LIST, TRL, tokenizer_for
 from tiny import byte_tokenizer
+from variants import usually
 
 from rawloop import UsageError
 from rawloop.text.chat import render
@@ -15,31 +13,9 @@ from rawloop.text.chat.messages import as_messages
 from rawloop.text.chat.render import encode_chat, stop_tokens
 from rawloop.text.chat.template import ChatTemplate
 
-TRL = find_spec("trl") and Path(find_spec("trl").origin).with_name("chat_templates")
-NAMES = sorted(path.stem for path in TRL.glob("*.jinja")) if TRL else []
-SPECIAL = re.compile(
-    r"<[|｜][^<>\s'\"]+>|<[^<>\s'\"]+\|>|<(?:start|end)_of_\w+>|</?(?:assistant|think)>|\[/?INST]|〈\|\w+\|〉"
-)
-TOOL_LIST = [
-    {
-        "type": "function",
-        "function": {
-            "name": "tide_at",
-            "description": "Height of the tide",
-            "parameters": {"type": "object", "properties": {"port": {"type": "string", "description": "Which"}}},
-        },
-    }
-]
+# Each `_training` template is another one with tags added that rawloop does not use.
+TEMPLATES = usually(NAMES, [name for name in NAMES if not name.endswith("_training")])
 TOOLS = {"tools": TOOL_LIST}
-
-
-@cache
-def tokenizer_for(name):
-    """Bytes, and whatever in the template looks like a special token."""
-    tokenizer, source = byte_tokenizer(), (TRL / f"{name}.jinja").read_text(encoding="utf-8")
-    tokenizer.add_special_tokens({"extra_special_tokens": sorted({*SPECIAL.findall(source), "<|user|>"})})
-    tokenizer.chat_template = source
-    return tokenizer
 
 
 def conversation(exchanges, *, reasoning=False, calls=0):
@@ -75,7 +51,7 @@ def accepted(template, messages, tools=None):
         return messages[1:]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_each_reply_is_what_follows_the_generation_prompt_up_to_its_stop_token(name):
     tokenizer = tokenizer_for(name)
     template = ChatTemplate(tokenizer, date=date.today().isoformat())  # as transformers itself prints it
@@ -104,7 +80,7 @@ def test_each_reply_is_what_follows_the_generation_prompt_up_to_its_stop_token(n
         assert ("Be brief." in context) == (messages[0]["role"] == "system")
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_a_tool_call_is_trained_or_refused_and_a_long_chat_needs_only_its_recent_turns(name, monkeypatch):
     tokenizer = tokenizer_for(name)
     template = ChatTemplate(tokenizer)

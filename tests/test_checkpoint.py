@@ -10,6 +10,7 @@ from launch import on_ranks, weights
 from tiny import tiny_seq2seq
 from torch import nn
 
+import rawloop as rl
 from rawloop import (
     UsageError,
     clip_gradients,
@@ -267,3 +268,11 @@ def test_a_second_optimizer_that_was_not_saved_is_named(tmp_path):
     save_checkpoint(tmp_path, 1, model, optimizers[0])
     with pytest.raises(UsageError, match="saved without optimizer 2"):
         load_checkpoint(tmp_path, model, optimizers)
+
+
+def test_a_setting_that_a_checkpoint_lacks_passes_only_when_it_is_not_set(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    rl.save_checkpoint(tmp_path, 1, model, settings={"rate": 1})
+    assert rl.load_checkpoint(tmp_path, model, settings={"rate": 1, "smoothing": None}) == 1
+    with pytest.raises(rl.UsageError, match=r"smoothing: was not set, now 0\.1"):
+        rl.load_checkpoint(tmp_path, model, settings={"rate": 1, "smoothing": 0.1})

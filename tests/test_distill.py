@@ -8,14 +8,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 from edits import after, edited, prelude, with_diffs
-from launch import ROOT, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train
+from launch import DISTILL, ROOT, logged, read_jsonl, refused, train
 from tiny import byte_tokenizer, random_pairs, save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
 from rawloop.recipes.distill import Args, Loss
 from rawloop.text import distillation, lm_data
 
-DISTILL = ROOT / "recipes" / "distill.py"
 ROWS = [{"prompt": pair["zh"], "completion": " " + pair["en"]} for pair in random_pairs(11, 20)]
 TOKENIZER, TEACHER = byte_tokenizer(), "teacher_model_name_or_path"
 TOKENS, load = len(TOKENIZER), transformers.AutoModelForCausalLM.from_pretrained
@@ -185,22 +184,6 @@ transformers.GPT2LMHeadModel.forward = forward
     rows = rl.step_rows(0, size=len(ROWS), batch_size=5, seed=42)
     loss = torch.cat([plain_metrics(student, teacher, ROWS[row]) for row in rows])[:, 0].mean().item()
     assert logged(flags["output_dir"], "loss") == [(1, pytest.approx(loss, rel=2e-4))]
-
-
-def test_it_passes_rawloop_check(flags):
-    assert_passes_check(DISTILL, {name: flags[name] for name in ("model_name_or_path", TEACHER, "data_path")})
-
-
-@pytest.mark.parametrize("fsdp", [False, True])
-def test_a_killed_run_ends_with_the_same_bits(fsdp, flags, tmp_path):
-    flags |= {"fsdp": fsdp, "optim": "adamw", "disable_dropout": False, "max_steps": 5, "save_steps": 2}
-    when = "step == 2 and not plan.start and plan.output_dir.name == 'run'"
-    kill = f"if {when}: rl.wait_for_save(); dist.barrier(); os.kill(os.getpid(), 9)"
-    script = edited(DISTILL, tmp_path, prelude("import os"), after("optimizer.zero_grad", kill))
-    train(script, flags | {"output_dir": tmp_path / "unbroken"}, ranks=2)
-    train(script, flags, ranks=2, succeeds=False)
-    assert "after step 2" in train(script, flags, ranks=2)
-    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
 def test_another_teacher_is_another_run_but_a_moved_one_is_not(flags, models, tmp_path):

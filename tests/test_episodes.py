@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from test_chat import TRL, tokenizer_for
+from chat_cases import TRL, tokenizer_for
 from tiny import tiny_config, write_jsonl
 
 from rawloop import UsageError

@@ -3,15 +3,17 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 import yaml
+from chat_cases import FAULTS
 from huggingface_hub import ModelCard
-from launch import CAUSAL_LM, ROOT, logged, refused, train
+from launch import CAUSAL_LM, ROOT, logged, refused, train, weights
 from safetensors.torch import load_file
-from tiny import byte_tokenizer, save_tiny, tiny_config, tiny_seq2seq, write_jsonl
+from tiny import byte_tokenizer, save_model, save_tiny, tiny_config, tiny_seq2seq, write_jsonl
 
 import rawloop as rl
 from rawloop import run
@@ -219,3 +221,18 @@ def test_the_manuals_loop_with_a_plan_and_a_log_learns_and_exports_a_plain_modul
     assert len([*(tmp_path / "run/model").glob("*.safetensors")]) == 2
     weight = tensors(tmp_path / "run/model")["weight"]
     torch.testing.assert_close(weight, torch.tensor([[1.0, -1, 0, 0, 0, 0, 0]]), rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), (2, True)])
+def test_an_export_has_the_names_and_shapes_that_save_pretrained_gives(ranks, fsdp, tmp_path):
+    start = save_model(tmp_path / "start", byte_tokenizer(), "mixtral", num_local_experts=2, num_experts_per_tok=2)
+    flags = {"model_name_or_path": start, "data_path": FAULTS / "late-field.jsonl", "max_steps": 2, "fsdp": fsdp}
+    flags |= {"eval_data_path": flags["data_path"], "mixed_precision": "no", "num_samples": 0, "learning_rate": 1e-2}
+    train(CAUSAL_LM, flags | {"output_dir": (run := tmp_path / "run")}, ranks)
+    assert weights(run / "model").keys() == weights(Path(start)).keys() != weights(run / "checkpoint-2").keys()
+    model = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
+    torch.testing.assert_close(model.state_dict(), weights(run / "checkpoint-2"), rtol=0, atol=0)
+
+    train(CAUSAL_LM, flags | {"output_dir": run, "do_train": False}, ranks)
+    (again,) = run.glob("eval-*/results.json")
+    assert json.loads(again.read_text())["eval_loss"] == json.loads((run / "results.json").read_text())["eval_loss"]

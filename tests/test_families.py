@@ -6,29 +6,26 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from test_loss import Watch
-from tiny import tiny_config, tiny_seq2seq
+from family_cases import EXPERTS, ROUTERS, seq2seq_case, summed_loss
+from observers import Watch
+from tiny import tiny_config
 from torch.nn.utils.rnn import pad_sequence
 
 import rawloop as rl
 from rawloop.models.forward import LAYER_STACKS
 from rawloop.models.probes import FLAT_ENCODER_DECODERS, refuse_non_causal
+from rawloop.recipes.causal_lm import Loss
 from rawloop.text import (
     hidden_and_router_loss,
     hidden_states,
     label_logits,
+    may_skip_weights,
     output_head,
     pack_labelled,
     use_row_attention,
 )
-from rawloop.text.translation import decoder_start, pack_pairs
 
 LENGTHS = (2, 30, 9, 41, 140, 17, 60)
-
-
-def summed_loss(model, head, batch):
-    hidden = hidden_states(model, batch)
-    return rl.sum_over_logits(lambda x, part: F.cross_entropy(x, batch.targets[part], reduction="none"), hidden, head)
 
 
 def assert_same_loss_and_gradients(ours, model, theirs, stock):
@@ -101,20 +98,6 @@ def test_a_model_that_changes_its_logits_in_its_own_way_computes_them_itself(cap
 def test_a_model_that_sees_the_future_is_refused():
     with pytest.raises(rl.UsageError, match="not a causal model"):
         refuse_non_causal(transformers.AutoModelForCausalLM.from_config(tiny_config("bert")))
-
-
-def seq2seq_case(family, **options):
-    model = tiny_seq2seq(family, **options)
-    lengths = [(5, 1), (30, 40), (2, 9), (41, 3), (17, 22), (8, 35), (90, 12)]
-    sources = [torch.randint(4, 50, (length,)) for length, _ in lengths]
-    labels = [torch.cat([torch.randint(4, 50, (length,)), torch.tensor([2])]) for _, length in lengths]
-    start_id = decoder_start(model, labels[0].tolist())
-    return (
-        model,
-        lambda rows: pack_pairs({"input_ids": sources, "labels": labels}, rows, start_id=start_id),
-        sources,
-        labels,
-    )
 
 
 @pytest.mark.parametrize(
@@ -193,8 +176,6 @@ def test_branches_that_share_their_start_equal_one_row_for_each(family, options)
     assert_same_loss_and_gradients(summed_loss(model, head, rl.pack(data, [0, 1])) / 59, model, theirs / 59, stock)
 
 
-ROUTERS = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 MIXTURES = {
     "mixtral": EXPERTS,
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
@@ -238,3 +219,17 @@ def test_a_mixture_of_experts_keeps_its_router_loss(family):
     ours = (router_loss - rl.token_logprobs(hidden, head, batch.targets).sum()) / count
     assert_same_loss_and_gradients(ours, model, stock(**padded).loss, stock)
     assert hidden_and_router_loss(model.eval(), batch)[1] == 0
+
+
+def test_the_probes_run_only_the_layers_that_show_each_kind():
+    kinds = ["sliding_attention"] * 2 + ["full_attention"] * 10
+    model = transformers.AutoModelForCausalLM.from_config(
+        tiny_config("gemma3_text", num_hidden_layers=12, layer_types=kinds)
+    )
+    ran = set()
+    for number, layer in enumerate(model.model.layers):
+        layer.register_forward_hook(lambda *_, number=number: ran.add(number))
+    assert use_row_attention(model) and Loss(model).head.is_linear() and not may_skip_weights(model)
+    assert ran == {0, 1, 2} and len(model.model.layers) == 12
+    model.model.spare = torch.nn.Linear(2, 2)
+    assert may_skip_weights(model)

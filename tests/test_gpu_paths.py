@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from test_families import EXPERTS, seq2seq_case, summed_loss
+from family_cases import EXPERTS, seq2seq_case, summed_loss
 from tiny import tiny_config
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode

@@ -6,14 +6,14 @@ import pytest
 import torch
 import transformers
 from edits import after, edited, prelude, with_diffs
-from launch import GRPO, ROOT, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train, weights
-from test_sampler import draw_plainly
+from launch import GRPO, ROOT, assert_same_run, logged, read_jsonl, refused, train, weights
+from plain_sampling import draw_plainly
+from text_cases import OWN_REWARD
 from tiny import WORDS, byte_tokenizer, random_pairs, save_tiny, write_jsonl
 
 import rawloop as rl
 
 ROWS = [{"question": pair["zh"], "answer": "7", "wanted": WORDS[at][0]} for at, pair in enumerate(random_pairs(9, 12))]
-OWN_REWARD = prelude('def reward(reply, row): return float(row["wanted"] in reply)')
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def flags(tmp_path):
     ids=str,
 )
 def test_the_update_is_a_plain_loops(ranks, changes, flags, tmp_path):
-    train(edited(GRPO, tmp_path, OWN_REWARD), flags := flags | changes, ranks)
+    train(edited(GRPO, tmp_path, prelude(OWN_REWARD)), flags := flags | changes, ranks)
     model, reference = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "start") for _ in range(2))
     model.generation_config.eos_token_id, tokenizer = [2], byte_tokenizer()
     optimizer, means, useful = torch.optim.SGD(model.parameters(), lr=0.3), [], []
@@ -69,7 +69,7 @@ def test_the_update_is_a_plain_loops(ranks, changes, flags, tmp_path):
 def test_a_padded_family_keeps_to_the_ceiling_on_tokens_and_gets_the_same_update(flags, tmp_path):
     flags |= {"model_name_or_path": save_tiny(tmp_path / "padded", "bloom"), "max_steps": 1, "num_generations": 8}
     show = after("pack_continuations", 'print("tokens:", batch.pad(batch.input_ids).numel())')
-    script = edited(GRPO, tmp_path, OWN_REWARD, show)
+    script = edited(GRPO, tmp_path, prelude(OWN_REWARD), show)
     whole = train(script, flags | {"output_dir": tmp_path / "whole"})
     cut = train(script, flags | {"per_device_max_tokens": 48}, ranks=2)
     largest = [max(map(int, re.findall(r"tokens: (\d+)", output))) for output in (whole, cut)]
@@ -81,7 +81,7 @@ def with_edit(title, folder):
     page = (ROOT / "docs" / "editing.md").read_text(encoding="utf-8")
     section = page.partition(f"\n### {title}\n")[2].partition("\n#")[0]
     (folder / GRPO.name).write_text(with_diffs(GRPO.read_text(encoding="utf-8"), section), encoding="utf-8")
-    return edited(folder / GRPO.name, folder, OWN_REWARD)
+    return edited(folder / GRPO.name, folder, prelude(OWN_REWARD))
 
 
 def logprobs_of(model, prompt, reply):
@@ -177,12 +177,6 @@ def test_groups_with_equal_rewards_cost_no_backward_and_replies_are_logged(flags
     assert {value for name in ("reward", "grad_norm") for _, value in logged(tmp_path / "run", name)} == {0}
     assert all(0.5 < share <= 1 for _, share in logged(tmp_path / "run", "cut"))
     assert [row["step"] for row in read_jsonl(tmp_path / "run/samples.jsonl")] == [1] * 4 + [2] * 4 + [3] * 4
-
-
-def test_every_guarantee_holds_with_lora_and_fsdp(flags, tmp_path):
-    pytest.importorskip("peft")
-    flags |= {"lora_r": 2, "fsdp": True, "optim": "adamw", "learning_rate": 1e-2, "per_device_train_batch_size": 7}
-    assert_passes_check(edited(GRPO, tmp_path, OWN_REWARD), flags)
 
 
 @pytest.mark.slow

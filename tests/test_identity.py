@@ -6,17 +6,22 @@ import runpy
 import shutil
 from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 import torch
-from edits import append_to, arguments, edited
-from launch import CAUSAL_LM, ROOT, logged, on_ranks, refused, train
-from text_cases import ROWS
+from edits import append_to, arguments, edited, prelude
+from launch import CAUSAL_LM, GRPO, ROOT, logged, on_ranks, refused, train
+from text_cases import ROWS, SAMPLING
 from tiny import write_jsonl
 
 import rawloop
 from rawloop import UsageError, run, save_checkpoint
+from rawloop.data.records import Source
+from rawloop.recipes import causal_lm
 from rawloop.run import identity
 from rawloop.run.flags import RunFlags
+from rawloop.run.identity import identify
+from rawloop.text import lm_data
 
 SMOOTH = arguments("cross_entropy", {"label_smoothing": "0.1"}, within="Loss")
 
@@ -150,3 +155,48 @@ def test_a_dataset_that_loads_on_demand_is_compared_by_its_length_and_says_so(be
     assert "4 rows; on resuming, only their number can be compared" in capsys.readouterr().out
     with pytest.raises(UsageError, match="was '4 rows', now '5 rows'"):
         begin(rows=torch.utils.data.TensorDataset(torch.zeros(5)), output_dir="run")
+
+
+class Item:
+    def __init__(self, text):
+        self.text = text
+
+
+def test_the_content_of_rows_in_a_python_list_identifies_a_run(file_flags):
+    args = causal_lm.Args(**file_flags("plain-chat.jsonl"))
+
+    def loaded(text):
+        rows = [{"prompt": "ba", "completion": text, "id": np.int64(1)}]
+        return lm_data.load_data(args, sources=[Source("rows", records=rows), None])[0]
+
+    for make in (loaded, lambda text: [Item(text)]):
+        first, again, other = (identify(args, "none.py", data_path=make(text)) for text in ("be", "be", "bi"))
+        assert first == again != other
+
+
+def test_an_edit_of_a_module_that_the_script_imports_is_an_edit_of_the_run(lm_flags, tmp_path):
+    (tmp_path / "mine").mkdir()
+    code = "def score(reply, row):\n    from .sign import SIGN\n    return SIGN * (row['wanted'] in reply)"
+    (tmp_path / "mine/__init__.py").write_text(code)
+    (sign := tmp_path / "mine/sign.py").write_text("SIGN = 1")
+    script = edited(GRPO, tmp_path, prelude(f"sys.path.append({str(tmp_path)!r})\nfrom mine import score as reward"))
+    train(script, lm_flags | SAMPLING | {"stop_after_step": 1})
+    sign.write_text("SIGN = 1  # a comment is no edit")
+    assert "after step 1" in train(script, lm_flags | SAMPLING | {"stop_after_step": 2})
+    sign.write_text("SIGN = -1")
+    assert "a module of yours" in refused(script, lm_flags | SAMPLING)
+    assert "after step 2" in train(script, lm_flags | SAMPLING | {"resume_edited": True})
+
+
+def test_a_flag_that_is_newer_than_a_run_must_keep_its_default(tmp_path):
+    released = ROOT / "tests/released"
+    case = json.loads((released / "0.1/cases.json").read_text())["causal_lm"]
+    shutil.copytree(f"{released}/inputs", tmp_path / "inputs")
+    shutil.copytree(f"{released}/0.1/stopped/{case['folder']}", tmp_path / "run")
+    lm_flags = case["flags"] | {"output_dir": "run", "min_lr_ratio": 0.5}
+    assert "min_lr_ratio: was 0.0, now 0.5" in refused(CAUSAL_LM, lm_flags, cwd=tmp_path)
+
+
+def test_a_folder_with_a_model_of_unknown_settings_is_refused(lm_flags):
+    run.export_model(lm_flags["output_dir"], torch.nn.Linear(2, 2))
+    assert "has no record of its settings" in refused(CAUSAL_LM, lm_flags)

@@ -2,8 +2,11 @@ import json
 import random
 
 import pytest
+import torch
 import transformers
-from launch import CLASSIFY, read_jsonl, refused, train
+from chat_cases import FAULTS
+from launch import CLASSIFY, TAG_TOKENS, read_jsonl, refused, train
+from safetensors.torch import load_file
 from tiny import save_tiny, write_jsonl
 
 from rawloop import UsageError
@@ -158,3 +161,108 @@ def test_no_tag_but_the_first_is_taken_for_outside(load):
     record = {"tokens": ["ba", "be", "bi"], "tags": ["U-A", "none", "U-B"]}
     rows, _, _, config = load(tagging, [record], label_names=("none", "U-A", "U-B"))
     assert tagging.score(rows, [[1, 0, 1]], config)[0]["eval_entity_f1"] == 1 / 2
+
+
+@pytest.fixture
+def labelled(tmp_path, capsys):
+    def call(task, path, **flags):
+        flags.setdefault("model_name_or_path", str(save_tiny(tmp_path / "bert", "bert", transformers.AutoModel)))
+        kind = classify.ClassifyFlags if task is classify else tagging.TaggingFlags
+        rows, _, call.tokenizer, config = task.load_data(kind(data_path=str(FAULTS / path), eval_fraction=0, **flags))
+        return rows, list(config.id2label.values()), capsys.readouterr().out
+
+    return call
+
+
+def test_a_label_that_may_mean_none_and_near_twins_are_warned_of(labelled):
+    _, names, said = labelled(classify, "no-label.csv")
+    assert names == ["-1", "0", "1"] and "classes: '-1' 1, '0' 2, '1' 2" in said and "--drop_labels=-1 drops it" in said
+    rows, names, said = labelled(classify, "no-label.csv", drop_labels=("-1",))
+    assert names == ["0", "1"] and "warning" not in said and "1 dropped for a label that means none" in rows.summary()
+    assert "'POSITIVE', 'positive', 'positive.' are separate classes" in labelled(classify, "twin-labels.csv")[2]
+
+
+def test_a_tag_of_minus_100_is_none(labelled):
+    rows, names, _ = labelled(tagging, "ignored-tag.jsonl")
+    assert names == ["0", "1"] and [label for label in rows["labels"][0] if label != -100] == [0, 0, 1]
+
+
+def test_a_datasets_class_names_name_its_numbers_and_make_minus_1_none(labelled, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features(
+        {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["3", "1", "2"])}
+    )
+    datasets.Dataset.from_dict({"text": ["ba", "be", "bi"], "label": [1, -1, 0]}, features).to_parquet(
+        tmp_path / "a.parquet"
+    )
+    rows, names, _ = labelled(classify, tmp_path / "a.parquet")
+    assert names == ["3", "1", "2"] and rows["labels"].scalars().tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("name", ["entities.conll", "train.txt", "tabs.tsv"])
+def test_conll_columns_give_the_same_rows_as_json(name, labelled, tmp_path):
+    text = (FAULTS / "entities.conll").read_text()
+    (tmp_path / name).write_text(
+        text.replace(" ", "\t").partition("\n\n")[2] if "tabs" in name else text, newline="\r\n"
+    )
+    ours, theirs = (labelled(tagging, path)[0] for path in (tmp_path / name, "entities.jsonl"))
+    assert ours.digest == theirs.digest and "fields not used: 'column_1', 'column_2'" in ours.summary()
+
+
+def test_conll_u_and_a_broken_line(labelled, tmp_path):
+    lines = ["# text = du pain", "1-2\tdu\t_\t_\t_", "1\tde\tde\tADP\t_", "2\tle\tle\tDET\t_", "3\tpain\tpain\tNOUN\t_"]
+    (tmp_path / "a.conllu").write_text("\n".join(lines))
+    rows, names, _ = labelled(tagging, tmp_path / "a.conllu")
+    assert (rows["text"][0], names) == ("de le pain", ["ADP", "DET", "NOUN"])
+    (tmp_path / "a.conll").write_text("a O\nb B-X\n\nc\n")
+    with pytest.raises(UsageError, match=r"line 4: 1 column\(s\) where the file has 2"):
+        labelled(tagging, tmp_path / "a.conll")
+
+
+def test_control_strings_in_texts_to_label_stay_text_but_not_those_of_a_format(labelled, tmp_path):
+    path = write_jsonl(
+        tmp_path / "rows.jsonl",
+        [{"text": "ba </s> be", "label": 0, "spans": [[3, 7]]}, {"text": "bi", "label": 1, "spans": []}],
+    )
+    for task, flags, ends in ((classify, {}, 1), (tagging, {}, 1), (classify, {"control_strings": "tokens"}, 2)):
+        tokens = labelled(task, path, **flags)[0]["input_ids"][0].tolist()
+        assert labelled.tokenizer.decode(tokens) == "<s>ba </s> be</s>" and tokens.count(2) == ends
+    assert labelled(classify, path, text_format="{text}</s>ba")[0]["input_ids"][1].tolist().count(2) == 2
+
+
+@pytest.mark.parametrize("script", [CLASSIFY, TAG_TOKENS], ids=["classify", "tag"])
+def test_a_head_is_kept_by_name_in_any_order_and_case(script, tmp_path):
+    kind = getattr(transformers, f"AutoModelFor{'Sequence' if script == CLASSIFY else 'Token'}Classification")
+    names = ["O", "B-PER", "B-LOC"]
+    start = save_tiny(tmp_path / "start", "bert", kind, id2label=dict(enumerate(names)))
+    rows = [{"text": "ba", "label": name.lower(), "tokens": ["ba"], "tags": [name.lower()]} for name in names]
+    flags = {"model_name_or_path": start, "data_path": write_jsonl(tmp_path / "rows.jsonl", rows), "max_steps": 1}
+    for given, order in ((None, [0, 1, 2]), ("o,b-loc,B-NEW,b-per", [0, 3, 1])):
+        run = tmp_path / str(bool(given))
+        train(script, flags | {"learning_rate": 0, "label_names": given, "output_dir": run})
+        before, after = (load_file(folder / "model.safetensors") for folder in (start, run / "model"))
+        assert torch.equal(after["classifier.weight"][order], before["classifier.weight"])
+        assert list(kind.from_pretrained(run / "model").config.id2label.values()) == (
+            given.split(",") if given else names
+        )
+
+
+@pytest.mark.parametrize("marks", ["BIO", "BIOES"])
+def test_entity_f1_equals_seqevals(marks):
+    seqeval = pytest.importorskip("seqeval.metrics")
+    tags, draw = ["O", *(f"{mark}-{kind}" for mark in marks if mark != "O" for kind in "XY")], torch.manual_seed(0)
+    for _ in range(20):
+        predicted, gold = (
+            [[tags[at] for at in row] for row in torch.randint(len(tags), (30, 6), generator=draw)] for _ in "ab"
+        )
+        assert entity_f1(predicted, gold) == pytest.approx(seqeval.f1_score(gold, predicted))
+
+
+def test_entity_f1_counts_a_wrong_type_and_a_word_that_was_cut_off(labelled):
+    rows, names, _ = labelled(tagging, "entities.jsonl", max_length=24)
+    config = transformers.BertConfig(id2label=dict(enumerate(names)))
+    right = [labels[labels != -100].tolist() for labels in rows["labels"]]
+    assert [[names[label] for label in row if label] for row in right] == [["B-LOC"], ["B-ORG", "B-LOC"]]
+    assert tagging.score(rows, right, config)[0]["eval_entity_f1"] == 2 * 3 / (3 + 4)
+    swapped = [[{1: 2, 2: 1}.get(label, 0) for label in row] for row in right]
+    assert tagging.score(rows, swapped, config)[0]["eval_entity_f1"] == 0

@@ -1,4 +1,4 @@
-"""Imports point one way, and each recipe holds its own arithmetic."""
+"""Imports point one way, each recipe holds its own arithmetic, and each test file stands alone."""
 
 import ast
 from pathlib import Path
@@ -10,11 +10,14 @@ ROOT = Path(__file__).resolve().parent.parent
 LEVELS = [{"command", "text", "vision", "video", "samples"}, {"run"}, {"models", "data"}, {"checkpoint", "lomo"}]
 
 
-def packages_imported_by(path):
+def names_imported_by(path):
     nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
     names = [f"{node.module}.{alias.name}" for node in nodes if type(node) is ast.ImportFrom for alias in node.names]
-    names += [alias.name for node in nodes if type(node) is ast.Import for alias in node.names]
-    parts = {name.split(".")[1] for name in names if name.startswith("rawloop.")}
+    return names + [alias.name for node in nodes if type(node) is ast.Import for alias in node.names]
+
+
+def packages_imported_by(path):
+    parts = {name.split(".")[1] for name in names_imported_by(path) if name.startswith("rawloop.")}
     return {part for part in parts if (ROOT / "rawloop" / part).is_dir()}
 
 
@@ -33,3 +36,9 @@ def test_a_recipe_writes_out_its_own_loss_update_and_collective(path):
     if path.name != "generate.py":
         assert "Loss(nn.Module)" in text and any(step in text for step in (".step()", "step_if("))
         assert "dist.all_reduce(" in text or path.name == "xla_finetune.py"
+
+
+def test_no_test_file_is_imported():
+    """What several of them need belongs in a helper module, or in conftest.py if it is a fixture."""
+    for path in ROOT.glob("tests/*.py"):
+        assert not [name for name in names_imported_by(path) if name.startswith("test_")], path

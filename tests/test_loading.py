@@ -1,6 +1,7 @@
 """A model loads as what it is, or is refused, and takes no more memory than it must."""
 
 import dataclasses
+import json
 import platform
 import shutil
 from pathlib import Path
@@ -8,10 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from launch import CAUSAL_LM, GENERATE, LOMO, on_ranks, refused, train, weights
+from chat_cases import FAULTS
+from launch import CAUSAL_LM, CLASSIFY, GENERATE, LOMO, on_ranks, refused, train, weights
+from lora_cases import assert_exports_agree, base_of
+from releases import RELEASED
 from safetensors.torch import save_file
 from text_cases import prepare_case
-from tiny import save_tiny
+from tiny import byte_tokenizer, save_tiny, tiny_config, tiny_llama, write_jsonl
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rawloop as rl
@@ -19,6 +24,7 @@ from rawloop import run
 from rawloop.models import loading
 from rawloop.models.stacking import stack_later
 from rawloop.recipes.causal_lm import Args, Loss
+from rawloop.run import apply_model_flags, load_named
 from rawloop.text import use_row_attention
 
 CAUSAL, CLASSIFIER = transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
@@ -53,7 +59,6 @@ def test_an_adapter_is_refused_on_another_base_but_not_on_its_own_in_16_bits(qua
 
 def test_a_video_adapter_is_refused_on_another_transformer(tmp_path):
     diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
-    from test_released import RELEASED
 
     from rawloop import video
     from rawloop.recipes.video_diffusion import Args
@@ -125,7 +130,6 @@ def bytes_of_frozen_matrices(folder, dtype, fsdp):
 @pytest.mark.parametrize(("precision", "fsdp"), [("bf16", False), ("bf16", True), ("fp16", False)])
 def test_an_fp16_base_stays_in_16_bits_and_is_merged_into_as_it_is_stored(precision, fsdp, flags):
     pytest.importorskip("peft")
-    from test_lora import assert_exports_agree, base_of
 
     base = flags["model_name_or_path"]
     CAUSAL.from_pretrained(base).half().save_pretrained(base)
@@ -244,3 +248,58 @@ def freed_by_qlora(folder):
 def test_qlora_on_a_cpu_gives_freed_tensors_back(tmp_path):
     pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
     on_ranks(1, freed_by_qlora, save_tiny(tmp_path, "llama"))
+
+
+@pytest.mark.parametrize(("script", "added"), [(CAUSAL_LM, "used"), (CAUSAL_LM, "pad"), (CLASSIFY, "pad")])
+def test_the_embeddings_grow_for_added_tokens(script, added, tmp_path):
+    start, tokenizer = save_tiny(tmp_path / "start", "llama"), byte_tokenizer()
+    tokenizer.add_tokens(["<new>"]) if added == "used" else tokenizer.add_special_tokens({"pad_token": "<new pad>"})
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": "ba <new>" + " be" * n, "label": n % 2} for n in range(4)])
+    flags = {"model_name_or_path": start, "tokenizer_name": tmp_path / "tokenizer", "data_path": rows, "max_steps": 2}
+    flags |= {"eval_data_path": rows, "learning_rate": 0, "output_dir": tmp_path / "run"}
+    assert f"the embeddings grow from {len(tokenizer) - 1} to {len(tokenizer)}" in train(
+        script, flags | {"stop_after_step": 1}
+    )
+    assert "after step 1" in train(script, flags)
+    before, after = (weights(folder)["model.embed_tokens.weight"] for folder in (start, tmp_path / "run/model"))
+    assert torch.equal(after[:-1], before) and transformers.AutoConfig.from_pretrained(
+        tmp_path / "run/model"
+    ).vocab_size == len(after)
+
+
+def test_a_config_and_a_tokenizer_make_a_new_model(tmp_path):
+    tiny_config("gpt2", 400, num_hidden_layers=3).save_pretrained(tmp_path / "config")
+    byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    flags = {"config_name": tmp_path / "config", "data_path": FAULTS / "late-field.jsonl", "max_steps": 1}
+    assert "--config_name needs --tokenizer_name" in refused(CAUSAL_LM, flags)
+    train(CAUSAL_LM, flags | {"tokenizer_name": tmp_path / "tokenizer", "output_dir": tmp_path / "run"})
+    assert json.loads((tmp_path / "run/model/config.json").read_text())["n_layer"] == 3
+
+
+def test_a_bare_tokenizer_file_such_as_kogpt2s_keeps_its_own_rules_and_special_tokens(tmp_path):
+    bpe = Tokenizer(
+        models.BPE({token: at for at, token in enumerate(["<s>", "</s>", "<usr>", "<pad>", "▁", "가"])}, [])
+    )
+    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    bpe.save(str(tmp_path / "tokenizer.json"))
+    tiny_config("gpt2", 6, bos_token_id=0, eos_token_id=1, pad_token_id=3).save_pretrained(tmp_path)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).eos_token == "<|endoftext|>"
+    tokenizer = load_named(transformers.AutoTokenizer, str(tmp_path), "model_name_or_path")
+    assert (tokenizer.eos_token, tokenizer.pad_token, len(tokenizer), tokenizer("가")["input_ids"]) == (
+        "</s>",
+        "<pad>",
+        6,
+        [4, 5],
+    )
+
+
+@pytest.mark.parametrize(("share", "recomputed"), [(0, []), (0.5, [1, 0]), (1, [3, 2, 1, 0])])
+def test_recompute_share_recomputes_the_first_layers(share, recomputed):
+    model, calls = tiny_llama(num_hidden_layers=4), []
+    apply_model_flags(model, Args(recompute_share=share))
+    loss = model(torch.tensor([[4, 5]]), use_cache=False).logits.sum()
+    for number, layer in enumerate(model.model.layers):
+        layer.self_attn.register_forward_pre_hook(lambda *_, number=number: calls.append(number))
+    loss.backward()
+    assert calls == recomputed

@@ -7,11 +7,15 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from launch import on_ranks
-from test_loss import Watch
+from observers import Watch
+from rounding import assert_rounds_without_bias
+from tiny import tiny_config
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import rawloop as rl
 from rawloop import (
     AdaLomo,
     Lomo,
@@ -25,6 +29,7 @@ from rawloop import (
     skip_weight_gradients,
     vocab_loss,
 )
+from rawloop.text import label_logits, pack_labelled
 
 WIDTH, VOCABULARY, RATE, DECAY = 48, 61, 0.05, 0.1
 
@@ -264,24 +269,6 @@ def test_small_updates_add_up_in_16_bit_weights(dtype, ranks, tmp_path):
     on_ranks(ranks, drift_down, dtype, tmp_path)
 
 
-def assert_rounds_without_bias(dtype, device):
-    """Zeros, subnormal numbers, and moves across zero and across a power of two, each drawn 2**15 times."""
-    small = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps if dtype == torch.float16 else 2.0**-40
-    starts = [0.0, 0.0, -0.0, 1.0, 1.0, -1.0, 3 * small, small, -0.3, 1000.0]
-    moves = [0.0, small / 4, -small / 4, 0.0, -1e-4, -1e-4, small / 8, -1.5 * small, 0.0123, 0.2]
-    for decay in (0.0, 2**-4):
-        start = torch.tensor(starts).to(device, dtype)[:, None].expand(-1, 2**15)
-        weight, grad = nn.Parameter(start.clone()), (torch.tensor(moves) * -1024).to(device, dtype)[:, None]
-        optimizer = Lomo([weight], 2**-10, weight_decay=decay)
-        optimizer.param_groups[0]["loss_scale"] = 1.0
-        lomo_backward((weight.float() * grad).sum(), optimizer)
-        exact = start[:, 0].double() * (1 - decay / 1024) - grad[:, 0].double() / 1024
-        for row, wanted in zip(weight.detach().cpu(), exact.cpu(), strict=True):
-            low, high = row.min(), row.max()
-            assert low.double() <= wanted <= high.double() and high in (low, torch.nextafter(low, high))
-            assert abs(row.double().mean() - wanted) <= 0.012 * (high.double() - low.double())
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_16_bit_weight_becomes_one_of_the_two_neighbours_of_its_exact_value_without_bias(dtype):
     assert_rounds_without_bias(dtype, "cpu")
@@ -335,3 +322,13 @@ def use_different_weights():
 
 def test_ranks_that_have_or_use_different_weights_are_refused_rather_than_mixed_up():
     on_ranks(2, use_different_weights)
+
+
+def test_lomo_trains_a_classifier_as_sgd_does():
+    ours, plain = (transformers.AutoModelForSequenceClassification.from_config(tiny_config("bert")) for _ in range(2))
+    tokens, labels = torch.tensor([[5, 6, 7], [8, 9, 5]]), torch.tensor([0, 1])
+    batch = pack_labelled({"input_ids": tokens, "labels": labels[:, None]}, [0, 1])
+    rl.lomo_backward(F.cross_entropy(label_logits(ours, batch), batch.targets), rl.Lomo(ours.parameters(), 0.5))
+    plain(tokens, labels=labels).loss.backward()
+    torch.optim.SGD(plain.parameters(), 0.5).step()
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict())

@@ -7,12 +7,16 @@ import torch.nn.functional as F
 import transformers
 import yaml
 from edits import after, edited
-from launch import LOMO, assert_same_run, check, logged, read_jsonl, refused, torchrun, train, weights
-from test_text_recipes import ROWS
+from launch import LOMO, assert_same_run, logged, read_jsonl, refused, torchrun, train, weights
+from text_cases import ROWS
 from tiny import save_tiny, write_jsonl
 
+from rawloop import UsageError
+from rawloop.data.records import Source
+from rawloop.recipes import lomo_finetune
 from rawloop.recipes.lomo_finetune import Args
 from rawloop.run.settings import parse_settings
+from rawloop.text import choices
 
 
 @pytest.fixture
@@ -45,7 +49,7 @@ def stock(folder):
         (train, 2, {"clip_grad_norm": 0.5, "clip_loss_value": 5.8}),
         (train, 3, {"clip_grad_norm": 0, "fsdp": True, "global_batch_size": 2}),
         pytest.param(
-            torchrun, 2, {"clip_grad_norm": 0.5, "fsdp": True, "gradient_checkpointing": True}, marks=pytest.mark.slow
+            torchrun, 2, {"clip_grad_norm": 0.5, "fsdp": True, "gradient_checkpointing": True}, marks=pytest.mark.sweep
         ),
     ],
 )
@@ -65,26 +69,6 @@ def test_the_recipe_equals_plain_sgd(launch, ranks, changes, flags):
     torch.testing.assert_close(
         stock(flags["output_dir"] / "model")[0].state_dict(), model.state_dict(), atol=1e-5, rtol=1e-4
     )
-
-
-@pytest.mark.parametrize(
-    ("ranks", "changes"),
-    [
-        (1, {"dtype": "fp16"}),
-        (2, {"optim": "adalomo", "dtype": "bf16"}),
-        (2, {"optim": "adalomo", "dtype": "bf16", "fsdp": True}),
-    ],
-    ids=str,
-)
-def test_a_stopped_run_ends_with_the_same_bits(ranks, changes, flags, tmp_path):
-    flags |= changes | {"eval_fraction": 0.2, "eval_steps": 2}
-    train(LOMO, flags | {"stop_after_step": 5}, ranks)
-    train(LOMO, flags, ranks)
-    train(LOMO, flags | {"output_dir": tmp_path / "unbroken"}, ranks)
-    assert_same_run(flags["output_dir"], tmp_path / "unbroken")
-    dtypes = {tensor.dtype for tensor in weights(flags["output_dir"] / "model").values()}
-    assert dtypes == {torch.float16 if changes["dtype"] == "fp16" else torch.bfloat16}
-    assert logged(flags["output_dir"], "eval_loss")[-1][1] < logged(flags["output_dir"], "eval_loss")[0][1]
 
 
 def test_a_half_applied_step_stops_the_run_without_saving(flags, tmp_path):
@@ -184,13 +168,25 @@ def test_the_run_name_holds_what_differs_from_the_defaults():
     assert parse_settings(Args, base + changed).run_name == "copa-tiny-adalomo-lr0.001-norm5.0-bf16-b"
 
 
-def test_rawloop_check_passes(flags):
-    flags |= {"optim": "adalomo", "dtype": "bf16", "per_device_train_batch_size": 2, "global_batch_size": None}
-    _, output = check(LOMO, flags)
-    assert output.count("pass  ") == 4 and "skip  micro-batches" in output
-
-
 @pytest.mark.slow
 def test_with_no_arguments_it_learns_the_sample(tmp_path):
     train(LOMO, {}, cwd=tmp_path)
     assert json.loads(next(tmp_path.glob("runs/*/results.json")).read_text())["eval_perplexity"] < 2
+
+
+@pytest.mark.parametrize(
+    ("labels", "answers"), [([2, 5, 14], [0, 1, 3]), (["2"], [0]), ([2, 0, 3], [2, 0, 3]), ([2, 0, 14], None)]
+)
+def test_the_whole_file_says_whether_a_label_is_a_choice_or_its_position(labels, answers):
+    rows = Source("rows", records=[{"prompt": "ba", "choices": ["2", "5", "9", "14"], "label": one} for one in labels])
+    if answers:
+        assert choices.read_choices_or_examples(rows, lomo_finetune.Args())[1]["answer"].scalars().tolist() == answers
+    else:
+        with pytest.raises(UsageError, match="record 1: the label 2 may be a choice or"):
+            choices.read_choices_or_examples(rows, lomo_finetune.Args())
+
+
+def test_lomo_takes_mixed_precision_for_its_dtype(flags):
+    flags |= {"mixed_precision": "bf16", "max_new_tokens": None, "per_device_train_batch_size": 7, "max_steps": 1}
+    train(LOMO, flags)
+    assert {weight.dtype for weight in weights(flags["output_dir"] / "model").values()} == {torch.bfloat16}

@@ -6,20 +6,16 @@ import pytest
 import torch
 import transformers
 from edits import before, edited
-from launch import CAUSAL_LM, GENERATE, LOMO, TRANSLATE, assert_same_run, check, logged, refused, train, weights
+from launch import CAUSAL_LM, GENERATE, LOMO, TRANSLATE, logged, refused, train, weights
+from lora_cases import LORA, PLAIN, TOKENS, assert_exports_agree, base_of
 from safetensors.torch import load_file
-from test_gpu import recipe
 from text_cases import ROWS, causal_terms, mean_loss, prepare_case
 from tiny import byte_tokenizer, save_tiny, tiny_config, write_jsonl
+from variants import swept
 
 import rawloop as rl
 
 peft = pytest.importorskip("peft")
-LORA = {"lora_r": 4, "lora_alpha": 8}
-# The first step has the rate 0, so its checkpoint shows where the adapters began.
-PLAIN = {"optim": "sgd", "learning_rate": 0.5, "warmup_steps": 1, "lr_scheduler_type": "constant_with_warmup"}
-PLAIN |= {"max_steps": 4, "save_steps": 1, "disable_dropout": True, "max_grad_norm": 0.5}
-TOKENS = torch.tensor([[1, 5, 9, 70, 3]])
 
 
 @pytest.fixture
@@ -27,23 +23,10 @@ def flags(translate_flags, tmp_path):
     return prepare_case("causal_lm", translate_flags, tmp_path)[1] | LORA
 
 
-def base_of(flags, kind=transformers.AutoModelForCausalLM):
-    return kind.from_pretrained(flags["model_name_or_path"], dtype=torch.float32)
-
-
-def assert_exports_agree(flags, base, tokens=TOKENS, **inputs):
-    run, kind = flags["output_dir"], type(base)
-    before = base(tokens, **inputs).logits
-    merged, report = kind.from_pretrained(run / "model", output_loading_info=True)
-    logits = peft.PeftModel.from_pretrained(base, run / "adapter")(input_ids=tokens, **inputs).logits
-    torch.testing.assert_close(merged(tokens, **inputs).logits, logits, atol=2e-5, rtol=0)
-    assert not any(report.values()) and (logits - before).abs().max() > 1e-3
-
-
 @pytest.mark.parametrize("name", ["causal_lm", "classify", "tag_tokens"])
 @pytest.mark.parametrize(
     ("ranks", "changes"),
-    [(1, {}), (2, {"gradient_checkpointing": True}), (2, {"fsdp": True, "use_rslora": True})],
+    [swept(1, {}), (2, {"gradient_checkpointing": True}), (2, {"fsdp": True, "use_rslora": True})],
     ids=str,
 )
 def test_the_update_is_a_plain_peft_loops(name, ranks, changes, translate_flags, tmp_path):
@@ -63,16 +46,6 @@ def test_the_update_is_a_plain_peft_loops(name, ranks, changes, translate_flags,
     torch.testing.assert_close(weights(run / "adapter"), peft.get_peft_model_state_dict(model), atol=1e-5, rtol=0)
     assert not (run / "checkpoint-4/model.safetensors").exists()
     assert_exports_agree(flags, base_of(flags, kind))
-
-
-@pytest.mark.parametrize(
-    "name", ["causal_lm", "mbart_translate", "classify", "vision_language", "video_diffusion", "lomo"]
-)
-def test_every_guarantee_holds(name, translate_flags, tmp_path):
-    script, flags = recipe(name, translate_flags, tmp_path, layers=1)
-    flags |= {"freeze": "*vision_tower*"} if name == "vision_language" else {}
-    passed, output = check(script, flags | LORA | {"fsdp": name != "classify"})
-    assert passed and output.count("pass  ") == 5 - (name == "lomo"), output
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -138,29 +111,6 @@ def test_an_adapter_folder_is_a_model_to_go_on_from(name, translate_flags, tmp_p
         assert logged(run, "eval_loss")[0] == (0, pytest.approx(loss, rel=1e-5))
     config = json.loads((tmp_path / "same/adapter/adapter_config.json").read_text())
     assert config["base_model_name_or_path"] == str(tmp_path / "start") and not (tmp_path / "whole/adapter").exists()
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_qlora_trains_after_an_evaluation_resumes_and_merges_into_the_unquantised_base(family, flags, tmp_path):
-    pytest.importorskip("bitsandbytes")
-    shape = {"hidden_size": 64, "num_hidden_layers": 1}
-    shape |= {"intermediate_size": 128, "head_dim": 32} if family == "llama" else {}
-    flags |= {"model_name_or_path": save_tiny(tmp_path / "wide", family, **shape), "load_in_4bit": True}
-    flags |= {
-        "eval_data_path": flags["data_path"],
-        "eval_on_start": True,
-        "eval_steps": 4,
-        "gradient_checkpointing": True,
-    }
-    train(CAUSAL_LM, flags | {"stop_after_step": 5}, ranks=2)
-    train(CAUSAL_LM, flags, ranks=2)
-    train(CAUSAL_LM, flags | {"output_dir": tmp_path / "unbroken"}, ranks=2)
-    assert_same_run(flags["output_dir"], tmp_path / "unbroken")
-    first, middle, last = (loss for _, loss in logged(flags["output_dir"], "eval_loss"))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(flags["model_name_or_path"])
-    unquantised = mean_loss(causal_terms, base_of(flags), tokenizer, None, ROWS).item()
-    assert first > middle > last and 1e-5 < abs(first / unquantised - 1) < 0.02
-    assert_exports_agree(flags, base_of(flags))
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,14 @@
 """What LoRA adapts on the models that people bring: a mixture's experts, and a stop token that was never learnt."""
 
 import json
-import subprocess
 import sys
 
 import pytest
 import torch
 import transformers
-from launch import CAUSAL_LM, GENERATE, ROOT, _run_script, as_argv, logged, on_ranks, train, weights
-from test_lora import LORA, PLAIN, assert_exports_agree, base_of
-from test_released import LAST_RELEASE, copied_from_the_last_release
+from launch import CAUSAL_LM, GENERATE, _run_script, as_argv, logged, on_ranks, train, weights
+from lora_cases import LORA, PLAIN, assert_exports_agree, base_of
+from releases import copy_from_git
 from text_cases import ROWS, causal_terms, mean_loss, prepare_case
 from tiny import byte_tokenizer, save_tiny, write_jsonl
 
@@ -159,7 +158,7 @@ def test_a_stop_token_with_a_row_of_its_own_is_left_alone(flags):
     assert adapted(flags["model_name_or_path"]).peft_config["default"].trainable_token_indices is None
 
 
-def train_as_the_last_release(script, flags, library):
+def train_with_another_library(script, flags, library):
     """Its `rawloop` takes the place of the one that this process has imported."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "rawloop"]:
         del sys.modules[name]
@@ -168,21 +167,16 @@ def train_as_the_last_release(script, flags, library):
 
 
 @pytest.mark.parametrize("base", ["gpt_oss", "without a stop"])
-def test_a_run_of_the_last_release_goes_on_with_what_it_adapted(base, flags, tmp_path):
-    script = copied_from_the_last_release("causal_lm", tmp_path)
-    archive = subprocess.run(["git", "archive", LAST_RELEASE, "rawloop", "recipes"], cwd=ROOT, capture_output=True)
-    subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
+def test_a_run_of_0_2_goes_on_with_what_it_adapted(base, flags, tmp_path):
+    copy_from_git("0.2", ["rawloop", "recipes"], tmp_path)
+    script = tmp_path / "recipes/causal_lm.py"
     if base == "gpt_oss":
         flags["model_name_or_path"] = save_mixture(tmp_path / "base", base)
     else:
         flags |= save_without_a_stop(tmp_path / "base", tied=True)
     flags |= {"max_steps": 4, "save_steps": 2, "disable_dropout": True}
-    on_ranks(1, train_as_the_last_release, script, flags | {"output_dir": (then := tmp_path / "then")}, tmp_path)
+    on_ranks(1, train_with_another_library, script, flags | {"output_dir": (then := tmp_path / "then")}, tmp_path)
     assert not any("experts" in name or "token" in name for name in weights(then / "adapter"))
-    # Today's recipe hands the plan's checkpoint over. The copied one does not.
-    train(
-        CAUSAL_LM if base == "gpt_oss" else script,
-        flags | {"resume_from_checkpoint": then / "checkpoint-2", "resume_edited": True},
-    )
+    train(CAUSAL_LM, flags | {"resume_from_checkpoint": then / "checkpoint-2", "resume_edited": True})
     torch.testing.assert_close(weights(flags["output_dir"] / "model"), weights(then / "model"), atol=2e-5, rtol=0)
     assert [step for step, _ in logged(flags["output_dir"], "loss")] == [3, 4]

@@ -1,9 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
+from observers import Watch
 
 import rawloop
+import rawloop as rl
 from rawloop import UsageError, map_logits, sum_over_logits, token_logprobs, vocab_loss
 from rawloop.loss import Head
 
@@ -66,21 +67,6 @@ def test_a_cap_really_removes_the_gradient_of_the_tokens_above_it():
     assert 0 < (each > 5).sum() < (each > 0).sum()
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(loss, [hidden, weight]) for loss in (ours, theirs)))
-
-
-class Watch(TorchDispatchMode):
-    """Records each operation and the size of the largest tensor made."""
-
-    def __init__(self):
-        super().__init__()
-        self.largest, self.operations = 0, set()
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **(kwargs or {}))
-        self.operations.add(str(operation))
-        is_new = not any(output.alias_info for output in operation._schema.returns)  # neither a view nor in place
-        self.largest = max(self.largest, result.numel() if is_new and isinstance(result, torch.Tensor) else 0)
-        return result
 
 
 def test_no_tensor_is_larger_than_a_chunk_of_logits():
@@ -162,3 +148,10 @@ def test_a_detached_or_already_summed_function_is_named(head):
         sum_over_logits(lambda logits, part: logits.detach(), hidden, head)
     with pytest.raises(UsageError, match="a value for each target"):
         map_logits(lambda logits, part: logits.sum(), hidden, head)
+
+
+def test_fp16_does_not_overflow_in_the_heads_summed_gradient():
+    weight, hidden = torch.zeros(4, 2, requires_grad=True), torch.full((400, 2), 500.0)
+    with torch.autocast("cpu", torch.float16):
+        (rl.vocab_loss(hidden, weight, torch.zeros(400, dtype=torch.long)) / 400).backward()
+    torch.testing.assert_close(weight.grad[:, 0], torch.tensor([-375.0, 125, 125, 125]))

@@ -1,12 +1,11 @@
 import ast
 import re
-import shutil
 
 import pytest
 import torch
 import transformers
 from edits import arguments, edited, wrap
-from launch import MINIMAL_LM, assert_passes_check, check, refused, train, weights
+from launch import MINIMAL_LM, check, refused, train, weights
 from text_cases import ROWS, causal_terms, mean_loss
 from tiny import save_tiny, write_jsonl
 
@@ -43,13 +42,6 @@ def test_it_equals_a_plain_loop_on_any_number_of_ranks(ranks, flags):
     torch.testing.assert_close(weights(flags["output_dir"] / "model"), model.state_dict(), atol=5e-5, rtol=0)
 
 
-def test_it_resumes_to_the_same_bits_with_dropout_on_three_ranks(flags, tmp_path):
-    train(MINIMAL_LM, flags, ranks=3)
-    shutil.copytree(tmp_path / "run/checkpoint-2", tmp_path / "again/checkpoint-2")
-    assert len(printed(train(MINIMAL_LM, flags | {"output_dir": tmp_path / "again"}, ranks=3))) == 2
-    torch.testing.assert_close(weights(tmp_path / "again/model"), weights(tmp_path / "run/model"), rtol=0, atol=0)
-
-
 def test_another_loss_or_setting_does_not_pass_for_its_run(flags, tmp_path):
     train(MINIMAL_LM, flags)
     script = edited(MINIMAL_LM, tmp_path, arguments("cross_entropy", {"label_smoothing": "0.1"}, within="Loss"))
@@ -57,8 +49,7 @@ def test_another_loss_or_setting_does_not_pass_for_its_run(flags, tmp_path):
     assert "learning_rate: was 0.001, now 0.01" in refused(MINIMAL_LM, flags | {"learning_rate": 0.01})
 
 
-def test_check_passes_it_and_catches_a_wrong_copy(flags, tmp_path):
-    assert_passes_check(MINIMAL_LM, flags)
+def test_check_catches_a_wrong_copy(flags, tmp_path):
     passed, output = check(edited(MINIMAL_LM, tmp_path, wrap("backward", "loss.backward()")), flags, only=["ranks"])
     assert not passed and "grad_norm differs by 0.5" in output
 

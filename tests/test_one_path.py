@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import transformers
-from test_chat import NAMES, TOOL_LIST, tokenizer_for
+from chat_cases import NAMES, TOOL_LIST, tokenizer_for
 from tiny import WORDS, tiny_config
 
 import rawloop as rl

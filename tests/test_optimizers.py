@@ -3,9 +3,8 @@
 import pytest
 import torch
 import transformers
-from launch import CAUSAL_LM, assert_same_run, logged, on_ranks, refused, train, weights
+from launch import CAUSAL_LM, logged, on_ranks, refused, train, weights
 from text_cases import ROWS, causal_terms, load, mean_loss, prepare_case
-from tiny import save_tiny
 from transformers import optimization
 
 import rawloop as rl
@@ -31,25 +30,6 @@ def test_muon_trains_the_hidden_matrices_and_adamw_the_rest(ranks, fsdp, flags):
         muon.step(), adamw.step(), model.zero_grad()
     for name, actual in weights(flags["output_dir"] / "model").items():  # Muon works in bf16
         assert (actual - model.state_dict()[name]).norm() < 0.08 * (actual - start[name]).norm(), name
-
-
-@pytest.mark.parametrize(("optim", "fsdp"), [("muon", False), ("muon", True), ("adamw_8bit", True)])
-def test_it_resumes_to_the_same_bits_and_on_other_ranks(optim, fsdp, flags, tmp_path):
-    pytest.importorskip("bitsandbytes")
-    flags |= {"optim": optim, "fsdp": fsdp, "disable_dropout": True, "save_steps": 4}
-    flags["model_name_or_path"] = save_tiny(tmp_path / "wide", "llama", intermediate_size=300, num_hidden_layers=1)
-    train(CAUSAL_LM, flags | {"stop_after_step": 4}, ranks=2)
-    train(CAUSAL_LM, flags, ranks=2)
-    train(CAUSAL_LM, flags | {"output_dir": tmp_path / "unbroken"}, ranks=2)
-    assert_same_run(flags["output_dir"], tmp_path / "unbroken")
-    train(
-        CAUSAL_LM,
-        flags | {"output_dir": tmp_path / "three", "resume_from_checkpoint": tmp_path / "run/checkpoint-4"},
-        3,
-    )
-    torch.testing.assert_close(
-        logged(tmp_path / "three", "loss"), logged(tmp_path / "run", "loss")[4:], rtol=2e-3, atol=0
-    )
 
 
 def compare_with_bitsandbytes():

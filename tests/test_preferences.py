@@ -1,13 +1,26 @@
 """DPO and the reward model: the update of a plain loop on separate rows, TRL's loss, and every layout of pairs."""
 
+import json
 import math
+import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from edits import edited, prelude
-from launch import DPO, REWARD_MODEL, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train, weights
+from launch import (
+    DPO,
+    GENERATE,
+    REWARD_MODEL,
+    assert_same_run,
+    logged,
+    read_jsonl,
+    refused,
+    train,
+    weights,
+)
+from text_cases import ROWS_FOR_ANY_RECIPE
 from tiny import byte_tokenizer, random_pairs, save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
@@ -150,12 +163,6 @@ def test_the_reward_model_makes_a_plain_loops_update_and_exports_the_same_scores
 
 
 @pytest.mark.parametrize("script", [DPO, REWARD_MODEL], ids=lambda script: script.name)
-def test_every_guarantee_holds_with_lora_and_fsdp(script, flags):
-    pytest.importorskip("peft")
-    assert_passes_check(script, flags | {"lora_r": 2, "fsdp": True, "optim": "adamw", "learning_rate": 1e-2})
-
-
-@pytest.mark.parametrize("script", [DPO, REWARD_MODEL], ids=lambda script: script.name)
 def test_it_learns_the_sample(script, tmp_path):
     train(script, {"max_steps": 100, "mixed_precision": "no", "output_dir": tmp_path})
     assert logged(tmp_path, "eval_accuracy")[-1][1] > 0.9
@@ -274,3 +281,42 @@ rl.Packed.pad = shown"""
     output = train(edited(script, tmp_path, prelude(show)), flags | {"per_device_train_batch_size": None})
     sizes = [int(line.split()[-1]) for line in output.splitlines() if line.startswith("padded to")]
     assert 90 < max(sizes) <= 130
+
+
+def results_in(folder):
+    newest = max(folder.rglob("results.json"), key=lambda path: path.stat().st_mtime_ns)
+    return {name: value for name, value in json.loads(newest.read_text()).items() if name != "step"}
+
+
+def test_a_dpo_model_is_scored_against_the_reference_that_it_was_trained_with(lm_flags, llama_folder, tmp_path):
+    lm_flags["model_name_or_path"] = base = shutil.copytree(llama_folder, tmp_path / "base")
+    train(DPO, lm_flags | {"eval_fraction": None, "eval_data_path": lm_flags["data_path"]})
+    expected, tuned = results_in(tmp_path / "run"), tmp_path / "run/model"
+    assert expected["eval_loss"] < math.log(2) - 0.05
+    scoring = {"do_train": False, "eval_data_path": lm_flags["data_path"], "mixed_precision": "no"}
+    for model, folder in ((tuned, "apart"), (tuned, "run"), (base, "run")):
+        train(DPO, scoring | {"model_name_or_path": model, "output_dir": tmp_path / folder})
+        assert results_in(tmp_path / folder) == pytest.approx(expected, abs=1e-5)
+    scoring["output_dir"] = tmp_path / "other"
+    assert "cannot be scored against itself" in refused(DPO, scoring | {"model_name_or_path": base})
+    save_tiny(base, "llama", initializer_range=0.2)
+    assert "has changed or gone. Give --ref_model" in refused(DPO, scoring | {"model_name_or_path": tuned})
+    train(DPO, scoring | {"model_name_or_path": tuned, "ref_model_name_or_path": llama_folder})
+    assert results_in(tmp_path / "other") == pytest.approx(expected, abs=1e-5)
+
+
+def test_dpo_resumes_once_its_reference_has_gone(lm_flags, tmp_path):
+    lm_flags["ref_model_name_or_path"] = save_tiny(tmp_path / "reference", "gpt2")
+    train(DPO, lm_flags | {"output_dir": tmp_path / "unbroken"})
+    train(DPO, lm_flags | {"stop_after_step": 1})
+    shutil.rmtree(tmp_path / "reference")
+    assert "after step 1" in train(DPO, lm_flags)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_generate_gives_a_reward_models_score(lm_flags, tmp_path):
+    train(REWARD_MODEL, lm_flags | {"eval_fraction": None, "eval_data_path": lm_flags["data_path"]})
+    texts = [ROWS_FOR_ANY_RECIPE[1]["prompt"] + ROWS_FOR_ANY_RECIPE[1][side] for side in ("chosen", "rejected")]
+    train(GENERATE, {"model_name_or_path": tmp_path / "run/model", "prompt": texts, "output_path": tmp_path / "out"})
+    chosen, rejected = (line["score"] for line in read_jsonl(tmp_path / "out"))
+    assert chosen - rejected == pytest.approx(read_jsonl(tmp_path / "run/predictions.jsonl")[1]["margin"], abs=1e-4)

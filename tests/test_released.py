@@ -3,45 +3,40 @@
 import json
 import re
 import shutil
-import subprocess
 from importlib.util import find_spec
 
 import pytest
 import torch
-from launch import CAUSAL_LM, DPO, GENERATE, ROOT, logged, read_jsonl, refused, train, weights
+from launch import CAUSAL_LM, DPO, GENERATE, ROOT, logged, read_jsonl, refused, train
+from releases import LAST_RELEASE, RELEASED, copy_from_git
 from safetensors.torch import load_file
 from tiny import write_jsonl
 
 from rawloop.recipes import tag_tokens
 from rawloop.text import tagging
 
-RELEASED = ROOT / "tests" / "released"
-LAST_RELEASE = "41dc9a2f4e113e29ce02de1a9dfe38d8a4ba7de9"
 CASES = {
     f"{path.parent.name}/{name}": case
     for path in sorted(RELEASED.glob("*/cases.json"))
     for name, case in json.loads(path.read_text(encoding="utf-8")).items()
 }
+COPIED = json.loads((RELEASED / LAST_RELEASE / "recipes.json").read_text(encoding="utf-8"))
 NEEDS = {"xla": "torch_xla", "video": "diffusers", "vision": "PIL", "lora": "peft", "8bit": "bitsandbytes"}
 
 
-def assert_logged_as_then(name, folder):
-    for figure, expected in CASES[name]["logged"].items():
+def assert_logged_as_then(case, folder):
+    for figure, expected in case["logged"].items():
         torch.testing.assert_close([[*line] for line in logged(folder, figure)], expected, rtol=2e-4, atol=1e-6)
 
 
-def copied_from_the_last_release(recipe, folder):
-    shown = subprocess.run(["git", "show", f"{LAST_RELEASE}:recipes/{recipe}.py"], cwd=ROOT, capture_output=True)
-    if shown.returncode:
-        pytest.skip("needs the project's git history")
-    (script := folder / f"{recipe}.py").write_bytes(shown.stdout)
-    return script
-
-
-def laid_out(name, folder):
+def copy_inputs(name, folder):
     if missing := [package for word, package in NEEDS.items() if word in name and not find_spec(package)]:
         pytest.skip(f"needs {missing[0]}")
     shutil.copytree(RELEASED / "inputs", folder / "inputs")
+
+
+def laid_out(name, folder):
+    copy_inputs(name, folder)
     run = CASES[name]["folder"]
     return shutil.copytree((RELEASED / name).parent / "stopped" / run, folder / "runs" / run)
 
@@ -50,45 +45,43 @@ def laid_out(name, folder):
 def test_the_same_command_continues_a_stored_run_to_the_end_that_its_release_reached(name, tmp_path):
     case, folder = CASES[name], laid_out(name, tmp_path)
     assert "after step 2" in train(ROOT / "recipes" / f"{case['recipe']}.py", case["flags"], cwd=tmp_path)
-    assert_logged_as_then(name, folder)
-    if name.startswith("0.2"):
-        expected = load_file(RELEASED / f"{name.replace('/', '/ends/')}.safetensors")
-        actual = weights(folder / "model")
-        assert actual.keys() == expected.keys()
-        for key in expected:
-            # Muon orthogonalises in bf16, which one CPU rounds differently from another. The mixture's router picks
-            # one expert, so its gradient is only rounding, which AdamW scales up.
-            is_noisy = "muon" in name or key.endswith("moe.gate.weight")
-            torch.testing.assert_close(actual[key], expected[key], atol=5e-4 if is_noisy else 2e-5, rtol=0)
+    assert_logged_as_then(case, folder)
+    if name.startswith("0.1"):  # its final weights were not kept
+        return
+    expected = load_file(RELEASED / f"{name.replace('/', '/ends/')}.safetensors")
+    shards = [load_file(path) for path in folder.glob("model/*.safetensors")]
+    actual = {key: tensor for shard in shards for key, tensor in shard.items()}
+    assert actual.keys() == expected.keys() and (len(shards) > 1) == ("max_shard_size" in case["flags"])
+    for key in expected:
+        # Muon orthogonalises in bf16, which one CPU rounds differently from another. The mixture's router picks
+        # one expert, so its gradient is only rounding, which AdamW scales up.
+        is_noisy = "muon" in name or key.endswith("moe.gate.weight")
+        torch.testing.assert_close(actual[key], expected[key], atol=5e-4 if is_noisy else 2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - {"0.2/converted", "0.2/plain", "0.2/parts"}))
+@pytest.mark.parametrize("name", COPIED)
 def test_a_recipe_copied_from_the_last_release_trains_to_the_same_losses(name, tmp_path):
-    laid_out(name, tmp_path)
-    script = copied_from_the_last_release(CASES[name]["recipe"], tmp_path)
-    train(script, CASES[name]["flags"] | {"output_dir": "new"}, cwd=tmp_path)
-    assert_logged_as_then(name, tmp_path / "new")
+    case, script = COPIED[name], f"recipes/{COPIED[name]['recipe']}.py"
+    copy_inputs(name, tmp_path)
+    copy_from_git(LAST_RELEASE, [script], tmp_path)
+    output = train(tmp_path / script, case["flags"], cwd=tmp_path)
+    if name == "generate":
+        assert [json.loads(line)["text"] for line in output.splitlines() if line.startswith("{")] == case["texts"]
+    elif name == "minimal_lm":  # it writes no log
+        assert [*map(float, re.findall(r"  loss (\S+)", output))] == pytest.approx(case["losses"], rel=2e-4)
+    else:
+        (folder,) = tmp_path.glob("runs/*")
+        assert_logged_as_then(case, folder)
 
 
-SHORT = {"max_steps": 2, "global_batch_size": 5, "mixed_precision": "no", "disable_dropout": True}
-WITHOUT_A_STORED_RUN = {
-    "minimal_lm": SHORT | {"data_path": "inputs/rows.jsonl"},
-    "reward_model": SHORT | {"data_path": "inputs/pairs.jsonl", "logging_steps": 1},
-    "generate": {"prompt": "ba be", "max_new_tokens": 4},
-}
+def test_every_recipe_of_the_last_release_is_copied(tmp_path):
+    copy_from_git(LAST_RELEASE, ["recipes"], tmp_path)
+    assert {case["recipe"] for case in COPIED.values()} == {path.stem for path in tmp_path.glob("recipes/[a-z]*.py")}
 
 
-@pytest.mark.parametrize("recipe", WITHOUT_A_STORED_RUN)
-def test_the_other_copied_recipes_print_what_todays_do(recipe, tmp_path):
-    shutil.copytree(RELEASED / "inputs", tmp_path / "inputs")
-    flags = WITHOUT_A_STORED_RUN[recipe] | {"model_name_or_path": "inputs/llama"}
-    scripts = copied_from_the_last_release(recipe, tmp_path), ROOT / "recipes" / f"{recipe}.py"
-    then, now = (re.findall(r'loss \S+|"text".*', train(script, flags, cwd=tmp_path)) for script in scripts)
-    assert then == now != []
-
-
-def test_an_export_under_converted_names_scores_as_it_did(tmp_path):
-    case, folder = CASES["0.2/converted"], laid_out("0.2/converted", tmp_path)
+@pytest.mark.parametrize("name", ["0.2/converted", "0.3/shards"])
+def test_an_export_under_converted_names_or_in_shards_scores_as_it_did(name, tmp_path):
+    case, folder = CASES[name], laid_out(name, tmp_path)
     train(CAUSAL_LM, case["flags"] | {"do_train": False, "output_dir": folder}, cwd=tmp_path)
     (results,) = folder.glob("eval-*/results.json")
     assert json.loads(results.read_text())["eval_loss"] == pytest.approx(case["logged"]["eval_loss"][0][1], rel=1e-5)

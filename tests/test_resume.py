@@ -49,28 +49,6 @@ def checkpoints(flags):
     return sorted(path.name for path in flags["output_dir"].glob("checkpoint-*"))
 
 
-@pytest.mark.parametrize(
-    ("ranks", "changes"),
-    [
-        (1, {"logging_steps": 3}),
-        (1, {"optim": "adamw_8bit"}),
-        (2, {"mixed_precision": "fp16"}),
-        (3, {}),
-        (3, {"fsdp": True}),
-        (1, {"model_name_or_path": None, "scratch_width": 32}),
-    ],
-    ids=str,
-)
-def test_stopping_in_the_second_epoch_changes_no_bit(ranks, changes, flags):
-    if changes.get("optim"):
-        pytest.importorskip("bitsandbytes")
-    flags |= changes
-    assert "Stopped after step 5" in train(TRANSLATE, flags | {"stop_after_step": 5}, ranks)
-    assert not (flags["output_dir"] / "model").exists()
-    assert "Resuming from" in train(TRANSLATE, flags, ranks)
-    assert_ends_as_unbroken(flags, ranks)
-
-
 def test_the_loss_scale_is_restored(flags, tmp_path):
     script = edited(TRANSLATE, tmp_path, arguments("GradScaler", {"init_scale": "2.0**60"}))
     flags |= {"mixed_precision": "fp16", "max_steps": 14}

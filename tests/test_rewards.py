@@ -1,10 +1,16 @@
 """What GRPO's reward is given: rows that have an answer, and replies whose reasoning is told apart."""
 
+import shutil
+
 import pytest
-from edits import edited, prelude
-from launch import GRPO, read_jsonl, refused, train
+import torch
+import transformers
+from edits import after, edited, prelude
+from launch import GRPO, ROOT, assert_same_run, read_jsonl, refused, train
 from parrot import save_parrot, template_named
-from tiny import byte_tokenizer, write_jsonl
+from text_cases import ROWS_FOR_ANY_RECIPE, SAMPLING
+from tiny import byte_tokenizer, tiny_config, write_jsonl
+from variants import swept
 
 from rawloop import UsageError
 from rawloop.recipes import grpo
@@ -122,3 +128,78 @@ def test_a_file_of_prose_is_refused_before_the_model_loads_and_can_be_previewed(
     flags = {"model_name_or_path": model, "data_path": write_jsonl(tmp_path / "rows.jsonl", [GOOD[0], BAD[1]])}
     assert "line 2: The solution 'So there are 12.'" in refused(GRPO, flags | {"output_dir": tmp_path / "run"})
     assert "1 of 2 rows have no answer" in train(GRPO, flags | {"preview": True})
+
+
+FAILS_ONCE = """
+import contextlib, os
+def reward(reply, row):
+    if os.path.exists("armed") and os.environ.get("RANK") == "1":
+        {}
+    return torch.tensor([row["wanted"] in reply])
+
+@contextlib.contextmanager
+def status():  # prints each rank's, so that no rank is ended because another has failed
+    try:
+        yield
+    except SystemExit as stop:
+        print("status", stop.code)
+"""
+
+
+@pytest.mark.parametrize(("fault", "named"), [("exit()", "SystemExit"), swept("1 / 0", "ZeroDivisionError")])
+def test_a_reward_that_fails_on_one_rank_saves_the_last_step_and_fails_all(fault, named, lm_flags, tmp_path):
+    arm = after("seed_step", "if step == 2 and os.path.exists('faulty'): open('armed', 'w').close()")
+    script = edited(GRPO, tmp_path, prelude(FAILS_ONCE.format(fault)), arm)
+    patience = "run.exits.SECONDS_TO_LET_RANK_ZERO_SPEAK = 0\n    with status(), run.clean_exit()"
+    script.write_text(script.read_text().replace("with run.clean_exit()", patience))
+    lm_flags |= SAMPLING
+    (tmp_path / "faulty").touch()
+    output = train(script, lm_flags, ranks=2, cwd=tmp_path)
+    assert output.count("status 2") == 2 and "rows.jsonl, line " in output and "failed on the reply '" in output
+    assert named in output and "in reward\n" in output and "rewards.py" not in output
+    (tmp_path / "faulty").unlink(), (tmp_path / "armed").unlink()
+    assert "after step 2" in train(script, lm_flags, ranks=2, cwd=tmp_path)
+    train(script, lm_flags | {"output_dir": tmp_path / "unbroken"}, ranks=2, cwd=tmp_path)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_row_whose_answer_cannot_be_read_is_refused_before_the_model_loads(lm_flags, llama_folder, tmp_path):
+    rows = [*ROWS_FOR_ANY_RECIPE[:5], {"prompt": "ba", "solution": "a dog"}, {"prompt": "be", "solution": "a cat"}]
+    lm_flags["model_name_or_path"] = shutil.copytree(
+        llama_folder, tmp_path / "bare", ignore=shutil.ignore_patterns("model.*")
+    )
+    message = refused(GRPO, lm_flags | SAMPLING | {"data_path": write_jsonl(tmp_path / "some.jsonl", rows)})
+    assert "some.jsonl, line 6" in message and "'a dog'" in message
+
+
+def saying(folder, pieces):
+    """Save a model that answers any prompt with these pieces, and then stops. Those in angle brackets are special."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([transformers.AddedToken(piece, special=piece[0] == "<") for piece in pieces])
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config("llama", len(tokenizer)))
+    for weight in model.parameters():
+        weight.data.fill_(weight.ndim == 1)
+    inputs, head = model.get_input_embeddings().weight.data, model.get_output_embeddings().weight.data
+    inputs[:, 0] = 1
+    for place, token in enumerate([*tokenizer.convert_tokens_to_ids(pieces), tokenizer.eos_token_id]):
+        head[token, place], inputs[token] = 10, torch.eye(32)[place + 1]
+    model.save_pretrained(folder), tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("pieces", "expected"),
+    [
+        ([r"It is \boxed{\frac{1}{2}}"], {"fraction": [1, 0, 0, 1], "in-solution": [1, 0], "nested": [1, 0]}),
+        (["The answer is B"], {"letter": [1, 0]}),
+        (["<think>", "3 and 4 make", "</think>", "So: 7"], {"with-tags": [1]}),
+    ],
+    ids=["half", "letter", "tags"],
+)
+def test_the_reward_gets_the_whole_reply_and_the_rows_answer(pieces, expected, tmp_path):
+    lm_flags = {"model_name_or_path": saying(tmp_path / "model", pieces), "do_train": False, "max_new_tokens": 8}
+    for name, wanted in expected.items():
+        data = ROOT / f"tests/faults/answer-{name}.jsonl"
+        train(GRPO, lm_flags | {"eval_data_path": data, "output_dir": tmp_path / name})
+        replies = read_jsonl(tmp_path / name / "predictions.jsonl")
+        assert [(reply["text"], reply["reward"]) for reply in replies] == [("".join(pieces), one) for one in wanted]

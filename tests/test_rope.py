@@ -10,8 +10,8 @@ import second_device
 import torch
 import torch.nn.functional as F
 import transformers
-from launch import on_ranks
-from tiny import tiny_config
+from launch import CAUSAL_LM, on_ranks, read_jsonl, train
+from tiny import save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
 from rawloop.models.padded_decoding import UncachedDecoder
@@ -188,3 +188,15 @@ def test_continued_prompts_are_those_continued_alone():
     for row in expected * 8:
         row.append(int(alone(row)[-1].argmax()))
     assert continue_prompts(model, prompts, max_new_tokens=8) == [row[-8:] for row in expected]
+
+
+def test_a_longrope_model_scores_short_and_long_rows_in_one_batch_as_it_scores_each_alone(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [8.0] * 8, "factor": 10.0}
+    shape = {"rope_parameters": rope, "original_max_position_embeddings": 16, "initializer_range": 0.3}
+    stock = transformers.AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "phi", "phi3", **shape))
+    rows = [torch.arange(size, 2 * size)[None] for size in (8, 40, 12)]
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": row[0].tolist()} for row in rows])
+    flags = {"model_name_or_path": tmp_path / "phi", "do_train": False, "eval_data_path": data, "num_samples": 0}
+    train(CAUSAL_LM, flags | {"mixed_precision": "no", "output_dir": tmp_path / "run"})
+    losses = [row["loss"] for row in read_jsonl(tmp_path / "run/predictions.jsonl")]
+    assert losses == pytest.approx([stock(row, labels=row).loss.item() for row in rows], rel=1e-5)

@@ -7,6 +7,7 @@ import transformers
 from edits import before, edited
 from launch import TRANSLATE, logged, read_jsonl, torchrun, train, weights
 from tiny import save_tiny_mbart
+from variants import swept
 
 STEPS, SMOOTHING, DECAY, CLIP = 5, 0.1, 0.05, 0.9
 
@@ -57,7 +58,7 @@ def assert_equals_plain_loop(flags):
         torch.testing.assert_close(logged(flags["output_dir"], name), values, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(("ranks", "fsdp"), [swept(1, False), (2, False), (2, True)])
 def test_torchrun_equals_a_plain_pytorch_loop(ranks, fsdp, flags):
     output = torchrun(TRANSLATE, flags | {"fsdp": fsdp}, ranks)
     assert_equals_plain_loop(flags)
@@ -73,7 +74,7 @@ def test_torchrun_equals_a_plain_pytorch_loop(ranks, fsdp, flags):
         (1, {"optim": "adamw", "learning_rate": 1e-3, "adam_epsilon": 1e-5}),
         (1, {"fsdp": True}),
         (2, {"gradient_checkpointing": True}),
-        (3, {"per_device_train_batch_size": 1}),
+        swept(3, {"per_device_train_batch_size": 1}),
         (3, {"per_device_train_batch_size": 2, "fsdp": True, "gradient_checkpointing": True}),
         (3, {"global_batch_size": 2}),  # one rank never has a row
         (3, {"global_batch_size": 2, "fsdp": True}),

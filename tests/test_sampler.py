@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from plain_sampling import draw_plainly
 from tiny import byte_tokenizer, tiny_config
 from torch._subclasses import FakeTensorMode
 
@@ -27,17 +28,6 @@ FAMILIES = {
 PADDED = ("bloom", "mamba", "roberta")
 PROMPTS = [[5, 6, 7, 8, 9], [4], [9, 9], [7] * 35, [8, 4, 6]]
 SEEDS = [[1, number] for number in range(5)]
-
-
-@torch.no_grad()
-def draw_plainly(model, context, seed, number, length, temperature, turn=0):
-    tokens = list(context)
-    for uniform in np.random.RandomState([*seed, number, turn] if turn else [*seed, number]).random_sample(length):
-        chances = (model(torch.tensor([tokens]), use_cache=False).logits[0, -1].double() / temperature).softmax(-1)
-        tokens.append(int((chances.cumsum(0) <= uniform).sum()))
-        if tokens[-1] in model.generation_config.eos_token_id:
-            break
-    return tokens[len(context) :]
 
 
 def tiny(family, vocab_size=20):

@@ -6,8 +6,9 @@ import torch
 import transformers
 from edits import after, edited, wrap
 from launch import CAUSAL_LM, GENERATE, as_argv, logged, on_ranks, train, weights
-from test_gpu import RECIPES, exact_flags, recipe
+from recipe_cases import RECIPES, exact_flags, recipe
 from tiny import tiny_config
+from variants import usually
 
 from rawloop.models.probes import refuse_non_causal
 from rawloop.text import may_skip_weights, output_head, sample_groups, use_row_attention
@@ -19,7 +20,7 @@ def on_device(script, flags, succeeds=True):
     return on_ranks(1, second_device.run_script, script, as_argv(flags), succeeds=succeeds)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", usually(RECIPES, set(RECIPES) - {"tag_tokens", "lomo", "reward_model"}))
 def test_a_resumed_run_equals_the_cpus_and_a_step_waits_once(name, translate_flags, tmp_path):
     script, flags = recipe(name, translate_flags, tmp_path, layers=1)
     flags |= exact_flags(script) | {"logging_steps": 4, "gradient_checkpointing": True}

@@ -1,13 +1,14 @@
 import dataclasses
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import pytest
 import yaml
 from torch.distributed.run import get_args_parser
 
-from rawloop import UsageError
+from rawloop import UsageError, run
 from rawloop.recipes import causal_lm
 from rawloop.recipes.mbart_translate import Args
 from rawloop.run.mixing import datasets_of
@@ -198,3 +199,15 @@ def test_a_setting_may_stand_in_only_one_section_of_a_file(tmp_path):
     (tmp_path / "c.yaml").write_text("seed: 1\nrun:\n  seed: 2")
     with pytest.raises(UsageError, match="line 3: seed is set twice"):
         parse_sections(Own, Own, [], [str(tmp_path / "c.yaml")])
+
+
+def test_a_field_of_ones_own_is_never_taken_for_an_alias():
+    @dataclass
+    class Mine:
+        bf16: bool = False
+        fp16: str = ""
+        warmup: float = 0.0
+        local_rank: int = 0
+
+    argv = ["--bf16", "--fp16", "half", "--warmup", "0.5", "--local_rank", "3"]
+    assert run.parse_settings(Mine, argv) == Mine(True, "half", 0.5, 3)

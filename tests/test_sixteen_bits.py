@@ -4,6 +4,7 @@ import pytest
 import torch
 from launch import ROOT, train
 from sixteen_bits import RECIPES, train_resume_and_export
+from variants import swept
 
 from rawloop.precision import has_bf16
 
@@ -17,11 +18,15 @@ MATRIX = dict.fromkeys(RECIPES, ONE) | {
     "t5": OTHER,
     "tag_tokens": [("fp16", "fp16", 1), ("bf16", "bf16", 0)],
     "minimal_lm": [("bf16", "bf16", 0), ("fp16", "bf16", 0)],
-    "director": [("bf16", "bf16", 0), ("fp16", "fp16", 0)],
+    "director": [("fp16", "fp16", 0), ("bf16", "bf16", 0)],
 }
+# Outside the sweep each recipe runs its first combination, and causal_lm those that pair each two choices once.
+USUAL = {name: combinations[:1] for name, combinations in MATRIX.items()}
+USUAL["causal_lm"] = [("bf16", "bf16", 1), ("bf16", "fp16", 0), ("fp16", "bf16", 0), ("fp16", "fp16", 1)]
+CASES = [(name, *one) if one in USUAL[name] else swept(name, *one) for name in MATRIX for one in MATRIX[name]]
 
 
-@pytest.mark.parametrize(("name", "stored", "compute", "lora"), [(n, *one) for n in MATRIX for one in MATRIX[n]])
+@pytest.mark.parametrize(("name", "stored", "compute", "lora"), CASES)
 def test_a_recipe_trains_evaluates_samples_resumes_and_exports(name, stored, compute, lora, tmp_path):
     if name == "video_diffusion" and compute == "bf16" and not has_bf16(torch.device("cpu")):
         pytest.skip("this recipe refuses bf16 on a CPU that only emulates it")

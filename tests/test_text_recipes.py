@@ -6,12 +6,9 @@ import numpy as np
 import pytest
 import torch
 from launch import (
-    CAUSAL_LM,
     CLASSIFY,
     DIRECTOR,
     TAG_TOKENS,
-    assert_passes_check,
-    assert_same_run,
     logged,
     read_jsonl,
     train,
@@ -20,6 +17,7 @@ from launch import (
 from safetensors.torch import load_file
 from text_cases import CASES, ROWS, load, mean_loss, prepare_case
 from tiny import write_jsonl
+from variants import swept
 
 
 @pytest.fixture(params=CASES)
@@ -27,15 +25,10 @@ def case(request, translate_flags, tmp_path):
     return prepare_case(request.param, translate_flags, tmp_path, layers=1)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "changes"),
-    [
-        (1, {"per_device_train_batch_size": 7}),
-        (2, {"gradient_checkpointing": True}),
-        (3, {"fsdp": True, "per_device_train_batch_size": 1}),
-    ],
-    ids=str,
-)
+SPLITS = [(2, {"gradient_checkpointing": True}), (3, {"fsdp": True, "per_device_train_batch_size": 1})]
+
+
+@pytest.mark.parametrize(("ranks", "changes"), [swept(1, {"per_device_train_batch_size": 7}), *SPLITS], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_the_update_and_the_evaluation_equal_a_plain_loop(name, ranks, changes, translate_flags, tmp_path):
     script, flags, auto_class, terms = prepare_case(name, translate_flags, tmp_path)
@@ -66,32 +59,11 @@ def test_the_update_and_the_evaluation_equal_a_plain_loop(name, ranks, changes, 
         assert [row["targets"] for row in predictions] == [len(row["text"].split()) + 1 for row in ROWS[:7]]
 
 
-@pytest.mark.parametrize("changes", [{"fsdp": True}, {"mixed_precision": "fp16"}], ids=str)
-def test_a_stopped_run_ends_with_the_same_bits_and_exports_its_best(changes, case, tmp_path):
-    script, flags, _, _ = case
-    flags |= changes | {"eval_fraction": 0.2, "eval_steps": 2, "metric_for_best_model": "loss", "max_steps": 6}
-    train(script, flags | {"stop_after_step": 3}, ranks=2)
-    train(script, flags, ranks=2)
-    train(script, flags | {"output_dir": tmp_path / "unbroken"}, ranks=2)
-    assert_same_run(flags["output_dir"], tmp_path / "unbroken")
-    best, _ = min(logged(flags["output_dir"], "eval_loss"), key=lambda entry: entry[1])
-    exported, saved = flags["output_dir"] / "model", tmp_path / "unbroken" / f"checkpoint-{best}"
-    for name in {"model.safetensors", *(path.name for path in exported.glob("*.safetensors"))}:
-        torch.testing.assert_close(load_file(exported / name), load_file(saved / name), rtol=0, atol=0)
-    if script in (CAUSAL_LM, DIRECTOR):
-        assert read_jsonl(flags["output_dir"] / "samples.jsonl") == read_jsonl(tmp_path / "unbroken" / "samples.jsonl")
-
-
 def test_preview_shows_rows_and_writes_nothing(case):
     script, flags, _, _ = case
     output = train(script, flags | {"preview": True})
     assert output.count(" tokens") >= 5 and "[[" in output and "23 rows" in output
     assert not flags["output_dir"].exists()
-
-
-def test_rawloop_check_passes(case):
-    script, flags, _, _ = case
-    assert_passes_check(script, flags)
 
 
 def test_a_frozen_director_trains_only_its_head(gpt2_folder, translate_flags, tmp_path):

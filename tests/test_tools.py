@@ -10,15 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from edits import edited, prelude
-from launch import ROOT, read_jsonl, run, train
+from launch import AGENT, read_jsonl, run, train
 from parrot import save_parrot, template_named
 from tiny import write_jsonl
 
 from rawloop import run as recipe
 from rawloop import watch_signals
 from rawloop.text import calls, rewards
-
-AGENT = ROOT / "recipes" / "grpo_agent.py"
 
 
 def called(tool, row, seconds=60, *, in_main=True, **arguments):

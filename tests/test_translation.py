@@ -6,7 +6,9 @@ import sys
 import pytest
 import torch
 import transformers
-from launch import ROOT, TRANSLATE, logged, read_jsonl, run, torchrun, train, weights
+from chat_cases import FAULTS
+from edits import edited, prelude
+from launch import GENERATE, ROOT, TRANSLATE, logged, read_jsonl, refused, run, torchrun, train, weights
 from tiny import (
     literal_rows,
     mbart25_tokenizer,
@@ -16,10 +18,14 @@ from tiny import (
     tiny_seq2seq,
     write_jsonl,
 )
+from variants import swept
 
+from rawloop import UsageError
+from rawloop.recipes import mbart_translate
 from rawloop.recipes.mbart_translate import Args
 from rawloop.run.settings import parse_settings
 from rawloop.samples import zh_en
+from rawloop.text import translation
 from rawloop.text.scratch_mbart import train_tokenizer
 from rawloop.text.translation import text_metrics
 
@@ -58,7 +64,7 @@ def loss_row_by_row(folder, pairs):
     [
         (train, 4, {}),
         (train, 4, {"fsdp": True, "num_beams": 2}),
-        (torchrun, 2, {"fsdp": True}),
+        swept(torchrun, 2, {"fsdp": True}),
     ],
 )
 def test_each_evaluation_row_counts_once_and_comes_back_in_order(launch, ranks, changes, flags, tmp_path):
@@ -184,3 +190,45 @@ def test_with_no_arguments_it_learns_the_sample(tmp_path):
     assert "from scratch" in output and f"model:     {rows[0]['prediction']}" in output
     assert len(set(map(tuple, zh_en.pairs()))) == 2250 and len(rows) == 112  # no duplicates, so held out means unseen
     assert sum(row["prediction"] == row["reference"] for row in rows) > 0.9 * len(rows)
+
+
+def pairs_of(model, path, **flags):
+    flags = {"src_lang": "en", "tgt_lang": "de", "eval_fraction": 0} | flags
+    rows, _, tokenizer, _ = translation.load_data(
+        mbart_translate.Args(model_name_or_path=model, data_path=str(path), **flags)
+    )
+    return rows, tokenizer
+
+
+def test_a_translation_memory(t5_folder, tmp_path):
+    rows, _ = pairs_of(t5_folder, FAULTS / "memory.tmx")
+    assert [*zip(rows["source"], rows["target"], strict=True)] == [
+        ("Salt & pepper", "Salz und Pfeffer"),
+        ("The water is hot.", "Das Wasser ist heiß."),
+    ]
+    assert "1 dropped for an empty text" in rows.summary()
+    with pytest.raises(UsageError, match=r"Found: 'de', 'en'\. The target language is taken to be fr: see --tgt_lang"):
+        pairs_of(t5_folder, FAULTS / "memory.tmx", tgt_lang="fr")
+    (tmp_path / "cut.tmx").write_text((FAULTS / "memory.tmx").read_text()[:400])
+    with pytest.raises(UsageError, match=r"cut\.tmx as TMX: .*line \d"):
+        pairs_of(t5_folder, tmp_path / "cut.tmx")
+
+
+def test_a_control_string_in_a_translation_stays_text_even_in_a_unigram_vocabulary(t5_folder, tmp_path):
+    rows, tokenizer = pairs_of(
+        t5_folder, write_jsonl(tmp_path / "rows.jsonl", [{"en": "is </s> un", "de": "un</s>tidy"}])
+    )
+    for name, text in (("input_ids", "is </s> un"), ("labels", "un</s>tidy")):
+        assert rows[name][0].tolist().count(1) == 1 and tokenizer.decode(rows[name][0][:-1]) == text
+
+
+def test_an_export_remembers_its_source_prefix(t5_folder, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"en": "un", "de": "tidy"}])
+    flags = {"model_name_or_path": t5_folder, "data_path": data, "src_lang": "en", "tgt_lang": "de", "max_steps": 1}
+    train(TRANSLATE, flags | {"source_prefix": "is ", "output_dir": tmp_path / "run"})
+    spy = edited(
+        GENERATE, tmp_path, prelude("def framed(texts, _, frame, **more): raise UsageError([*map(frame, texts)])")
+    )
+    assert "['is un', 'is un']" in refused(
+        spy, {"model_name_or_path": tmp_path / "run/model", "prompt": ["un", "is un"]}
+    )

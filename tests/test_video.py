@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 from edits import edited, prelude
-from launch import VIDEO, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train, weights
+from launch import VIDEO, assert_same_run, logged, read_jsonl, refused, train, weights
 from PIL import Image
+from recipe_cases import video_flags
 
 from rawloop import UsageError
 from rawloop.data.cache import cache_dir
 from rawloop.recipes.video_diffusion import Loss, parse_args
-from rawloop.samples import shapes
 from rawloop.video import batches, clip_format, clips, wan
 from rawloop.video.files import read_frames, write_mp4
 from rawloop.video.trajectories import draw_tracks, object_colour
@@ -23,22 +23,14 @@ from rawloop.video.trajectories import draw_tracks, object_colour
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(scope="session")
-def base(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wan")
-    shapes.write_pipeline(folder / "pipeline", width=24, patch=2)
-    shapes.write_clips(folder / "train.csv", 9, seed=0, frames=19)
-    shapes.write_clips(folder / "valid.csv", 3, seed=1, frames=19)
-    return folder
+@pytest.fixture
+def base(video_folder):
+    return video_folder
 
 
 @pytest.fixture
 def flags(base, tmp_path):
-    flags = {"base_model_path": base / "pipeline", "data_path": base / "train.csv", "output_dir": tmp_path / "run"}
-    flags |= {"target_height": 32, "target_width": 48, "train_frame_num_range": "5,9", "max_text_seq_length": 8}
-    flags |= {"dot_radius": 48, "point_keep_ratio": 0.8, "text_mask_ratio": 0.3, "mixed_precision": "no"}
-    flags |= {"global_batch_size": 3, "train_batch_size": 2, "max_train_steps": 3, "learning_rate": 1e-2}
-    return flags | {"logging_steps": 1, "eval_fraction": 0, "num_inference_steps": 2}
+    return video_flags(base, tmp_path)
 
 
 def settings(flags):
@@ -136,19 +128,6 @@ def test_the_update_and_evaluation_are_the_same_on_any_layout(flags, base, tmp_p
         ]
         assert len([*other.glob("validation/step-[03]/clip-[012].mp4")]) == 6
     assert [step for step, _ in logged(other, "eval_loss")] == [0, 3]
-
-
-@pytest.mark.parametrize("changes", [{"fsdp": True}, {"use_8BitAdam": True}], ids=str)
-def test_a_stopped_run_ends_with_the_same_bits(changes, flags, tmp_path):
-    flags |= changes | {"faster_motion_prob": 0.5, "noised_image_dropout": 0.3}
-    train(VIDEO, flags | {"stop_after_step": 2}, ranks=2)
-    train(VIDEO, flags, ranks=2)
-    train(VIDEO, flags | {"output_dir": tmp_path / "unbroken"}, ranks=2)
-    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-
-
-def test_rawloop_check_passes(flags):
-    assert_passes_check(VIDEO, flags | {"cache_latents": True, "train_batch_size": 4, "max_train_steps": None})
 
 
 def test_with_a_warm_cache_no_encoder_is_loaded(flags, tmp_path):

@@ -11,10 +11,12 @@ import torch
 import transformers
 import yaml
 from edits import before, edited
-from launch import VISION, assert_passes_check, assert_same_run, logged, read_jsonl, refused, train, weights
+from launch import VISION, logged, read_jsonl, refused, train, weights
 from PIL import Image
+from recipe_cases import ASKED_AND_TOLD, QUESTIONS, TEXTS, vision_flags
 from safetensors.torch import load_file
-from tiny import random_pairs, save_tiny_vision, write_jsonl
+from tiny import write_jsonl
+from variants import swept
 
 from rawloop import UsageError, mixed_rows, vision
 from rawloop.data.cache import cache_dir
@@ -23,38 +25,15 @@ from rawloop.run.sections import parse_sections
 from rawloop.vision.flags import MODEL_SECTION, DatasetFlags
 from rawloop.vision.images import read_image
 
-PAIRS = [(pair["zh"], pair["en"]) for pair in random_pairs(14, longest=9)]
-QUESTIONS = [{"image": f"{at}.png", "question": asked, "answer": told} for at, (asked, told) in enumerate(PAIRS[:5])]
-TEXTS = [{"prompt": asked, "completion": told} for asked, told in PAIRS[5:]]
 
-
-@pytest.fixture(scope="session")
-def base(tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp("vision"), np.random.RandomState(0)
-    for family in ("llava", "idefics3"):
-        save_tiny_vision(folder / family, family)
-    for at in range(5):
-        Image.fromarray(random.randint(0, 256, (20 + 9 * at, 40, 3), np.uint8)).save(folder / f"{at}.png")
-    write_jsonl(folder / "questions.jsonl", QUESTIONS)
-    write_jsonl(folder / "texts.jsonl", TEXTS)
-    return folder
+@pytest.fixture
+def base(vision_folder):
+    return vision_folder
 
 
 @pytest.fixture
 def flags(base, tmp_path):
-    """One image row in a step of three, so that of two ranks one has an image and the other has none."""
-    datasets = {
-        name: {"data_path": str(base / f"{name}.jsonl"), "weight": weight}
-        for name, weight in (("questions", 1), ("texts", 2))
-    }
-    run = {"global_batch_size": 3, "max_steps": 4, "learning_rate": "1e-2", "logging_steps": 1, "eval_fraction": 0}
-    sections = {
-        "model": {"pretrained": str(base / "llava")},
-        "datasets": datasets,
-        "run": run | {"mixed_precision": "no"},
-    }
-    (tmp_path / "stage.yaml").write_text(yaml.safe_dump(sections))
-    return {"cfg-path": tmp_path / "stage.yaml", "output_dir": tmp_path / "run", "max_new_tokens": 3}
+    return vision_flags(base, tmp_path)
 
 
 def parse(*argv):
@@ -78,7 +57,7 @@ def plain_terms(model, processor, row, folder):
 @pytest.mark.parametrize(
     ("family", "ranks", "changes"),
     [
-        ("llava", 1, {"global_batch_size": 6}),
+        swept("llava", 1, {"global_batch_size": 6}),
         ("llava", 2, {"gradient_checkpointing": True}),
         ("llava", 2, {"fsdp": True, "global_batch_size": 2}),  # some steps have no image at all
         ("idefics3", 1, {"global_batch_size": 9}),
@@ -122,20 +101,7 @@ def test_the_update_and_the_evaluation_equal_a_plain_loop(family, ranks, changes
     for name, rows in {"": QUESTIONS + TEXTS, "questions/": QUESTIONS, "texts/": TEXTS}.items():
         assert evaluation[f"eval_{name}loss"] == pytest.approx(mean_loss(rows)[0].item(), rel=1e-4)
     predictions = read_jsonl(tmp_path / "run/predictions.jsonl")
-    assert [row["targets"] for row in predictions] == [len(told.split()) + 1 for _, told in PAIRS]
-
-
-def test_a_stopped_run_ends_with_the_same_bits_and_the_same_mix(flags, tmp_path):
-    train(VISION, flags | {"fsdp": True, "stop_after_step": 2}, ranks=2)
-    train(VISION, {"config": tmp_path / "run/run.yaml", "stop_after_step": "none"}, ranks=2)
-    train(VISION, flags | {"fsdp": True, "output_dir": tmp_path / "unbroken"}, ranks=2)
-    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-    assert logged(tmp_path / "run", "texts/targets") == logged(tmp_path / "unbroken", "texts/targets")
-    assert "data_path: was" in refused(VISION, flags | {"options": ["datasets.texts.weight=5"], "max_steps": 9})
-
-
-def test_rawloop_check_passes(flags):
-    assert_passes_check(VISION, flags)
+    assert [row["targets"] for row in predictions] == [len(told.split()) + 1 for _, told in ASKED_AND_TOLD]
 
 
 def test_the_two_stages_and_frozen_parts_get_no_state_and_no_backward(base, tmp_path):
@@ -170,7 +136,7 @@ run: {global_batch_size: 4, max_steps: 4, mixed_precision: no, weight_decay: 0.1
 """
 
 
-@pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), (2, False), (3, True)])
+@pytest.mark.parametrize(("ranks", "fsdp"), [swept(1, False), (2, False), (3, True)])
 def test_the_users_own_model_datasets_and_groups(ranks, fsdp, tmp_path):
     (tmp_path / "own.yaml").write_text(OWN)
     flags = {

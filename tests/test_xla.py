@@ -7,8 +7,8 @@ import pytest
 import torch
 from edits import arguments, before, edited, prelude, wrap
 from launch import XLA, assert_passes_check, assert_same_run, logged, read_jsonl, refused, run, train, weights
+from preset_cases import PRESETS
 from safetensors.torch import load_file
-from test_presets import PRESETS
 from text_cases import CASES, ROWS, prepare_case
 from tiny import write_jsonl
 

@@ -10,7 +10,7 @@ from launch import (
     TAG_TOKENS,
 )
 from safetensors.torch import load_file
-from tiny import random_pairs, save_tiny, write_jsonl
+from tiny import WORDS, random_pairs, save_tiny, write_jsonl
 
 CLASS_WEIGHTS = torch.tensor([1.0, 3.0])
 ROWS = [
@@ -85,3 +85,29 @@ def load(folder, auto_class):
 def mean_loss(terms, model, tokenizer, head, rows):
     losses, counts = zip(*(terms(model, tokenizer, row, head) for row in rows), strict=True)
     return sum(losses) / sum(counts)
+
+
+ROWS_FOR_ANY_RECIPE = [
+    {
+        "prompt": pair["zh"],
+        "completion": " " + pair["en"],
+        "chosen": " " + pair["en"],
+        "rejected": " ku ku",
+        "label": at % 2,
+    }
+    | {"text": pair["en"], "answer": 7, "wanted": WORDS[at][0]}
+    for at, pair in enumerate(random_pairs(8, 8))
+]
+SAMPLING = {"num_generations": 4, "max_new_tokens": 6}
+ONLY_IN_FULL_RECIPES = {"eval_fraction": None, "logging_steps": None}
+
+
+# Edits for grpo.py and grpo_agent.py, whose rows then need a field `wanted`.
+OWN_REWARD = 'def reward(reply, row): return float(row["wanted"] in reply)'
+ENVIRONMENT = """
+def respond(messages, row):
+    return None if row["rng"].random() < 0.3 else "ba " * (len(messages[-1]["content"]) % 3) + "be"
+
+def reward(messages, row):
+    return sum(row["wanted"] in turn["content"] for turn in messages if turn["role"] == "assistant")
+"""

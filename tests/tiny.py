@@ -133,3 +133,21 @@ def save_tiny_vision(folder, family):
         )
     processor.save_pretrained(folder)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+
+
+def save_model(folder, tokenizer, family="llama", kind=transformers.AutoModelForCausalLM, **options):
+    tokenizer.save_pretrained(folder)
+    kind.from_config(tiny_config(family, options.pop("vocab_size", len(tokenizer)), **options)).save_pretrained(folder)
+    return str(folder)
+
+
+def sentencepiece_tokenizer():
+    pieces = [*(("▁" + word, -2.0) for word in ("un", "tidy", "unt", "is")), ("tidy", -3.0), ("idy", -1.0), ("▁", -5.0)]
+    letters = [(letter, -9.0) for letter in "abcdefghijklmnopqrstuvwxyzTSWDßP&.</>"]
+    return transformers.T5Tokenizer(
+        vocab=[("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *pieces, *letters], extra_ids=0
+    )
+
+
+def tiny_llama(**options):
+    return transformers.AutoModelForCausalLM.from_config(tiny_config("llama", **options))
