@@ -39,13 +39,15 @@ FORK_WORKERS = ["--run-path", "--start-method=fork"]
 TIMEOUT = float(os.environ.get("RAWLOOP_TEST_TIMEOUT", 400))  # only to end a hang
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+USUAL_FAMILIES = ("bert", "bloom", "gpt2", "llama", "llava", "mbart", "mixtral", "t5")
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(  # one that is not installed is passed over
     [
         *("pytest", "torch._dynamo", "diffusers.pipelines.wan.pipeline_wan_i2v", "torch.distributed.tensor"),
         *("peft", "torch.distributed.fsdp", "torch.distributed.run", "transformers.core_model_loading"),
-        *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "llava", "mbart")),
-        *(f"rawloop.recipes.{name}" for name in ("mbart_translate", "director", "generate", "vision_language")),
+        *(f"transformers.models.{name}.modeling_{name}" for name in USUAL_FAMILIES),
+        *(f"rawloop.recipes.{path.stem}" for path in sorted(ROOT.glob("recipes/[a-z]*.py")) if path != XLA),
+        "rawloop.command.check",  # each child imports this file, and so that one
         *("sacrebleu", "warm_up"),
     ]
 )

@@ -1,11 +1,13 @@
 """Imported last by the server that tests fork from: it does once what every recipe's process would otherwise repeat."""
 
 import gc
+import os
 import re
 import tempfile
 
 import transformers
 
+os.fsync = lambda descriptor: None  # it waits for the disk, and only a power cut could show the difference
 re._MAXCACHE = 2**14  # loading a model compiles a thousand patterns, more than the cache holds
 transformers.logging.disable_progress_bar()
 with tempfile.TemporaryDirectory() as folder:
