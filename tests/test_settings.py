@@ -1,13 +1,14 @@
 import dataclasses
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import pytest
 import yaml
 from torch.distributed.run import get_args_parser
 
-from rawloop import UsageError
+from rawloop import UsageError, run
 from rawloop.recipes import causal_lm
 from rawloop.recipes.mbart_translate import Args
 from rawloop.run.mixing import datasets_of
@@ -53,7 +54,7 @@ def test_a_list_takes_spaces_commas_or_yaml(tmp_path):
     assert {args.report_to for args in forms} == {("wandb", "tensorboard")}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_yaml_values_keep_their_declared_type_in_any_unicode_encoding(encoding, tmp_path):
     lines = ["data_path: 数据.csv", "learning_rate: 1e-4", "tgt_lang: no", "run_name: 010", "Save-Strategy: no"]
     text = "\r\n".join([*lines, "revision:"])
@@ -198,3 +199,15 @@ def test_a_setting_may_stand_in_only_one_section_of_a_file(tmp_path):
     (tmp_path / "c.yaml").write_text("seed: 1\nrun:\n  seed: 2")
     with pytest.raises(UsageError, match="line 3: seed is set twice"):
         parse_sections(Own, Own, [], [str(tmp_path / "c.yaml")])
+
+
+def test_a_field_of_ones_own_is_never_taken_for_an_alias():
+    @dataclass
+    class Mine:
+        bf16: bool = False
+        fp16: str = ""
+        warmup: float = 0.0
+        local_rank: int = 0
+
+    argv = ["--bf16", "--fp16", "half", "--warmup", "0.5", "--local_rank", "3"]
+    assert run.parse_settings(Mine, argv) == Mine(True, "half", 0.5, 3)
