@@ -8,8 +8,8 @@ import torch
 import torch._inductor
 import torch.nn.functional as F
 import transformers
+from family_cases import EXPERTS, seq2seq_case, summed_loss
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-from test_families import EXPERTS, seq2seq_case, summed_loss
 from tiny import tiny_config
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx

@@ -13,12 +13,8 @@ import torch
 from edits import after, before, edited
 from launch import (
     CAUSAL_LM,
-    DPO,
     GRPO,
-    LOMO,
     MINIMAL_LM,
-    REWARD_MODEL,
-    TRANSLATE,
     as_argv,
     logged,
     run,
@@ -26,17 +22,17 @@ from launch import (
     train,
     weights,
 )
-from sixteen_bits import INPUTS, NEEDS, case, train_resume_and_export
+from recipe_cases import RECIPES, exact_flags, recipe
+from rounding import assert_rounds_without_bias
 from sixteen_bits import RECIPES as STORED_IN_16_BITS
-from test_lomo import assert_rounds_without_bias
-from text_cases import CASES, prepare_case
+from sixteen_bits import case, train_resume_and_export
+from text_cases import CASES
 
 from rawloop import pack_continuations, vocab_loss
 from rawloop.attention import attend_by_row
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 DEVICE = os.environ.get("RAWLOOP_TEST_DEVICE", "cuda")
-RECIPES = ["mbart_translate", *CASES, "lomo", "adalomo", "video_diffusion", "vision_language", "dpo", "reward_model"]
 
 
 def gpu_env():
@@ -72,28 +68,6 @@ def call_on_gpu(function):
 def needs_a_gpu():
     if not gpus():
         pytest.skip("needs a GPU")
-
-
-def recipe(name, base_flags, folder, layers=2):
-    base_flags = base_flags | {"max_steps": 4, "eval_fraction": 0.2, "output_dir": folder / "run"}
-    if name == "mbart_translate":
-        return TRANSLATE, base_flags
-    if name in ("dpo", "reward_model"):
-        sample = {"model_name_or_path": None, "data_path": None, "eval_fraction": 0.01, "scratch_width": 32}
-        return DPO if name == "dpo" else REWARD_MODEL, base_flags | sample
-    if name in NEEDS:
-        for package in NEEDS[name]:
-            pytest.importorskip(package)
-        script, model, data, own = STORED_IN_16_BITS[name]
-        own = own | ({"cache_latents": True} if name == "video_diffusion" else {})
-        return script, base_flags | own | {"model_name_or_path": INPUTS / model, "data_path": INPUTS / data}
-    script, flags, _, _ = prepare_case(name if name in CASES else "causal_lm", base_flags, folder, layers)
-    lomo = {"optim": name, "per_device_train_batch_size": 7, "mixed_precision": None, "max_new_tokens": None}
-    return (script, flags) if name in CASES else (LOMO, flags | lomo)
-
-
-def exact_flags(script):
-    return {"disable_dropout": True} | ({} if script == LOMO else {"optim": "sgd"})
 
 
 # .ci/gpu takes the tests in this order until its time is up, so those that say most come first.

@@ -22,7 +22,7 @@ from rawloop.errors import UsageError, say
 
 Columns = Mapping[str, Sequence[Any]]  # each entry is a text, a number or a list of numbers
 Batch = Columns | Iterator[Columns]  # a large batch may come in pieces, which leaves the digest as it is
-VERSION = 6  # raise it when a reader changes what it yields
+VERSION = 7  # raise it when a reader changes what it yields
 SETTLED_SECONDS = 2  # the coarsest step of a file's time, within which a second write would not show
 PARTS = ("values", "offsets")
 UNUSED = "unused field "  # the start of the counts that name a field which nothing reads

@@ -1,7 +1,8 @@
 """The arithmetic of PEFT's plain LoRA layers, with fewer passes over the activations and no copy of them kept.
 
 PEFT still owns the adapters, their files and merging. Its own forward scales and adds whole outputs, and with dropout
-keeps two more copies of each layer's input. The compiler does not move that scaling to the adapter's narrow side.
+keeps two more copies of each layer's input. On a CPU, a step of SmolLM2-135M is about 1.2 times as fast this way, in
+0.6 of the memory. It serves compiled layers too, as the compiler does not move the scaling to the narrow side.
 """
 
 from typing import Any, cast

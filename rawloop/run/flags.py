@@ -93,7 +93,7 @@ class SourceFlags(Flags):
         None, "Share held out when there is no evaluation file; 0 for none. By default 5%, at most 1,000 rows.",
         fixed=True, low=0, high=1,
     )  # fmt: skip
-    encoding: str | None = flag(None, "For files that are neither UTF-8 nor UTF-16: gb18030, cp949, ...")
+    encoding: str | None = flag(None, "For files that are not UTF-8 and have no byte-order mark: gb18030, ...")
     header: bool | None = flag(None, "Whether a table starts with column names. By default this is worked out.")
     dataset_config_name: str | None = flag(None, "The configuration of a hub dataset.")
     dataset_revision: str | None = flag(None, "Its branch, tag or commit.")
