@@ -31,7 +31,7 @@ import rawloop as rl
 from rawloop import loss, run
 from rawloop.distributed import local_part
 from rawloop.heap import tensors_off_the_heap
-from rawloop.models.row_attention import STAND_INS, set_attention
+from rawloop.models.row_attention import BACKENDS, set_attention
 from rawloop.recipes import causal_lm
 
 SHAPES = {  # width, feed-forward width, layers, heads, heads of keys, vocabulary
@@ -119,7 +119,7 @@ def build(size, ranks, lora_r, lomo, half, stored=None, offload=False):
         config, dtype=stored or (dtype if lora_r or lomo or ranks > 1 else torch.float32)
     )
     run.add_lora(model, args, device, dtype)
-    set_attention(model, STAND_INS["sdpa"])
+    set_attention(model, BACKENDS["sdpa"])
     with patch.object(causal_lm, "output_head", lambda model: loss.Head(model.lm_head)):
         net = causal_lm.Loss(model)
     run.apply_model_flags(model, args)

@@ -28,7 +28,7 @@ import rawloop as rl
 from rawloop import attention, compiler, flash, loss
 from rawloop.models.lean_lora import make_lean
 from rawloop.models.merging import convert_for_training
-from rawloop.models.row_attention import STAND_INS, set_attention
+from rawloop.models.row_attention import BACKENDS, set_attention
 from rawloop.models.training_mode import compile_blocks, start_training
 from rawloop.recipes import causal_lm
 from rawloop.text.translation import pack_pairs
@@ -130,7 +130,7 @@ def build(case, compiled, **changes):
     convert_for_training(model, torch.float32 if changes else torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()
     start_training(model, dropout=True)
-    set_attention(model, STAND_INS["sdpa"])
+    set_attention(model, BACKENDS["sdpa"])
     torch.compiler.reset()
     compiler._compiled.cache_clear()
     compiler.set_compiling(compiled)

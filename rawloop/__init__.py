@@ -18,8 +18,8 @@ from rawloop.lomo.backward import lomo_backward
 from rawloop.lomo.factors import skip_weight_gradients
 from rawloop.lomo.rules import AdaLomo, Lomo
 from rawloop.loss import map_logits, sum_over_logits, token_logprobs, vocab_loss
+from rawloop.muon_and_8bit import MuonWithAdamW, adamw_8bit
 from rawloop.optim import clip_gradients, decay_param_groups, set_lr, warmup_schedule
-from rawloop.optimizers import MuonWithAdamW, adamw_8bit
 from rawloop.packing import Packed, pack, pack_continuations, sum_by_row, to_device
 from rawloop.parallel import replicate, shard, sync_gradients
 from rawloop.precision import autocast_dtype

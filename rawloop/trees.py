@@ -10,6 +10,14 @@ import numpy as np
 COST_OF_SHARING = 0.03
 
 
+def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Return the length of what two texts, or two lists of tokens, begin with alike."""
+    size = min(len(first), len(second))
+    if first[:size] == second[:size]:
+        return size
+    return bisect_left(range(size), True, key=lambda at: first[: at + 1] != second[: at + 1])
+
+
 def common_starts(rows: Sequence[Any]) -> tuple[list[int], np.ndarray]:
     """Sort rows of tokens as words are sorted. Return that order, and how much each shares with the one before it.
 

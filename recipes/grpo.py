@@ -30,7 +30,7 @@ from rawloop.text import (
     sample_groups,
     use_row_attention,
 )
-from rawloop.text.groups import cut_groups
+from rawloop.text.rl.groups import cut_groups
 
 
 def reward(reply: str, row: dict[str, Any]) -> float:

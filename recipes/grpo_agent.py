@@ -29,7 +29,7 @@ from rawloop.text import (
     rewards,
     use_row_attention,
 )
-from rawloop.text.groups import cut_groups
+from rawloop.text.rl.groups import cut_groups
 
 Messages = list[dict[str, Any]]
 # Functions that the model may call. Each needs type hints, and a docstring that describes its Args.

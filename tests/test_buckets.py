@@ -8,8 +8,8 @@ import torch
 from launch import XLA, train
 
 from rawloop import UsageError, xla
+from rawloop.models.xla_buckets import cut_into_buckets
 from rawloop.recipes.xla_finetune import parse_args
-from rawloop.text.buckets import cut_into_buckets
 
 
 @pytest.mark.parametrize("seed", range(20))

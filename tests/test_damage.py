@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from tiny import write_jsonl
 
 from rawloop import UsageError, load_checkpoint, save_checkpoint, say
-from rawloop.models.identity import describe_model
+from rawloop.models.fingerprint import describe_model
+from rawloop.models.named_models import refuse_other_model
 from rawloop.run import json_line
-from rawloop.run.model_identity import refuse_other_model
 
 ROWS = [{"prompt": "ba " * (1 + row % 4), "completion": "be bi " * (1 + row % 3)} for row in range(20)]
 

@@ -12,9 +12,10 @@ from chat_cases import TRL, tokenizer_for
 from tiny import tiny_config, write_jsonl
 
 from rawloop import UsageError
-from rawloop.text import episodes, tools, use_row_attention
+from rawloop.text import episodes, use_row_attention
 from rawloop.text.chat.render import as_meant, encode_chat
 from rawloop.text.chat.template import ChatTemplate
+from rawloop.text.rl import tools
 
 pytestmark = pytest.mark.skipif(not TRL, reason="needs trl's templates")
 ASK = {"role": "user", "content": "How high?"}

@@ -18,9 +18,9 @@ from tiny import byte_tokenizer, save_model, save_tiny, tiny_config, tiny_seq2se
 import rawloop as rl
 from rawloop import run
 from rawloop.checkpoint.manifest import is_untouched
+from rawloop.export.card import card_text, metrics_text
 from rawloop.models.loading import load_named
 from rawloop.models.scratch import train_tokenizer
-from rawloop.run.card import card_text, metrics_text
 
 pytestmark = pytest.mark.xdist_group("export")
 ROW = "ba be bi bo bu da"

@@ -11,8 +11,8 @@ from tiny import save_tiny, write_jsonl
 
 from rawloop import UsageError
 from rawloop.text import classify, tagging
+from rawloop.text.classes import f1_scores
 from rawloop.text.entities import entity_f1
-from rawloop.text.labels import f1_scores
 from rawloop.text.spans import parse_spans, span_f1
 
 

@@ -7,7 +7,13 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 # Each level may import those after it, and its own.
-LEVELS = [{"command", "text", "vision", "video", "samples"}, {"run"}, {"models", "data"}, {"checkpoint", "lomo"}]
+LEVELS = [
+    {"command", "text", "vision", "video", "samples"},
+    {"run"},
+    {"sampling", "export"},
+    {"models", "data"},
+    {"checkpoint", "lomo"},
+]
 
 
 def names_imported_by(path):

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import rawloop as rl
 from rawloop import run
 from rawloop.models import loading
-from rawloop.models.stacking import stack_later
+from rawloop.models.lazy_experts import stack_later
 from rawloop.recipes.causal_lm import Args, Loss
 from rawloop.run import apply_model_flags, load_named
 from rawloop.text import use_row_attention
@@ -203,7 +203,7 @@ def resume_8_bit_state(folder):
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Shard
 
-    from rawloop.optimizers import _new_state
+    from rawloop.muon_and_8bit import _new_state
 
     _, _, device = rl.ddp_setup()
     net = rl.shard(torch.nn.Linear(512, 8), device)

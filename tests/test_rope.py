@@ -14,7 +14,9 @@ from launch import CAUSAL_LM, on_ranks, read_jsonl, train
 from tiny import save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
-from rawloop.models.padded_decoding import UncachedDecoder
+from rawloop.models.xla_buckets import padded_logits
+from rawloop.sampling import sampler as replies
+from rawloop.sampling.padded_cache import UncachedDecoder
 from rawloop.text import (
     Sampler,
     continue_prompts,
@@ -22,11 +24,9 @@ from rawloop.text import (
     label_logits,
     output_head,
     pack_labelled,
-    replies,
     sample_groups,
     use_row_attention,
 )
-from rawloop.text.buckets import padded_logits
 
 LIMIT = 24
 LONG = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": LIMIT, "factor": 160 / LIMIT}

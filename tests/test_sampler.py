@@ -11,7 +11,7 @@ from tiny import byte_tokenizer, tiny_config
 from torch._subclasses import FakeTensorMode
 
 from rawloop import UsageError
-from rawloop.models import decoding
+from rawloop.sampling import kv_cache as decoding
 from rawloop.text import Sampler, sample_groups, use_row_attention
 
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 4}

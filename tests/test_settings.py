@@ -11,7 +11,7 @@ from torch.distributed.run import get_args_parser
 from rawloop import UsageError, run
 from rawloop.recipes import causal_lm
 from rawloop.recipes.mbart_translate import Args
-from rawloop.run.mixing import datasets_of
+from rawloop.run.datasets import datasets_of
 from rawloop.run.sections import parse_sections
 from rawloop.run.settings import ALIASES, parse_settings
 

@@ -16,7 +16,8 @@ from tiny import write_jsonl
 
 from rawloop import run as recipe
 from rawloop import watch_signals
-from rawloop.text import calls, rewards
+from rawloop.text import rewards
+from rawloop.text.rl import tool_calls as calls
 
 
 def called(tool, row, seconds=60, *, in_main=True, **arguments):
@@ -143,7 +144,7 @@ HANGS = """
 import asyncio, atexit, sys, threading, torch
 from concurrent.futures import ThreadPoolExecutor
 from rawloop.run import exits
-from rawloop.text.calls import run_call
+from rawloop.text.rl.tool_calls import run_call
 
 def computes():
     while True:

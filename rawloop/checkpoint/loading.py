@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from rawloop.checkpoint import adapters
-from rawloop.checkpoint.folders import find_checkpoint
 from rawloop.checkpoint.manifest import read_manifest
 from rawloop.checkpoint.optimizer_state import (
     Optimizers,
@@ -19,6 +18,7 @@ from rawloop.checkpoint.optimizer_state import (
     match_optimizer,
     optimizers_by_key,
 )
+from rawloop.checkpoint.run_folder import find_checkpoint
 from rawloop.checkpoint.saving import STATE_TENSORS, STATE_TREE, as_json, modules_by_file
 from rawloop.checkpoint.state import restore, snapshot
 from rawloop.checkpoint.tensorfile import (

@@ -11,12 +11,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from rawloop.checkpoint import adapters
-from rawloop.checkpoint.folders import rotate
 from rawloop.checkpoint.optimizer_state import (
     Optimizers,
     optimizer_to_json,
     optimizers_by_key,
 )
+from rawloop.checkpoint.run_folder import rotate
 from rawloop.checkpoint.state import snapshot
 from rawloop.checkpoint.tensorfile import (
     in_file_order,

@@ -23,7 +23,7 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from rawloop.checkpoint.folders import begin_staging, publish, saving
+from rawloop.checkpoint.run_folder import begin_staging, publish, saving
 from rawloop.checkpoint.tensorfile import INDEX, gathered, write_tensors
 from rawloop.cutting import balance, fill_in_turn
 from rawloop.distributed import gather_in_order, on_rank_zero, rank_and_world

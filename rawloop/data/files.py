@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, cast
 
-from rawloop.checkpoint.folders import is_run_output
+from rawloop.checkpoint.run_folder import is_run_output
 from rawloop.data.cache import remembered
 from rawloop.errors import UsageError, suggest
 

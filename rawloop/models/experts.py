@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 # For each backend that may call `grouped_mm`, ours that replaces it.
-STAND_INS = {name: f"rawloop_{name}" for name in ("auto", "grouped_mm") if name in ALL_EXPERTS_FUNCTIONS}
+BACKENDS = {name: f"rawloop_{name}" for name in ("auto", "grouped_mm") if name in ALL_EXPERTS_FUNCTIONS}
 MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
 
@@ -16,8 +16,8 @@ def autocast_experts(model: nn.Module) -> None:
     """Outside autocast the model does just what it did, and its saved files stay as they were."""
     parts: list[Any] = [part for part in model.modules() if hasattr(part, "has_gate") and hasattr(part, "config")]
     for config in (part.config for part in parts):
-        if config._experts_implementation in STAND_INS:
-            config._experts_implementation = STAND_INS[config._experts_implementation]
+        if config._experts_implementation in BACKENDS:
+            config._experts_implementation = BACKENDS[config._experts_implementation]
 
 
 class _Cast:
@@ -42,5 +42,5 @@ def _forward(original: Any, experts: Any, hidden_states: Tensor, *args: Any, **o
     return original(experts, hidden_states, *args, **options)
 
 
-for _original, _name in STAND_INS.items():
+for _original, _name in BACKENDS.items():
     ALL_EXPERTS_FUNCTIONS.register(_name, partial(_forward, ALL_EXPERTS_FUNCTIONS[_original]))

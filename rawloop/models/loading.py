@@ -13,7 +13,8 @@ import transformers
 from rawloop.checkpoint.adapters import MODEL_CONFIG
 from rawloop.errors import UsageError, is_rank_zero, say
 from rawloop.models.adapter_folders import adapter_at, base_of, load_own_tensors, merge_into
-from rawloop.models.identity import refuse_damaged
+from rawloop.models.fingerprint import refuse_damaged
+from rawloop.models.lazy_experts import stack_later
 from rawloop.models.resizing import (
     adapt_to_config,
     classes_to_match,
@@ -22,7 +23,6 @@ from rawloop.models.resizing import (
     vocabulary_of,
     without_load_report,
 )
-from rawloop.models.stacking import stack_later
 
 # Otherwise each switch between training and evaluation may fetch code from the hub, and on XLA fails.
 WITHOUT_HUB_KERNELS = {"use_kernels": False}

@@ -12,7 +12,7 @@ from torch import nn
 
 from rawloop.errors import UsageError, say
 from rawloop.models.adapter_folders import attach, stored_config
-from rawloop.models.identity import describe_model
+from rawloop.models.fingerprint import describe_model
 from rawloop.models.loading import absent_from_base
 from rawloop.models.lora_targets import choose_targets, is_named, refuse_unknown, unlearnt_stops
 

@@ -15,8 +15,8 @@ from rawloop.checkpoint.adapters import stock_model
 from rawloop.errors import UsageError, say
 from rawloop.loss import Head, leaves_of
 from rawloop.models.forward import hidden_states, label_logits, output_layer, run_language_model
-from rawloop.models.row_attention import STAND_INS, attention_of, bias_one_group, is_flat, set_attention
-from rawloop.models.visiting import on_the_accelerator
+from rawloop.models.layer_offload import on_the_accelerator
+from rawloop.models.row_attention import BACKENDS, attention_of, bias_one_group, is_flat, set_attention
 from rawloop.packing import Packed, pack_aligned, with_tree
 from rawloop.precision import autocast_to_fit, narrowest_type
 
@@ -210,7 +210,7 @@ def _try_flat(model: Any) -> str | None:
     first, second = (run(model, _batch(model, row)) for row in (FIRST, SECOND))
 
     original = attention_of(model)
-    set_attention(model, STAND_INS[original])
+    set_attention(model, BACKENDS[original])
     layers = [module for module in model.modules() if hasattr(module, "has_relative_attention_bias")]
     hooks = [layer.register_forward_pre_hook(bias_one_group, with_kwargs=True) for layer in layers]
     try:
@@ -243,7 +243,7 @@ def _declared_obstacle(model: Any) -> str | None:
         return f"has layers of the kind {min(unusual)}"
     if not getattr(model, "_can_set_attn_implementation", lambda: True)():
         return "has no attention function that can be replaced"
-    if attention_of(model) not in STAND_INS:
+    if attention_of(model) not in BACKENDS:
         return f"was loaded with {attention_of(model)}"
     return None
 

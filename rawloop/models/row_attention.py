@@ -16,7 +16,7 @@ from rawloop.packing import Packed
 
 # For each attention backend that a model may have, ours that replaces it. Outside a flat forward, as in `generate`,
 # ours does just what the original does.
-STAND_INS = {"sdpa": "rawloop_rows_fused", "eager": "rawloop_rows_plain"}
+BACKENDS = {"sdpa": "rawloop_rows_fused", "eager": "rawloop_rows_plain"}
 HARMLESS_TENSORS = ("position_ids", "cache_position", "encoder_hidden_states")
 
 
@@ -26,7 +26,7 @@ def attention_of(model: Any) -> str:
 
 def is_flat(model: Any) -> bool:
     """Whether the model takes its rows end to end, as `use_row_attention` arranges."""
-    return attention_of(model) in STAND_INS.values()
+    return attention_of(model) in BACKENDS.values()
 
 
 def set_attention(model: Any, name: str) -> None:
@@ -110,5 +110,5 @@ def _by_row(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
 
 
 for _original, _mask in (("sdpa", sdpa_mask), ("eager", eager_mask)):
-    AttentionInterface.register(STAND_INS[_original], partial(_attention, _original))
-    AttentionMaskInterface.register(STAND_INS[_original], _mask)
+    AttentionInterface.register(BACKENDS[_original], partial(_attention, _original))
+    AttentionMaskInterface.register(BACKENDS[_original], _mask)

@@ -3,6 +3,7 @@
 from rawloop.models.loading import load_named, positions_of
 from rawloop.run.batching import BatchFlags, ceilings, eval_batches, planned_batches
 from rawloop.run.bookkeeping import choose_optimizer, resume, save
+from rawloop.run.datasets import MixFlags, mean_losses
 from rawloop.run.exits import clean_exit
 from rawloop.run.flags import (
     LoopFlags,
@@ -17,7 +18,6 @@ from rawloop.run.log import Log, json_line
 from rawloop.run.lora import add_lora
 from rawloop.run.lora import add_lora_to_trained_base as add_lora_to_trained_base
 from rawloop.run.lora_flags import LoraFlags
-from rawloop.run.mixing import MixFlags, mean_losses
 from rawloop.run.models import (
     apply_model_flags,
     from_pretrained,
@@ -26,12 +26,12 @@ from rawloop.run.models import (
 )
 from rawloop.run.models import load_options as load_options
 from rawloop.run.models import new_or_pretrained as new_or_pretrained
-from rawloop.run.objectives import parse_task
 from rawloop.run.outputs import export_model, finish, restore_best, stop_run
 from rawloop.run.plan import Plan, plan_run
 from rawloop.run.router import refuse_router_loss
 from rawloop.run.sections import parse_sections
 from rawloop.run.settings import flag, parse_settings
+from rawloop.run.task_flags import parse_task
 
 __all__ = [
     "BatchFlags",

@@ -11,8 +11,8 @@ import torch
 from rawloop.batches import step_batches
 from rawloop.cutting import eval_rows
 from rawloop.distributed import rank_and_world
+from rawloop.run.datasets import MixFlags
 from rawloop.run.flags import RecipeFlags, RunFlags, as_group
-from rawloop.run.mixing import MixFlags
 from rawloop.run.plan import Plan
 from rawloop.run.settings import flag
 

@@ -9,7 +9,7 @@ from torch import nn
 from rawloop.checkpoint.loading import load_checkpoint
 from rawloop.checkpoint.optimizer_state import Optimizers
 from rawloop.checkpoint.saving import save_checkpoint
-from rawloop.optimizers import MuonWithAdamW, adamw_8bit
+from rawloop.muon_and_8bit import MuonWithAdamW, adamw_8bit
 from rawloop.run.flags import OptimizerFlags, RunFlags, as_group
 from rawloop.run.plan import Plan
 

@@ -14,17 +14,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rawloop.checkpoint.folders import find_checkpoint
 from rawloop.checkpoint.loading import refuse_changes
 from rawloop.checkpoint.manifest import read_manifest
+from rawloop.checkpoint.run_folder import find_checkpoint
 from rawloop.data.cache import short_hash
 from rawloop.data.mixing import MixedRows
 from rawloop.distributed import on_rank_zero
 from rawloop.errors import UsageError, say
+from rawloop.export.privacy import unhashed
+from rawloop.models.named_models import CONTENTS, describe_models, refuse_other_model, with_plain_paths
 from rawloop.run.flags import RunFlags
 from rawloop.run.lock import lock_folder
-from rawloop.run.model_identity import CONTENTS, describe_models, refuse_other_model, with_plain_paths
-from rawloop.run.privacy import unhashed
 from rawloop.run.released import is_of_another_release, names_the_same_data, newest_saved, run_file_of, version_of
 from rawloop.run.script import describe_script, is_edited
 from rawloop.run.settings import Settings, values_of

@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from rawloop.checkpoint.folders import LOCK, MARK, MARK_TEXT, OUTPUTS, is_run_folder, list_checkpoints
+from rawloop.checkpoint.run_folder import LOCK, MARK, MARK_TEXT, OUTPUTS, is_run_folder, list_checkpoints
 from rawloop.errors import UsageError, say
 from rawloop.folders import write_atomically
 

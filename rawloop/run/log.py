@@ -21,8 +21,8 @@ from rawloop.errors import UsageError, is_rank_zero, say
 from rawloop.folders import write_atomically
 from rawloop.models.forward import tree_for
 from rawloop.packing import Packed
+from rawloop.run.datasets import DatasetFigures
 from rawloop.run.flags import RunFlags
-from rawloop.run.mixing import DatasetFigures
 from rawloop.run.plan import Plan
 from rawloop.run.speed import decoder_flops, peak_memory_gib, peak_tflops
 

@@ -12,14 +12,24 @@ from typing import Any
 import yaml
 
 from rawloop.batches import mixed_rows
-from rawloop.checkpoint.folders import ADAPTER, EXPORT, LOCK, MARK, RESULTS, RUN_FILE, find_checkpoint, list_checkpoints
 from rawloop.checkpoint.manifest import changes, damage, read_manifest
+from rawloop.checkpoint.run_folder import (
+    ADAPTER,
+    EXPORT,
+    LOCK,
+    MARK,
+    RESULTS,
+    RUN_FILE,
+    find_checkpoint,
+    list_checkpoints,
+)
 from rawloop.data.cache import short_hash
 from rawloop.data.prepare import DEFAULT_EVAL_FRACTION
 from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, say, suggest
 from rawloop.folders import write_atomically
 from rawloop.run.compiling import choose_compiling
+from rawloop.run.datasets import with_dataset_metrics, with_mixes
 from rawloop.run.flags import (
     USUAL_EXPORT,
     Flags,
@@ -41,7 +51,6 @@ from rawloop.run.identity import (
 )
 from rawloop.run.lock import lock_folder, unlock_folder
 from rawloop.run.lora_flags import LoraFlags, trains_adapters
-from rawloop.run.mixing import with_dataset_metrics, with_mixes
 from rawloop.run.released import newest_saved, run_file_of
 
 DEFAULT_EPOCHS = 3

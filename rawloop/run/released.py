@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from rawloop.checkpoint.folders import ADAPTER, EXPORT, RUN_FILE, list_checkpoints
 from rawloop.checkpoint.manifest import read_manifest
+from rawloop.checkpoint.run_folder import ADAPTER, EXPORT, RUN_FILE, list_checkpoints
 from rawloop.errors import UsageError
 from rawloop.run.settings import Settings
 from rawloop.version import __version__

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import yaml
 
 from rawloop.errors import UsageError
-from rawloop.run.mixing import dataset_settings, naming
+from rawloop.run.datasets import dataset_settings, naming
 from rawloop.run.settings import Entry, fill_settings, read_command_line, read_yaml, yaml_entries
 from rawloop.run.spellings import ALIASES
 from rawloop.run.yaml_text import TAG, Scalar, parse_yaml, scalar

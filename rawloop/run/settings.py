@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
-from rawloop.checkpoint.folders import RUN_FILE
+from rawloop.checkpoint.run_folder import RUN_FILE
 from rawloop.data.files import read_text
 from rawloop.errors import UsageError, say, suggest
 from rawloop.run.flag_groups import in_groups

@@ -26,7 +26,7 @@ from rawloop.run.settings import flag
 from rawloop.run.tokenizer import early_tokenizer
 from rawloop.text.chat.control import guard_beside, mended
 from rawloop.text.chat.example import completing, from_json, to_json
-from rawloop.text.labels import as_label
+from rawloop.text.classes import as_label
 from rawloop.text.lm_data import LanguageDataFlags, language_datasets, language_encoding
 from rawloop.text.lm_layouts import LayoutFlags, read_examples
 from rawloop.text.tokenizing import tokenize

@@ -14,15 +14,15 @@ from rawloop.data.prepare import as_text, converted_rows, spread, token_rows
 from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import say
+from rawloop.run.datasets import Dataset, datasets_of, each, mix_splits
 from rawloop.run.flags import refuse_unused
-from rawloop.run.mixing import Dataset, datasets_of, each, mix_splits
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer, early_tokenizer
 from rawloop.samples import reviews
 from rawloop.text.chat.control import control_strings, guard_beside, mended
-from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, labels_in, name_classes
-from rawloop.text.labels import check_class_weights, choose_names, class_number, f1_scores, own_names
+from rawloop.text.classes import check_class_weights, choose_names, class_number, f1_scores, own_names
+from rawloop.text.labelled_rows import Classes, LabelFlags, finish_loading, known_classes, labels_in, name_classes
 
 TEXT_NAMES = ("text", "sentence", "document", "content", "review", "title", "sentence1", "premise")
 LABEL_NAMES = ("label", "labels", "class", "category", "target")

@@ -12,13 +12,13 @@ from rawloop.data.columns import Column
 from rawloop.data.prepare import as_text, converted_rows
 from rawloop.data.records import Source
 from rawloop.models.loading import load_named, positions_of
+from rawloop.run.datasets import Dataset, datasets_of, each, mix_splits
 from rawloop.run.flags import SampleFlags, TrainingFlags
-from rawloop.run.mixing import Dataset, datasets_of, each, mix_splits
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
 from rawloop.text.chat.example import completing, dumps
-from rawloop.text.labels import as_label, class_number
+from rawloop.text.classes import as_label, class_number
 from rawloop.text.lm_data import longest_row, means_per_target
 from rawloop.text.tokenizing import Split, encoding_for, tokenize_both, training_texts
 

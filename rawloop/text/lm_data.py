@@ -12,8 +12,8 @@ from rawloop.data.cache import BRANCHES, Ragged, Rows
 from rawloop.data.fields import fields_of
 from rawloop.data.mixing import MixedRows, map_sources
 from rawloop.errors import UsageError
+from rawloop.run.datasets import Dataset, datasets_of, each, mix_splits
 from rawloop.run.flags import RecipeFlags, refuse_unused
-from rawloop.run.mixing import Dataset, datasets_of, each, mix_splits
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer

@@ -25,7 +25,7 @@ from rawloop.text.chat.control import guard_beside
 from rawloop.text.chat.example import Example, as_row, completing, dumps, from_tokens, one_ending, text_turn
 from rawloop.text.chat.flags import TemplateFlags, templates_plain_text
 from rawloop.text.chat.recognition import MEDIA, PARTS, TEXT_NAMES, Form, chat_field, form_of, layout_of, trained_fields
-from rawloop.text.labels import as_label, class_number
+from rawloop.text.classes import as_label, class_number
 
 Layout = Literal["auto", "blocks", "text", "input_ids", "prompt_completion", "messages", "turns"]
 Convert = Callable[[dict[str, Any], str], Example | None]  # given a record and its place; None if it has no text

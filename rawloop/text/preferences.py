@@ -22,22 +22,22 @@ from rawloop.models.forward import shares_starts
 from rawloop.models.loading import load_named
 from rawloop.models.resizing import vocabulary_of
 from rawloop.packing import Packed, pack_continuations
+from rawloop.run.datasets import Dataset, datasets_of, each, mix_splits
 from rawloop.run.identity import has_other_rows
-from rawloop.run.mixing import Dataset, datasets_of, each, mix_splits
 from rawloop.run.plan import Plan
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
 from rawloop.text import prompts
 from rawloop.text.chat import forms
-from rawloop.text.chat.control import shared_start
 from rawloop.text.chat.example import Example, as_row, from_texts
 from rawloop.text.chat.messages import role_of
 from rawloop.text.chat.pairs import SIDES, answers_in, prompt_in
 from rawloop.text.chat.recognition import Form
-from rawloop.text.labelling import name_classes
+from rawloop.text.labelled_rows import name_classes
 from rawloop.text.preview import preview as preview
 from rawloop.text.tokenizing import Split, tokenize_both, training_texts
+from rawloop.trees import shared_start
 
 SHORTEST_REPEATED = 5  # characters; two answers may well begin with a shorter prompt by chance
 NO_PROMPT = "dropped for an empty prompt"

@@ -14,8 +14,8 @@ from rawloop.data.records import Source, source_names
 from rawloop.errors import UsageError
 from rawloop.models.forward import LAYER_STACKS
 from rawloop.models.scratch import scratch_config
+from rawloop.run.datasets import Dataset, datasets_of, each, mix_splits
 from rawloop.run.flags import TrainingFlags
-from rawloop.run.mixing import Dataset, datasets_of, each, mix_splits
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer, scratch_shape
@@ -28,14 +28,14 @@ from rawloop.text.chat.recognition import CHAT_NAMES, PROMPT_NAMES, Form, prompt
 from rawloop.text.chat.template import ChatTemplate
 from rawloop.text.lm_data import DEFAULT_MAX_LENGTH
 from rawloop.text.preview import preview as preview
-from rawloop.text.rewards import Reward, with_answers
-from rawloop.text.rewards import fields as fields
-from rawloop.text.rewards import score as score
-from rawloop.text.rewards import scored as scored
-from rawloop.text.rewards import shown as shown
-from rawloop.text.rewards import totals as totals
+from rawloop.text.rl.rewards import Reward, with_answers
+from rawloop.text.rl.rewards import fields as fields
+from rawloop.text.rl.rewards import score as score
+from rawloop.text.rl.rewards import scored as scored
+from rawloop.text.rl.rewards import shown as shown
+from rawloop.text.rl.rewards import totals as totals
+from rawloop.text.rl.tools import call_reader
 from rawloop.text.tokenizing import Split, Splits, encoding_for, layouts_in, tokenize_both, training_texts
-from rawloop.text.tools import call_reader
 
 DATASET_FLAGS = ("prompt_column", "apply_chat_template")  # those that each dataset of a mix has for itself
 

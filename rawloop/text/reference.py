@@ -5,8 +5,8 @@ from typing import Any
 
 from rawloop.checkpoint.manifest import read_manifest
 from rawloop.errors import UsageError, say
-from rawloop.models.identity import describe_model
-from rawloop.run.model_identity import CONTENTS
+from rawloop.models.fingerprint import describe_model
+from rawloop.models.named_models import CONTENTS
 from rawloop.run.plan import Plan
 
 ADVICE = "Give --ref_model_name_or_path: the model as it was before DPO."

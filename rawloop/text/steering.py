@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import LogitsProcessor, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
-from rawloop.models.continuing import continue_prompts
 from rawloop.models.decoder import cache_of
-from rawloop.models.padded_decoding import has_good_cache
 from rawloop.models.rope import rope_reach
+from rawloop.sampling.padded_cache import has_good_cache
+from rawloop.sampling.stock_generate import continue_prompts
 
 HEAD_NAME = "director_head"  # the name under which a DIRECTOR head is saved
 

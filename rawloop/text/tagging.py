@@ -17,16 +17,16 @@ from rawloop.data.prepare import as_list, as_text, converted_rows, drop_rows, sp
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
 from rawloop.loss import IGNORE
+from rawloop.run.datasets import Dataset, datasets_of, each, mix_splits
 from rawloop.run.flags import refuse_unused
-from rawloop.run.mixing import Dataset, datasets_of, each, mix_splits
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
 from rawloop.text.chat.control import control_strings
+from rawloop.text.classes import check_class_weights, choose_names, class_number, f1_scores, own_names
 from rawloop.text.entities import ENTITY_TAG, entity_f1
-from rawloop.text.labelling import Classes, LabelFlags, finish_loading, known_classes, labels_in, name_classes
-from rawloop.text.labels import check_class_weights, choose_names, class_number, f1_scores, own_names
+from rawloop.text.labelled_rows import Classes, LabelFlags, finish_loading, known_classes, labels_in, name_classes
 from rawloop.text.spans import Range, merge, parse_spans, span_f1
 
 METRICS = ["eval_loss", "eval_accuracy", "eval_f1", "eval_macro_f1", "eval_span_f1"]

@@ -9,8 +9,8 @@ from rawloop.data.cache import Ragged, Rows, short_hash
 from rawloop.data.prepare import drop_rows, spread_numbers, token_rows
 from rawloop.errors import UsageError
 from rawloop.models.resizing import ask_for_vocabulary
+from rawloop.run.datasets import leading
 from rawloop.run.flags import RecipeFlags
-from rawloop.run.mixing import leading
 from rawloop.text.chat.encoding import Encoding, encode
 from rawloop.text.chat.example import loads
 from rawloop.text.chat.flags import stops_of

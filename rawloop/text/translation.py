@@ -24,8 +24,8 @@ from rawloop.errors import UsageError, import_extra, say, suggest
 from rawloop.models.decoder import padded_prompts
 from rawloop.models.resizing import grow_embeddings, vocabulary_of
 from rawloop.packing import Packed, pack_aligned, to_device
+from rawloop.run.datasets import datasets_of, each, mix_splits
 from rawloop.run.flags import TrainingFlags, refuse_unused
-from rawloop.run.mixing import datasets_of, each, mix_splits
 from rawloop.run.models import from_pretrained, length_limit
 from rawloop.run.settings import flag
 from rawloop.samples import zh_en

@@ -25,12 +25,13 @@ from rawloop.data.templates import fill, template_fields
 from rawloop.errors import UsageError
 from rawloop.loss import IGNORE
 from rawloop.text.chat import forms, recognition
-from rawloop.text.chat.control import BREAK, control_strings, shared_start
+from rawloop.text.chat.control import BREAK, control_strings
 from rawloop.text.chat.encoding import chat_columns, restored
 from rawloop.text.chat.example import to_json
 from rawloop.text.chat.messages import PICTURE, Messages
 from rawloop.text.chat.render import Chat, Turn, as_meant, encode_chat, render_turn
 from rawloop.text.chat.template import ChatTemplate
+from rawloop.trees import shared_start
 from rawloop.vision.flags import DatasetFlags
 from rawloop.vision.images import INLINE, as_source, read_image
 

@@ -11,9 +11,9 @@ from rawloop.data.media import media_folder
 from rawloop.data.mixing import for_each_source
 from rawloop.errors import UsageError, say
 from rawloop.models.resizing import ask_for_vocabulary
+from rawloop.run.datasets import Dataset, each, mix_splits
 from rawloop.run.flags import data_sources
 from rawloop.run.imports import build
-from rawloop.run.mixing import Dataset, each, mix_splits
 from rawloop.run.models import from_pretrained, length_limit
 from rawloop.run.tokenizer import scratch_shape
 from rawloop.samples import pictures

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from rawloop.errors import UsageError, import_extra
+from rawloop.run.datasets import check_weights, each, entry_settings
 from rawloop.run.flags import ModelFlags, SourceFlags, TrainingFlags, refuse_unused
-from rawloop.run.mixing import check_weights, each, entry_settings
 from rawloop.run.settings import flag
 from rawloop.text.own_rows import OwnItemFlags
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -12,6 +11,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from rawloop.errors import UsageError
+from rawloop.trees import shared_start
 
 AS_TEXT = "with a special token's string, read as text (--control_strings tokens changes that)"
 AS_TOKENS = "with a special token's string, read as that token (--control_strings text changes that)"
@@ -157,14 +157,6 @@ def control_strings(tokenizer: Any) -> ControlStrings:
 def _remembered(tokenizer: Any, added: tuple[int, ...]) -> ControlStrings:
     """Copying a large tokenizer takes seconds, so it is done once, unless the tokenizer has gained tokens."""
     return ControlStrings(tokenizer)
-
-
-def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Return the length of what two texts, or two lists of tokens, begin with alike."""
-    size = min(len(first), len(second))
-    if first[:size] == second[:size]:
-        return size
-    return bisect_left(range(size), True, key=lambda at: first[: at + 1] != second[: at + 1])
 
 
 def _encode(tokenizer: Any, text: str) -> list[int]:

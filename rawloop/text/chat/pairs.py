@@ -5,10 +5,10 @@ from itertools import pairwise
 import numpy as np
 
 from rawloop.data.cache import BRANCHES, Rows
-from rawloop.text.chat.control import shared_start
 from rawloop.text.chat.messages import Extras, Messages
 from rawloop.text.chat.render import Chat
 from rawloop.text.chat.template import ChatTemplate
+from rawloop.trees import shared_start
 
 Row = dict[str, list[int]]
 SIDES = ("chosen", "rejected")

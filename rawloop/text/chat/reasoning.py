@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from rawloop.errors import UsageError
-from rawloop.text.chat.control import shared_start
 from rawloop.text.chat.template import ASK, REPLY, ChatTemplate
+from rawloop.trees import shared_start
 
 Tags = Sequence[tuple[str, str]]  # the texts that open and close a thought
 # A model may write these although its template never does. They also serve where the template is not known.

@@ -11,10 +11,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from rawloop.errors import UsageError
-from rawloop.text.chat.control import ANCHOR, AS_TEXT, AS_TOKENS, shared_start
-from rawloop.text.chat.left_out import check_calls, check_extras, lost_from_context, lost_from_reply, unknown_in
+from rawloop.text.chat.control import ANCHOR, AS_TEXT, AS_TOKENS
 from rawloop.text.chat.messages import Extras, Messages, opening
+from rawloop.text.chat.omissions import check_calls, check_extras, lost_from_context, lost_from_reply, unknown_in
 from rawloop.text.chat.template import ASK, CALL, REPLY, ChatTemplate
+from rawloop.trees import shared_start
 
 # Rendering the whole history for each reply is quadratic. With more replies than this, only recent turns are rendered.
 MAX_WHOLE_RENDERS = 8

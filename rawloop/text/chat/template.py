@@ -10,8 +10,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rawloop.errors import UsageError
-from rawloop.text.chat.control import control_strings, shared_start
+from rawloop.text.chat.control import control_strings
 from rawloop.text.chat.messages import PICTURE, REASONING_KEYS, Extras, Messages
+from rawloop.trees import shared_start
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] | capitalize + ':\\n' + message['content'] }}"

@@ -10,9 +10,9 @@ import torch
 from rawloop.errors import UsageError
 from rawloop.models.decoder import generating, padded_prompts
 from rawloop.models.loading import positions_of
-from rawloop.models.padded_decoding import has_good_cache
 from rawloop.models.rope import rope_reach
 from rawloop.packing import to_device
+from rawloop.sampling.padded_cache import has_good_cache
 
 COUNT_PADDING = ("min_length", "no_repeat_ngram_size")  # settings of `generate` that may count it as prompt
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rawloop.errors import UsageError, import_extra
-from rawloop.text import quantities
 from rawloop.text.chat.reasoning import without_reasoning
-from rawloop.text.formulas import COMMANDS, is_formula, same_formula
+from rawloop.text.rl import quantities
+from rawloop.text.rl.formulas import COMMANDS, is_formula, same_formula
 
 MAX_WORDS = 20  # an answer field with more holds a worked solution
 WORD = re.compile(r"[^\W\d_]{3,}|[\u3040-\ud7ff]")

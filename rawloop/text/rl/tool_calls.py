@@ -18,8 +18,8 @@ import numpy as np
 
 from rawloop.errors import say
 from rawloop.run.exits import TOOL_THREAD, tools_have_run
-from rawloop.text.rewards import Groups, RewardError
-from rawloop.text.tools import ROW, Call, Tool
+from rawloop.text.rl.rewards import Groups, RewardError
+from rawloop.text.rl.tools import ROW, Call, Tool
 
 CALLS_TO_SHOW_A_RESULT = 32  # a model's first few calls may all be bad ones
 SECONDS_BETWEEN_INTERRUPTS = 0.1

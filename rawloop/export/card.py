@@ -1,6 +1,5 @@
 """The model card of an export. People publish it, so it holds only the numbers and choices that are listed here."""
 
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ import yaml
 
 from rawloop.checkpoint.manifest import CARD, MANIFEST, changes, rewrite
 from rawloop.checkpoint.saving import as_json
-from rawloop.run.settings import RECIPES
 from rawloop.version import __version__
 
 RESULTS_HEADING = "\n## Final metrics\n"
@@ -42,7 +40,15 @@ TASKS = {
 }
 
 
-def card_text(model: Any, base: str | None, revision: str | None, settings: Mapping[str, Any], *, adapter: bool) -> str:
+def card_text(
+    model: Any,
+    base: str | None,
+    revision: str | None,
+    settings: Mapping[str, Any],
+    recipe: str | None,
+    *,
+    adapter: bool,
+) -> str:
     """Return the card, in the hub's format, of a model or of its adapter. Its metrics come later.
 
     `base` is named only with its `revision`, the commit that shows it to be a model of the hub and no local folder.
@@ -57,8 +63,7 @@ def card_text(model: Any, base: str | None, revision: str | None, settings: Mapp
         "tags": ["rawloop"],
     }
     origin = f"from `{base}`" if is_on_hub else "from a local model" if base else "from scratch"
-    script = Path(sys.argv[0]).name
-    shown: dict[str, Any] = {"recipe": script} if (RECIPES / script).is_file() else {}
+    shown: dict[str, Any] = {"recipe": recipe} if recipe else {}
     shown |= {"base": base, "revision": revision} if is_on_hub else {}
     shown |= {name: settings[name] for name, choices in CHOICES.items() if settings.get(name) in choices}
     shown |= _numbers(settings, NUMBERS)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from rawloop.errors import say
 from rawloop.models.decoder import cache_of, padded_prompts
-from rawloop.models.decoding import Reply
 from rawloop.models.loading import positions_of
 from rawloop.models.rope import rope_by_row
 from rawloop.packing import to_device
 from rawloop.precision import narrowest_type
+from rawloop.sampling.kv_cache import Reply
 
 _HAS_GOOD_CACHE: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 

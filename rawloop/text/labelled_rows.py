@@ -15,11 +15,11 @@ from rawloop.data.records import class_names
 from rawloop.errors import say
 from rawloop.models.resizing import ask_for_vocabulary
 from rawloop.packing import IGNORE, Packed, pack_aligned, with_tree
+from rawloop.run.datasets import Dataset, each
 from rawloop.run.flags import TrainingFlags
 from rawloop.run.identity import continued_run
-from rawloop.run.mixing import Dataset, each
 from rawloop.run.settings import flag
-from rawloop.text.labels import as_label, report_classes
+from rawloop.text.classes import as_label, report_classes
 
 
 @dataclass

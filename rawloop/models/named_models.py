@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rawloop.errors import UsageError
-from rawloop.models.identity import describe_model
+from rawloop.models.fingerprint import describe_model
 
 REVISIONS = {"model_name_or_path": "revision", "teacher_model_name_or_path": "teacher_revision"}
 MODEL_FLAGS = (*REVISIONS, "config_name", "pretrained_transformer_path", "ref_model_name_or_path")

@@ -10,9 +10,9 @@ from rawloop.checkpoint.config_file import read_json, write_json
 from rawloop.checkpoint.manifest import read_manifest
 from rawloop.checkpoint.saving import as_json
 from rawloop.data.cache import cache_dir, short_hash
+from rawloop.export.card import CHOICES
 from rawloop.models.adapter_folders import BASE, adapter_at, note_base
-from rawloop.run.card import CHOICES
-from rawloop.run.model_identity import CONTENTS, MODEL_FLAGS
+from rawloop.models.named_models import CONTENTS, MODEL_FLAGS
 
 # These describe the data, the models and the script by their content.
 DESCRIPTIONS = ("data_path", "eval_data_path", "first_reading", CONTENTS, "script")

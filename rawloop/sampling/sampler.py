@@ -13,13 +13,13 @@ from torch import Tensor
 from rawloop.distributed import any_rank
 from rawloop.errors import UsageError
 from rawloop.models.decoder import generating
-from rawloop.models.decoding import Reply, SharedDecoder
-from rawloop.models.padded_decoding import padded_decoder
 from rawloop.models.rope import rope_reach
 from rawloop.models.row_attention import is_flat
-from rawloop.models.thin_products import products_in_blocks
 from rawloop.packing import to_device
-from rawloop.text.chat.control import shared_start
+from rawloop.sampling.kv_cache import Reply, SharedDecoder
+from rawloop.sampling.padded_cache import padded_decoder
+from rawloop.sampling.thin_products import products_in_blocks
+from rawloop.trees import shared_start
 
 BELOW_ONE = 1 - 2**-24  # in fp32, a draw above this would become 1, which lies beyond every token's share
 # Tokens between two host reads. With more, a GPU waits less often, but decodes longer for replies that have stopped.

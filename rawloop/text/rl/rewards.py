@@ -14,8 +14,8 @@ from rawloop.data.cache import WHERE, Rows
 from rawloop.data.prepare import drop_rows
 from rawloop.distributed import gather_in_order
 from rawloop.errors import UsageError, say
-from rawloop.text.answers import NoAnswer, right_answer
 from rawloop.text.chat.reasoning import read_reply, tags_of
+from rawloop.text.rl.answers import NoAnswer, right_answer
 
 NO_GRADIENT = (  # why a run of GRPO may learn nothing, for `Log`
     "In every group all replies got the same reward, so none was better than another. Read samples.jsonl: the reward "

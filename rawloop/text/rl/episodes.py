@@ -14,14 +14,13 @@ import numpy as np
 from rawloop import packing
 from rawloop.data.cache import WHERE, Rows
 from rawloop.errors import UsageError
-from rawloop.models.decoding import Reply
 from rawloop.run.flags import refuse_unused
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.samples import guessing
-from rawloop.text import prompts, rewards
-from rawloop.text.calls import ToolWatch as ToolWatch
-from rawloop.text.calls import run_call
+from rawloop.sampling.kv_cache import Reply
+from rawloop.sampling.sampler import Sampler
+from rawloop.text import prompts
 from rawloop.text.chat.control import mended
 from rawloop.text.chat.encoding import restored
 from rawloop.text.chat.fitting import both_ends
@@ -30,8 +29,10 @@ from rawloop.text.chat.reasoning import read_reply, tags_of
 from rawloop.text.chat.template import ChatTemplate
 from rawloop.text.chat.transcript import Transcript, as_plain
 from rawloop.text.lm_data import DEFAULT_MAX_LENGTH
-from rawloop.text.replies import Sampler
-from rawloop.text.tools import Call, Tool, call_reader, describe
+from rawloop.text.rl import rewards
+from rawloop.text.rl.tool_calls import ToolWatch as ToolWatch
+from rawloop.text.rl.tool_calls import run_call
+from rawloop.text.rl.tools import Call, Tool, call_reader, describe
 
 TOKENS_IN_A_TAG = 64  # at most, even byte by byte
 OfMessages = Callable[[Messages, dict[str, Any]], Any]

@@ -1,0 +1,1 @@
+"""The sampler, its caches of keys, and generation through transformers."""

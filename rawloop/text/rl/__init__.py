@@ -1,0 +1,1 @@
+"""Reinforcement learning on text: answers, rewards, tools and episodes."""
