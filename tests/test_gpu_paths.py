@@ -9,7 +9,6 @@ import torch.nn.functional as F
 import transformers
 from family_cases import EXPERTS, seq2seq_case, summed_loss
 from tiny import tiny_config
-from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 import rawloop as rl
@@ -92,9 +91,10 @@ def test_experts_follow_autocast(family, dtype):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="fake tensors lack that product")
-def test_on_cuda_the_heads_fp16_gradient_is_a_16_bit_product_with_an_fp32_result():
-    with FakeTensorMode(), Calls("mm", lambda left, right: (left.dtype, right.dtype)) as calls:
-        left, right = (torch.empty(shape, dtype=torch.float16, device="cuda") for shape in ((5, 3), (3, 4)))
+def test_on_cuda_the_heads_fp16_gradient_is_a_16_bit_product_with_an_fp32_result(monkeypatch):
+    monkeypatch.setattr(rl.loss, "_has_cublas", lambda tensor: True)
+    with Calls("mm", lambda *tensors: (tensors[-2].dtype, tensors[-1].dtype)) as calls:
+        left, right = (torch.empty(shape, dtype=torch.float16, device="meta") for shape in ((5, 3), (3, 4)))
         total = _add_product_in_fp32(_add_product_in_fp32(None, left, right), left, right)
     assert (total.shape, total.dtype) == ((5, 4), torch.float32) and calls.seen == {(torch.float16, torch.float16)}
 

@@ -45,9 +45,9 @@ def card_text(
     base: str | None,
     revision: str | None,
     settings: Mapping[str, Any],
-    recipe: str | None,
     *,
     adapter: bool,
+    recipe: str | None = None,
 ) -> str:
     """Return the card, in the hub's format, of a model or of its adapter. Its metrics come later.
 

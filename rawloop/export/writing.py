@@ -48,7 +48,7 @@ def write_export(
             write_tokenizer(tokenizer, staging, files_of(name, revision if name == base else None))
         drop_local_paths(staging)
         name_base_as_typed(staging, settings)
-        card = card_text(stock, base, revision, settings, recipe, adapter=adapter) + metrics_text(results)
+        card = card_text(stock, base, revision, settings, adapter=adapter, recipe=recipe) + metrics_text(results)
         (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
 
     weights, changes = weights_to_store(model), dict[str, Any]()
