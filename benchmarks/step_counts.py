@@ -132,7 +132,7 @@ def build(case, compiled, **changes):
     start_training(model, dropout=True)
     set_attention(model, BACKENDS["sdpa"])
     torch.compiler.reset()
-    compiler._compiled.cache_clear()
+    compiler._compiled.clear()
     compiler.set_compiling(compiled)
     if compiled:
         compile_blocks(model)

@@ -1,7 +1,7 @@
 """Call a function through `torch.compile`, so that a failure to compile costs speed and never the run."""
 
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -14,6 +14,7 @@ from rawloop.errors import say
 MAX_GRAPHS = 12
 
 _choice: bool | None = None
+_compiled: dict[Hashable, Any] = {}
 _failures: dict[Hashable, str] = {}
 
 
@@ -35,9 +36,11 @@ def call_compiled(name: str, kind: Any, function: Callable[..., Any], *args: Any
     if kind in _failures:
         # Graphs that exist stay in use, because a checkpointed call must be recomputed the way that it first ran.
         with torch.compiler.set_stance("eager_on_recompile"):
-            return _compiled(name, kind, function)(*args)
+            return _compiled.get(kind, function)(*args)
     try:
-        return _compiled(name, kind, function)(*args)
+        if kind not in _compiled:
+            _compiled[kind] = _compile(name, function)
+        return _compiled[kind](*args)
     except Exception as error:
         is_recomputing = torch._C._current_graph_task_id() != -1  # checkpointing ends that early with an exception
         if is_recomputing or isinstance(error, torch.OutOfMemoryError):
@@ -50,8 +53,7 @@ def call_compiled(name: str, kind: Any, function: Callable[..., Any], *args: Any
     return result
 
 
-@cache
-def _compiled(name: str, kind: Hashable, function: Any) -> Any:
+def _compile(name: str, function: Any) -> Any:
     _configure()
     # torch keeps and counts graphs for each code object, so each kind gets a copy of its own.
     copy = FunctionType(function.__code__.replace(), function.__globals__)
@@ -89,4 +91,5 @@ def _configure() -> None:
     # Otherwise sizes that happen to be equal in the first batch are taken to be so always.
     torch.fx.experimental._config.use_duck_shape = False
     # A backward pass that cannot be compiled must fail during the forward, where there is still a way back.
-    torch._functorch.config.force_non_lazy_backward_lowering = True
+    if hasattr(torch._functorch.config, "force_non_lazy_backward_lowering"):  # not in torch 2.9
+        torch._functorch.config.force_non_lazy_backward_lowering = True

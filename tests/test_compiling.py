@@ -53,7 +53,7 @@ def graphs(monkeypatch):
     monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: backend(graph, inputs))
     monkeypatch.setattr(compiler, "_failures", {})
     monkeypatch.setattr(compiler, "_choice", None)
-    compiler._compiled.cache_clear()
+    monkeypatch.setattr(compiler, "_compiled", {})
     torch.compiler.reset()
     return found
 
@@ -256,6 +256,15 @@ def test_token_logprobs_are_fused(frozen, graphs, monkeypatch):
     theirs = (2 * head(hidden)).log_softmax(-1)[range(23), targets]
     torch.testing.assert_close(*([one, *torch.autograd.grad(one.sigmoid().sum(), hidden)] for one in (ours, theirs)))
     assert len(graphs) == 1
+
+
+def test_a_python_that_the_compiler_refuses_costs_one_line(graphs, monkeypatch, capsys):
+    def refuse(*_, **__):
+        raise RuntimeError("torch.compile is not supported on this Python")
+
+    monkeypatch.setattr(torch, "compile", refuse)
+    assert [compiler.call_compiled("a sum", "kind", lambda one: one + 1, number) for number in range(3)] == [1, 2, 3]
+    assert capsys.readouterr().out.count("not supported") == 1
 
 
 def test_a_mistake_in_a_loss_is_raised_as_it_is(graphs, capsys):
