@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -58,7 +56,7 @@ class RowLayout:
         self.masks: dict[tuple[bool, int | None, torch.dtype], list[Tensor | None]] = {}
         # A compiled layer reads only what follows. It would be compiled again for every new list of numbers.
         self.lengths = torch.tensor([*queries.lengths, *keys.lengths], device="cpu")
-        # These are upper bounds. The compiler would make a graph of its own for a 1.
+        # These need only be upper bounds. They are at least 2, because a size of 1 would be compiled separately.
         self.longest, self.largest_group = (max(2, *queries.lengths), max(2, *keys.lengths)), max(2, *self.query_counts)
         self.kernel = varlen_kernel(self.query_rows.device)
         if self.kernel:  # where each row's queries start, and its keys; found on the device, which so waits for no copy
@@ -159,7 +157,8 @@ def attend_in_groups(
     outputs = []
     groups = split(query, layout.query_counts), split(key, layout.key_counts), split(value, layout.key_counts)
     masks = layout.group_masks(causal, window, dtype)
-    for q, k, v, mask in chain.from_iterable(map(partial(_in_blocks, window=window), *groups, masks)):
+    blocks = [block for group in zip(*groups, masks, strict=True) for block in _in_blocks(*group, window)]
+    for q, k, v, mask in blocks:
         if filled := k.shape[2] - q.shape[2] if mask is None and causal else 0:
             q = F.pad(q, (0, 0, filled, 0))
         if mask is None and causal and (by_formula or relative_bias is not None):

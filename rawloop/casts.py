@@ -1,7 +1,7 @@
 """A compiler pass that casts all of a layer's weights in one kernel, and all their gradients in another.
 
 Under autocast each fp32 matrix is cast in every micro-batch, and its gradient is cast back. Products lie on both sides
-of those casts, so the compiler can fuse them with nothing. With LoRA they were a quarter of all kernels.
+of those casts, so the compiler can fuse them with nothing. With LoRA they would be a quarter of all kernels.
 """
 
 from operator import getitem
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 class BatchCasts(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         casts = graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default)
-        # Only what belongs to weights has no size that depends on the rows.
+        # Weights and their gradients have fixed sizes, whereas an activation's depend on the rows.
         casts = [cast for cast in casts if all(isinstance(size, int) for size in cast.meta["val"].shape)]
         weights = [cast for cast in casts if _is_fp32_input(cast.all_input_nodes[0])]
         gradients = [cast for cast in casts if _source(cast).target is aten.mm.default and _is_only_returned(cast)]

@@ -133,7 +133,7 @@ def _slices(count: int, size: int) -> list[slice]:
 def _of_product(
     function: OfLogits, finish: Any, product: Tensor, part: slice, *, summed: bool, spare: int = 0
 ) -> Tensor:
-    """Return `function` of the logits that all but the `spare` last columns give. Compiled, they are never stored."""
+    """Apply `function` to one slice's logits, given the head's product. Its last `spare` columns are only padding."""
     arguments = function, finish, product, part.start, part.stop, summed, spare
     if len(product) < 2 or not compiles_on(product.device) or torch.compiler.is_compiling():
         return _of_logits(*arguments)
@@ -196,7 +196,7 @@ def _with_gradients(
     # The one hook for LOMO, which may offer to take the weight's gradient as two small factors instead.
     factors = getattr(weight, "gradient_factors", None) if wants_weight and dtype == weight.dtype else None
     receive = factors.offer(len(hidden)) if factors else None
-    # cuBLAS is several times slower unless the vocabulary is a multiple of 8, which mBART's and GPT-2's are not.
+    # cuBLAS's quickest kernels need a vocabulary that is a multiple of 8, which mBART's and GPT-2's are not.
     spare = -len(weight) % 8 if _has_cublas(weight) and not receive else 0
     matrix, shift = _padded(weight, spare, dtype), None if bias is None else _padded(bias, spare, dtype)
     losses, hidden_grads, bias_grads = [], [], []
@@ -300,6 +300,7 @@ class _KnownGradients(torch.autograd.Function):
             weight_grad = ctx.receive(weight_grad[0], weight_grad[1] * scale)
         elif weight_grad is not None:
             weight_grad = multiply(weight_grad, scale)
-        hidden_grad = None if hidden_grad is None else multiply(hidden_grad, scale[..., None])  # one, or one a row
+        # `scale` is one number for a summed loss, and otherwise one for each row of `hidden`.
+        hidden_grad = None if hidden_grad is None else multiply(hidden_grad, scale[..., None])
         bias_grad = None if bias_grad is None else multiply(bias_grad, scale)
         return hidden_grad, weight_grad, bias_grad, None

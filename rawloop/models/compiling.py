@@ -24,7 +24,8 @@ def compile_forward(block: nn.Module) -> None:
     if not _has_convolution(block):
         vars(block).setdefault("forward", partial(_compiled_or_eager, block))
         return
-    # Linear attention and Mamba have one. They loop over a row's chunks, so each length would need a graph of its own.
+    # A convolution marks linear attention or Mamba. Those loop over a row's chunks, so each length would need a graph
+    # of its own, and only the layer's other parts are compiled.
     for part in block.children():
         if not _has_convolution(part) and any(True for _ in part.parameters()):
             compile_forward(part)
