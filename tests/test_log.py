@@ -4,10 +4,11 @@ import re
 
 import pytest
 import torch
+import transformers
 from edits import after, edited, prelude, wrap
 from launch import CAUSAL_LM, GRPO, LOMO, MINIMAL_LM, logged, refused, train
 from text_cases import ONLY_IN_FULL_RECIPES, SAMPLING
-from tiny import tiny_llama
+from tiny import tiny_config, tiny_llama
 from torch.utils.flop_counter import FlopCounterMode
 
 from rawloop.run.speed import decoder_flops
@@ -70,3 +71,10 @@ def test_the_log_gives_tokens_a_second_memory_and_utilisation(causal_flags):
     per_token = decoder_flops(tiny_llama()).per_token
     saved = int(re.search(r"saved (\d+)% of the tokens|$", output)[1] or 0) / 100
     assert per_token < mfu * 2e9 / (rate * (1 - saved)) < 2 * per_token
+
+
+@pytest.mark.skipif("gemma4_text" not in transformers.CONFIG_MAPPING, reason="needs a newer transformers")
+def test_attentions_cost_follows_each_layers_own_size_of_heads():
+    sizes = {"global_head_dim": 32, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 50}
+    config = tiny_config("gemma4_text", layer_types=["sliding_attention", "full_attention"], **sizes)
+    assert decoder_flops(transformers.AutoModelForCausalLM.from_config(config)).per_pair == 12 * 2 * (16 + 32)

@@ -46,8 +46,10 @@ def decoder_flops(model: Any) -> Flops | None:
         return total
 
     blocks = repeated_blocks(model)
-    width = (getattr(config, "head_dim", None) or 0) * config.num_attention_heads or config.hidden_size
-    return Flops(sum(map(cost, blocks)), cost(model.get_output_embeddings()), 12 * width * len(blocks))
+    # In Gemma 4, for one, the layers differ in the size of their heads.
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * len(blocks)
+    widths = [(getattr(one, "head_dim", None) or 0) * one.num_attention_heads or one.hidden_size for one in layers]
+    return Flops(sum(map(cost, blocks)), cost(model.get_output_embeddings()), 12 * sum(widths))
 
 
 def peak_tflops() -> float | None:
