@@ -167,6 +167,30 @@ def test_on_cuda_scores_are_a_16_bit_product_with_an_fp32_result():
     assert (product.shape, product.dtype) == ((2, 3, 4, 6), torch.float32)
 
 
+@pytest.mark.parametrize("family", ["llama", "mamba"])
+@pytest.mark.parametrize(
+    "options",
+    [{"top_k": 4}, {"top_p": 0.6}, {"top_k": 9, "top_p": 0.8, "repetition_penalty": 2.0}, {"repetition_penalty": 3.0}],
+)
+def test_the_draw_is_limited_as_transformers_limits_it_and_each_token_has_its_log_probability(family, options):
+    tokens_fed(model := tiny(family))
+    limits = [
+        transformers.RepetitionPenaltyLogitsProcessor(options.get("repetition_penalty", 1.0)),
+        transformers.TemperatureLogitsWarper(0.8),
+        transformers.TopKLogitsWarper(options.get("top_k", 99)),
+        transformers.TopPLogitsWarper(options.get("top_p", 1.0)),
+    ]
+    sampler = Sampler(model, PROMPTS[:3], SEEDS[:3], count=1, max_new_tokens=12, temperature=0.8, **options)
+    for reply in sampler.run(at_least=3):
+        row = torch.tensor([reply.context + reply.tokens])
+        logits = model(row).logits[0, len(reply.context) - 1 : -1].detach()
+        expected = (logits / 0.8).log_softmax(-1)[range(len(logits)), reply.tokens]
+        assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+        for at, uniform in enumerate(np.random.RandomState([*SEEDS[reply.prompt], 0]).random_sample(len(logits))):
+            scores = transformers.LogitsProcessorList(limits)(row[:, : len(reply.context) + at], logits[at][None])
+            assert reply.tokens[at] == (scores.softmax(-1).cumsum(-1) <= uniform).sum()
+
+
 def test_mistakes_are_named():
     model, options = tiny("llama"), {"count": 1, "max_new_tokens": 2}
     for prompts, more, named in (

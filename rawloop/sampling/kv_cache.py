@@ -29,6 +29,7 @@ class Reply:
     cached: int = 0  # how many of them earlier turns have computed
     turn: int = 0
     tokens: list[int] = field(default_factory=list)  # sampled in this turn, up to and with the one that stopped it
+    logprobs: list[float] = field(default_factory=list)  # of those tokens, at the temperature (at 1 if that is 0)
     is_cut: bool = False  # whether it ran out of room before it stopped
 
     @property

@@ -16,6 +16,7 @@ from rawloop.models.decoder import generating
 from rawloop.models.rope import rope_reach
 from rawloop.models.row_attention import is_flat
 from rawloop.packing import to_device
+from rawloop.sampling.draw import Draw
 from rawloop.sampling.kv_cache import Reply, SharedDecoder
 from rawloop.sampling.padded_cache import padded_decoder
 from rawloop.sampling.thin_products import products_in_blocks
@@ -76,18 +77,22 @@ class Sampler:
         stop_tokens: Collection[int] = (),
         stop_strings: Sequence[str] = (),
         tokenizer: Any = None,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
     ) -> None:
         if len(seeds) != len(prompts) or count < 1 or max_new_tokens < 1:
             raise UsageError("Sampling needs a seed for each prompt, and a count and max_new_tokens of at least 1.")
         if stop_strings and (tokenizer is None or isinstance(stop_strings, str) or not all(stop_strings)):
             raise UsageError("stop_strings must be a list of texts that are not empty, and needs the tokenizer.")
-        self.model, self.seeds, self.count, self.temperature, self.synced = model, seeds, count, temperature, synced
+        self.model, self.seeds, self.count, self.synced = model, seeds, count, synced
+        self.draw = Draw(temperature, top_k, top_p, repetition_penalty)
         self.max_new_tokens, self.max_length, self.max_replies = max_new_tokens, max_length, max(max_replies, count)
         self.stop_tokens = {*np.atleast_1d(model.generation_config.eos_token_id).tolist(), *stop_tokens}
         self.stop_strings, self.tokenizer = stop_strings, tokenizer
         # Every token has at least one byte. One token more, because decoding may drop a space at the start.
         self.look_back = 1 + max((len(text.encode()) for text in stop_strings), default=0)
-        self.decoder: Any = SharedDecoder(model, count) if is_flat(model) else None
+        self.decoder: Any = SharedDecoder(model, count) if is_flat(model) and _only_attends(model) else None
         self.waiting = deque(enumerate(prompts))
         self.resuming: list[Reply] = []
         self.running: list[Reply] = []
@@ -132,7 +137,7 @@ class Sampler:
         if rope_reach(self.model, reply.length - 1) != rope_reach(self.model, len(context)):
             reply.cached = 0
         reply.shared, reply.turn = min(reply.shared, reply.cached), reply.turn + 1
-        reply.context, reply.tokens, reply.is_cut = context, [], False
+        reply.context, reply.tokens, reply.logprobs, reply.is_cut = context, [], [], False
         self.resuming.append(reply)
 
     def _checked(self, context: Sequence[int]) -> list[int]:
@@ -157,25 +162,36 @@ class Sampler:
             room = min(self.max_new_tokens, self.max_length - len(reply.context))
             self.draws[reply] = np.minimum(source.random_sample(room), BELOW_ONE).astype(np.float32)
         logits, self.resuming = self.decoder.begin(fresh, self.running + self.stopped), []
-        self._note(fresh, _draw(logits, self._uniform(fresh, 1)[0], self.temperature)[:, None])
+        self._note(fresh, [self.draw(logits, self._uniform(fresh, 1)[0], self._history(fresh))])
 
     def _decode(self) -> None:
         replies, self.running = self.decoder.keep(self.running, self.stopped), []
         room = min(len(self.draws[reply]) - len(reply.tokens) for reply in replies)
         room = min(room, *(rope_reach(self.model, reply.length) - reply.length + 1 for reply in replies))
-        drawn = [to_device(torch.tensor([reply.tokens[-1] for reply in replies]), self.model.device)]
-        for uniform in self._uniform(replies, 1 if drawn[0].is_cpu else min(TOKENS_PER_READ, room)):
-            drawn.append(_draw(self.decoder.step(drawn[-1]), uniform, self.temperature))
-        self._note(replies, torch.stack(drawn[1:], 1))
+        tokens, drawn = to_device(torch.tensor([reply.tokens[-1] for reply in replies]), self.model.device), []
+        one_by_one = tokens.is_cpu or self.draw.repetition_penalty != 1
+        for uniform in self._uniform(replies, 1 if one_by_one else min(TOKENS_PER_READ, room)):
+            drawn.append(self.draw(self.decoder.step(tokens), uniform, self._history(replies)))
+            tokens = drawn[-1][0]
+        self._note(replies, drawn)
+
+    def _history(self, replies: list[Reply]) -> Tensor | None:
+        if self.draw.repetition_penalty == 1:
+            return None
+        width = max(reply.length for reply in replies)
+        rows = [np.resize(reply.context + reply.tokens, width) for reply in replies]
+        return to_device(torch.from_numpy(np.stack(rows)), self.model.device)
 
     def _uniform(self, replies: list[Reply], steps: int) -> Tensor:
         coming = [self.draws[reply][len(reply.tokens) : len(reply.tokens) + steps] for reply in replies]
         return to_device(torch.from_numpy(np.stack(coming, 1)), self.model.device)
 
-    def _note(self, replies: list[Reply], drawn: Tensor) -> None:
-        for reply, tokens in zip(replies, drawn.tolist(), strict=True):  # the only host read
-            for token in tokens:
-                reply.tokens.append(token)
+    def _note(self, replies: list[Reply], drawn: list[tuple[Tensor, Tensor]]) -> None:
+        pairs = torch.stack([torch.stack([tokens.float(), logprobs], 1) for tokens, logprobs in drawn], 1)
+        for reply, steps in zip(replies, pairs.tolist(), strict=True):  # the only host read
+            for number, logprob in steps:
+                reply.tokens.append(token := int(number))
+                reply.logprobs.append(logprob)
                 if has_stopped := token in self.stop_tokens or self._ends_a_string(reply.tokens):
                     break
             reply.is_cut = not has_stopped and len(reply.tokens) == len(self.draws[reply])
@@ -199,9 +215,9 @@ def _tell_other_ranks(*_: Any) -> None:
     any_rank(True)
 
 
-def _draw(logits: Tensor, uniform: Tensor, temperature: float) -> Tensor:
-    if temperature == 0:
-        return logits.argmax(-1)
-    cumulative = (logits.float() if temperature == 1 else logits.float() / temperature).softmax(-1).cumsum_(-1)
-    drawn = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-    return drawn[:, 0].clamp(max=logits.shape[1] - 1)
+def _only_attends(model: Any) -> bool:
+    """Whether the model has neither recurrent layers nor attention sinks, which `SharedDecoder` does not know."""
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    has_sinks = any(name.endswith("sinks") for name, _ in model.named_parameters())
+    mixers = sys.modules.get("rawloop.models.mixers")
+    return not (kinds - {"full_attention", "sliding_attention"} or has_sinks or (mixers and mixers.mixers_of(model)))
