@@ -8,6 +8,7 @@ import pytest
 from rawloop import UsageError
 from rawloop.recipes.grpo import reward
 from rawloop.text import answers
+from rawloop.text.rl import formulas
 
 HALVES = ["1/2", r"\frac{1}{2}", r"\dfrac12", ".5", "0.5", "0.50", "2/4", "½", "5e-1", r"$\frac{1}{2}$"]
 FRAMES = ["{}", "So it is {}.", "#### {}", r"First 3. \boxed{{{}}} after 4 steps", "<answer>{}</answer> 9", "**{}**"]
@@ -262,8 +263,8 @@ def test_a_formula_that_takes_too_long_earns_nothing_and_prints_nothing(monkeypa
     parser = pytest.importorskip("latex2sympy2_extended.latex2sympy2")
     # The alarm rings at once, in place of a formula that takes seconds.
     monkeypatch.setattr(parser._Latex2Sympy, "parse", lambda *_: signal.raise_signal(signal.SIGALRM))
-    for reply in (r"\boxed{x^{77}}", "\\boxed{x^{78} \x1b]0;title\x07}"):
-        assert reward(reply, {"answer": "y^{79}"}) == 0
+    assert not formulas._are_same("x^{77}", "x^{77} + 0")
+    assert reward("\\boxed{x^{78} \x1b]0;title\x07}", {"answer": "y^{79}"}) == 0
     assert capfd.readouterr() == ("", "") and not caplog.records
 
 

@@ -1,13 +1,19 @@
-"""Compare two LaTeX formulas with math-verify, leaving out each of its steps that drops a part of one."""
+"""Compare two LaTeX formulas with math-verify, leaving out each of its steps that drops a part of one.
 
+Its time limit is a signal, which only a main thread can get. So this file is also a script, which compares formulas in
+a process of its own for any thread that asks. It imports nothing of rawloop, and so starts without torch.
+"""
+
+import json
+import os
 import re
+import signal
+import subprocess
+import sys
 import threading
-import warnings
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any
-
-from rawloop.errors import UsageError
 
 SECONDS = 5  # a reply can hold an expression that takes for ever
 MAX_CHARS = 1000
@@ -18,6 +24,7 @@ MISREAD = re.compile(
     r"[^\W\d_]{4}|(?<=[A-Za-z]{2})(?<!\bor)(?<!\band) \d|\d:\d\d|\d \d|\A\d+(?:-\d+){2,}\Z|\A\d{4}-\d+\Z"
     r"|(?<![\w^])\d+_|['\"]|\.\."
 )
+_asking = threading.Lock()
 
 
 def is_formula(text: str) -> bool:
@@ -33,22 +40,36 @@ def same_formula(said: str, right: str) -> bool:
     degrees_differ = ("°" in said) != ("°" in right)  # the parser ignores that sign
     if are_words or degrees_differ or not (is_formula(said) and is_formula(right) and find_spec("math_verify")):
         return False
-    if threading.current_thread() is not threading.main_thread():
-        raise UsageError("Formulas can be compared only in the main thread. In a tool, that needs --tool_threads 1.")
+    with _asking:
+        checker = _checker(os.getpid())
+        print(json.dumps([said, right]), file=checker.stdin, flush=True)
+        for *asked, is_same in map(json.loads, checker.stdout):
+            if asked == [said, right]:  # a caller that was interrupted has left its answer unread
+                return is_same
+        _checker.cache_clear()
+        raise RuntimeError(f"The process that compares formulas has ended with status {checker.wait()}.")
+
+
+@cache
+def _checker(parent: int) -> Any:
+    """Start this file as a script. It ends when its parent does, as that closes its input."""
+    command, pipe = [sys.executable, "-W", "ignore", __file__], subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+
+
+def _are_same(said: str, right: str) -> bool:
     from math_verify import verify
     from math_verify.errors import TimeoutException
     from math_verify.utils import timeout
 
     # Its errors are raised and dropped here, because its own messages would print the reply as it stands.
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            given, wanted = _parsed(said), _parsed(right)
-            if given is None or wanted is None or not _are_comparable(given, wanted):
-                return False
-            if timeout(SECONDS)(_are_other_numbers)(given, wanted):
-                return False
-            return verify(wanted, given, numeric_precision=DIGITS, timeout_seconds=SECONDS, raise_on_error=True)
+        given, wanted = _parsed(said), _parsed(right)
+        if given is None or wanted is None or not _are_comparable(given, wanted):
+            return False
+        if timeout(SECONDS)(_are_other_numbers)(given, wanted):
+            return False
+        return verify(wanted, given, numeric_precision=DIGITS, timeout_seconds=SECONDS, raise_on_error=True)
     except (Exception, TimeoutException):
         return False
 
@@ -95,3 +116,10 @@ def _are_comparable(one: Any, other: Any) -> bool:
     left = equations[0].args[0]
     names = left.args if isinstance(left, Tuple) else [left]
     return all(name.is_Symbol or isinstance(name, AppliedUndef) for name in names)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler tells every process, and the run finishes its step
+    answers, sys.stdout = sys.stdout, sys.stderr  # whatever a library prints is no answer
+    for pair in map(json.loads, sys.stdin):
+        print(json.dumps([*pair, bool(_are_same(*pair))]), file=answers, flush=True)

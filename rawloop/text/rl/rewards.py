@@ -3,6 +3,7 @@
 import json
 import math
 import traceback
+from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -16,6 +17,7 @@ from rawloop.distributed import gather_in_order
 from rawloop.errors import UsageError, say
 from rawloop.text.chat.reasoning import read_reply, tags_of
 from rawloop.text.rl.answers import NoAnswer, right_answer
+from rawloop.text.rl.workers import call, users_frames
 
 NO_GRADIENT = (  # why a run of GRPO may learn nothing, for `Log`
     "In every group all replies got the same reward, so none was better than another. Read samples.jsonl: the reward "
@@ -23,7 +25,7 @@ NO_GRADIENT = (  # why a run of GRPO may learn nothing, for `Log`
 )
 FIGURES = ("length", "cut")  # of every reply, besides those of the reward function
 EPISODE_FIGURES = (*FIGURES, "turns", "cut_replies", "tool_calls", "tool_errors")
-NOT_SHOWN = ("tokens", "tool_runs")
+NOT_SHOWN = ("tokens", "logprobs", "tool_runs")
 TAKEN = {*EPISODE_FIGURES, *NOT_SHOWN, "prompt", "text", "messages", "step", "loss", "targets", "rows", "batch"}
 TAKEN |= {"micro_batches", "learning_rate", "grad_norm", "skipped"}
 MOST_TO_DROP = 0.1  # of a file's rows; with more, the file is probably misread
@@ -82,7 +84,7 @@ def _unanswered(rows: Rows, reward: Reward) -> Iterator[tuple[int, str]]:
         except UsageError:
             pass
         try:
-            reward("", fields(rows, row))
+            call(reward, "", fields(rows, row))
         except NoAnswer as error:
             needs_answers = True
             yield row, str(error)
@@ -139,11 +141,11 @@ def called(name: str, function: Reward, reply: Any, row: dict[str, Any], where: 
     """Return what a user's function gives for a reply, or for the messages that end with one."""
     text = _text_of(reply)
     try:
-        return function(reply, row)
+        return call(function, reply, row)
     except UsageError as error:
         raise RewardError(f"{where}: {error}") from None
-    except (Exception, SystemExit) as error:  # code in a reply may call exit()
-        own_frames = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+    except (Exception, SystemExit, CancelledError) as error:  # code in a reply may call exit()
+        own_frames = traceback.format_exception(type(error), error, users_frames(error))
         fault = f"failed on the reply {text[:400]!r}.\n{''.join(own_frames).rstrip()}"
         raise RewardError(f"{where}: the {name} function {fault}") from None
 
