@@ -227,7 +227,7 @@ def test_tools_and_templates_that_do_not_suit_are_refused():
     for given, named in (
         ([vague], "vague needs type hints"),
         ([tide, tide], "a name of its own"),
-        ([7], "plain function"),
+        ([7], "must be a function"),
     ):
         with pytest.raises(UsageError, match=named):
             tools.describe(given)

@@ -4,7 +4,7 @@ import copy
 import json
 import random
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -33,6 +33,7 @@ from rawloop.text.rl import rewards
 from rawloop.text.rl.tool_calls import ToolWatch as ToolWatch
 from rawloop.text.rl.tool_calls import run_call
 from rawloop.text.rl.tools import Call, Tool, call_reader, describe
+from rawloop.text.rl.workers import Timer, side_by_side
 
 TOKENS_IN_A_TAG = 64  # at most, even byte by byte
 OfMessages = Callable[[Messages, dict[str, Any]], Any]
@@ -111,6 +112,7 @@ class _Episode:
     transcript: Transcript
     figures: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(rewards.EPISODE_FIGURES, 0))
     tokens: list[tuple[list[int], list[int]]] = field(default_factory=list)  # rows to train on, with their labels
+    logprobs: list[float] = field(default_factory=list)  # the sampler's, for those labels
     tool_runs: list[tuple[str, str]] = field(default_factory=list)  # each tool that ran, and its traceback if any
 
 
@@ -129,6 +131,8 @@ def play(
     max_length: int,
     tool_timeout: float,
     tool_threads: int,
+    reward_threads: int = 1,
+    waiting: Timer = nullcontext,
     **sampling: Any,
 ) -> list[Any]:
     """Return for each row a group of `count` scored episodes, or else the `RewardError` of a function that failed.
@@ -143,6 +147,7 @@ def play(
         [_begun(data, row, [*seed, n], template) for n in range(count)] for row, seed in zip(rows, seeds, strict=True)
     ]
     failures: dict[int, rewards.RewardError] = {}
+    scores: list[tuple[Reply, Callable[[], Any]]] = []
 
     def note(episode: _Episode, reply: Reply) -> list[Call]:
         """Add a reply to its episode, and return its calls."""
@@ -153,6 +158,7 @@ def play(
         episode.messages.append({"role": "assistant", "content": text} | ({"tool_calls": valid} if valid else {}))
         episode.transcript.add_reply(said, text)
         _add_targets(episode.tokens, reply)
+        episode.logprobs += reply.logprobs
         counts = {"length": len(reply.tokens), "turns": 1, "cut_replies": reply.is_cut, "tool_calls": len(calls)}
         episode.figures |= {name: episode.figures[name] + more for name, more in counts.items()}
         return calls
@@ -168,7 +174,6 @@ def play(
         return results
 
     def go_on(episode: _Episode, reply: Reply, has_calls: bool, new: Messages) -> None:
-        new = new if has_calls else _next_messages(respond, episode.messages, episode.row, episode.where)
         if new and reply.turn + 1 < max_turns:
             new = [turn | {"content": as_plain(both_ends(turn["content"], max_length))} for turn in new]
             episode.transcript.add(new)
@@ -177,24 +182,30 @@ def play(
                 return sampler.go_on(reply, context)
         is_full = reply.is_cut and len(reply.context) + len(reply.tokens) == max_length
         episode.figures["cut"] = bool(new or has_calls or is_full)
-        episode.figures = (
-            rewards.figures_of(reward, _copied(episode.messages), episode.row, episode.where) | episode.figures
-        )
+        scores.append((reply, start(rewards.figures_of, reward, _copied(episode.messages), episode.row, episode.where)))
 
-    # Replies are handed over by their count, never by the clock, so no batch depends on how long a tool takes.
-    with ThreadPoolExecutor(tool_threads) as threads:
-        while stopped := sampler.run(at_least=tool_threads if tools else 1):
-            episodes = [groups[reply.prompt][reply.number] for reply in stopped]
-            calls = [*map(note, episodes, stopped)]
-            apply = threads.map if any(calls) and tool_threads > 1 else map
-            results = [*apply(results_of, episodes, calls)]
-            for episode, reply, its_calls, new in zip(episodes, stopped, calls, results, strict=True):
+    with side_by_side(tool_threads, waiting) as start_tools, side_by_side(reward_threads, waiting) as start:
+        while stopped := sampler.run(at_least=max(tool_threads if tools else 1, reward_threads)):
+            jobs = []
+            for reply in stopped:
+                calls = note(episode := groups[reply.prompt][reply.number], reply)
+                asked = _next_messages, respond, episode.messages, episode.row, episode.where
+                jobs.append(
+                    (episode, reply, calls, start_tools(results_of, episode, calls) if calls else start(*asked))
+                )
+            for episode, reply, calls, result in jobs:
                 try:
-                    go_on(episode, reply, bool(its_calls), new)
+                    go_on(episode, reply, bool(calls), result())
                 except UsageError as error:
                     named = error if isinstance(error, rewards.RewardError) else f"{episode.where}: {error}"
                     failures.setdefault(reply.prompt, rewards.RewardError(str(named)))
                     sampler.waiting.clear()
+        for reply, result in scores:
+            episode = groups[reply.prompt][reply.number]
+            try:
+                episode.figures = result() | episode.figures
+            except rewards.RewardError as error:
+                failures.setdefault(reply.prompt, error)
     if failures:
         return [failures[min(failures)]] * len(rows)
     return [
@@ -236,7 +247,7 @@ def _as_dict(prompt: str, episode: _Episode) -> dict[str, Any]:
     messages = [turn | {"content": str(turn["content"])} for turn in episode.messages]
     text = "\n".join(turn["content"] for turn in messages[episode.transcript.prompt_turns :])
     shown = {"prompt": prompt, "text": text, "messages": messages, **episode.figures}
-    return shown | {"tokens": episode.tokens, "tool_runs": episode.tool_runs}
+    return shown | {"tokens": episode.tokens, "logprobs": episode.logprobs, "tool_runs": episode.tool_runs}
 
 
 def pack(groups: rewards.Groups) -> packing.Packed:

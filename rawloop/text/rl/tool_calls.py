@@ -20,6 +20,8 @@ from rawloop.errors import say
 from rawloop.run.exits import TOOL_THREAD, tools_have_run
 from rawloop.text.rl.rewards import Groups, RewardError
 from rawloop.text.rl.tools import ROW, Call, Tool
+from rawloop.text.rl.workers import call as plain_or_async
+from rawloop.text.rl.workers import users_frames
 
 CALLS_TO_SHOW_A_RESULT = 32  # a model's first few calls may all be bad ones
 SECONDS_BETWEEN_INTERRUPTS = 0.1
@@ -58,14 +60,14 @@ def run_call(
 
 def _result_of(tool: Tool, name: str, arguments: dict[str, Any]) -> Result:
     try:
-        value = tool(**arguments)
+        value = plain_or_async(tool, **arguments)
         return Result(
             value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str), False, name
         )
     except (_TimeIsUp, KeyboardInterrupt):
         raise
     except BaseException as error:  # a tool may call exit(), or be cancelled by asyncio
-        text, frames = f"Error: {type(error).__name__}: {error}", error.__traceback__ and error.__traceback__.tb_next
+        text, frames = f"Error: {type(error).__name__}: {error}", users_frames(error)
         if frames is None:  # the model's arguments do not fit, so the tool has not run
             return Result(text)
         return Result(text, tool=name, traceback="".join(traceback.format_exception(type(error), error, frames)))

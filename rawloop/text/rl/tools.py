@@ -25,8 +25,8 @@ def describe(tools: Sequence[Tool]) -> list[dict[str, Any]]:
     """Return each tool's JSON schema, made from its type hints and its docstring."""
     names = [getattr(tool, "__name__", "") for tool in tools]
     for tool, name in zip(tools, names, strict=True):
-        if not inspect.isroutine(tool) or inspect.iscoroutinefunction(tool) or names.count(name) > 1:
-            raise UsageError(f"The tool {name or tool!r} must be a plain function with a name of its own.")
+        if not inspect.isroutine(tool) or names.count(name) > 1:
+            raise UsageError(f"The tool {name or tool!r} must be a function with a name of its own.")
     return [*map(_schema, tools)]
 
 
