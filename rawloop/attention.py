@@ -46,6 +46,7 @@ class RowLayout:
             torch.arange(len(self.key_rows), device=self.key_rows.device) if key_index is None else key_index
         )
         self.windows: set[int | None] = set()  # those that the layers have asked for
+        self.mixers: set[Any] = set()  # those of a hybrid model that have followed it
         limit = CPU_GROUP_TOKENS if self.query_rows.is_cpu else ACCELERATOR_GROUP_TOKENS
         groups: list[tuple[int, int, int]] = []  # the queries, keys and rows in each
         for query_count, key_count in zip(queries.lengths, keys.lengths, strict=True):
@@ -104,6 +105,7 @@ def attend_by_row(
     window: int | None = None,
     softcap: float | None = None,
     relative_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     may_share: bool = True,
     without_flash: Callable[..., Tensor] | None = None,
 ) -> Tensor:
@@ -111,13 +113,19 @@ def attend_by_row(
 
     Keys and values may have fewer heads than the queries. With `causal`, a token sees the last `window` tokens, itself
     included. `relative_bias` is added to the scores; it depends only on distance, and covers the largest group.
+    `sinks` has a score for each head, which takes part in every softmax and stands for no token.
     `may_share` says whether other batches may be prefix trees, and `without_flash` replaces `attend_in_groups`.
     """
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else query.dtype
     if not layout.kernel or softcap or relative_bias is not None or not suits_flash(query, value, dtype, dropout):
-        attend = without_flash or attend_in_groups
-        return attend(query, key, value, relative_bias, layout, dtype, causal, scale, dropout, window, softcap)
+        attend, size = without_flash or attend_in_groups, value.shape[-1]
+        if sinks is not None:
+            scale = scale or query.shape[-1] ** -0.5
+            query, key, value = _widened_for_sinks(query, key, value, sinks / scale)
+        settings = causal, scale, dropout, window, softcap, sinks is not None
+        output = attend(query, key, value, relative_bias, layout, dtype, *settings)
+        return output if sinks is None else output[..., :size]
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     if causal and may_share and torch.compiler.is_compiling():
         # It gathers whether or not rows share keys, so that one graph serves both. In fp32 the gradient's sum is fused.
@@ -125,8 +133,17 @@ def attend_by_row(
     elif layout.shares_keys:
         key, value = (tensor.index_select(0, layout.key_index) for tensor in (key, value))
     tensors = [tensor.to(dtype) for tensor in (query, key, value)]
-    options = {"causal": causal, "window": window, "scale": scale, "dropout": dropout}
+    options = {"causal": causal, "window": window, "scale": scale, "dropout": dropout, "sinks": sinks}
     return layout.kernel(*tensors, *layout.starts, *layout.longest, **options)[None]
+
+
+def _widened_for_sinks(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> list[Tensor]:
+    """Give the queries a last column with their sink's score. Only one extra key, which each call adds, is 1 there.
+
+    So any kernel computes the sinks and their gradient. Fused ones need heads of one size, and a multiple of 8.
+    """
+    column = scores[:, None, None].expand(*query.shape[:-1], 1).to(query.dtype)
+    return [torch.cat([F.pad(query, (0, 7)), column], dim=-1), F.pad(key, (0, 8)), F.pad(value, (0, 8))]
 
 
 def attend_in_groups(
@@ -141,6 +158,7 @@ def attend_in_groups(
     dropout: float,
     window: int | None,
     softcap: float | None,
+    has_sinks: bool,
 ) -> Tensor:
     """Attend with one call for each of the layout's groups."""
     by_formula = softcap is not None
@@ -159,6 +177,9 @@ def attend_in_groups(
     masks = layout.group_masks(causal, window, dtype)
     blocks = [block for group in zip(*groups, masks, strict=True) for block in _in_blocks(*group, window)]
     for q, k, v, mask in blocks:
+        if has_sinks:  # its key comes first, where every query sees it, and its value is 0
+            k = torch.cat([F.pad(torch.ones_like(k[:, :, :1, :1]), (k.shape[-1] - 1, 0)), k], dim=2)
+            v, mask = F.pad(v, (0, 0, 1, 0)), None if mask is None else F.pad(mask, (1, 0))
         if filled := k.shape[2] - q.shape[2] if mask is None and causal else 0:
             q = F.pad(q, (0, 0, filled, 0))
         if mask is None and causal and (by_formula or relative_bias is not None):

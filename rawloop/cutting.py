@@ -47,7 +47,7 @@ def cut_step(
     mine, largest_share = longest_first[rank::world], sizes[::world]
     if device.type == "cpu" or max_tokens:
         call_cost = CPU_CALL_COST_IN_TOKENS if device.type == "cpu" else int(sizes[0]) * len(sizes)
-        ends = _cheapest_cuts(largest_share, max_rows, max_tokens, call_cost)
+        ends = cheapest_cuts(largest_share, max_rows, max_tokens, call_cost)
     else:
         fewest = math.ceil(len(largest_share) / max_rows)
         ends = [len(largest_share) * (piece + 1) // fewest for piece in range(fewest)]
@@ -124,7 +124,7 @@ def fill_in_turn(sizes: Iterable[tuple[T, int]], ceiling: float, max_items: floa
     return pieces
 
 
-def _cheapest_cuts(descending: np.ndarray, max_rows: int, max_tokens: int | None, call_cost: int) -> list[int]:
+def cheapest_cuts(descending: np.ndarray, max_rows: int, max_tokens: int | None, call_cost: int) -> list[int]:
     """Return the ends of the pieces that cost least, a piece costing one call plus its padded size."""
     count = len(descending)
     room = np.clip(max_tokens // np.maximum(descending, 1), 1, max_rows) if max_tokens else min(max_rows, count)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rawloop.attention import RowLayout, Segments
 from rawloop.errors import UsageError
-from rawloop.trees import COST_OF_SHARING, branch_positions, merge_paths
+from rawloop.trees import COST_OF_SHARING, branch_positions, merge_paths, paths_of
 
 IGNORE = -100  # the label of a token that is not trained
 T = TypeVar("T")
@@ -201,12 +201,7 @@ def tree_by_kind(batch: Packed, kind_of: Callable[[int], int]) -> Tree | None:
 
 def _paths(batch: Packed) -> list[np.ndarray]:
     """Return the indices of each row's tokens, or of each branch's with all that it sees, without reading a tensor."""
-    paths, path, start = [], np.zeros(0, int), 0
-    for own, seen in batch.branch_lengths or zip(batch.lengths, batch.lengths, strict=True):
-        path = np.concatenate([path[: seen - own], np.arange(start, start + own)])
-        paths.append(path)
-        start += own
-    return paths
+    return paths_of(batch.branch_lengths or zip(batch.lengths, batch.lengths, strict=True))
 
 
 def _with_branches(batch: Packed, positions: np.ndarray) -> Packed:

@@ -1,7 +1,7 @@
 """The starts that rows have in common, as arithmetic on arrays. A prefix tree lays each of them out only once."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,16 @@ def common_starts(rows: Sequence[Any]) -> tuple[list[int], np.ndarray]:
 def _shared(one: bytes, other: bytes) -> int:
     """Count the tokens, of four bytes each, that come before the first difference."""
     return bisect_left(range(4, len(one) + 1, 4), True, key=lambda end: not other.startswith(one[:end]))
+
+
+def paths_of(branch_lengths: Iterable[Sequence[int]]) -> list[np.ndarray]:
+    """Return the indices of all that each branch sees, given the number of its own tokens and of all those."""
+    paths, path, start = [], np.zeros(0, int), 0
+    for own, seen in branch_lengths:
+        path = np.concatenate([path[: seen - own], np.arange(start, start + own)])
+        paths.append(path)
+        start += own
+    return paths
 
 
 def merge_paths(tokens: np.ndarray, paths: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

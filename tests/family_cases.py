@@ -30,3 +30,13 @@ def seq2seq_case(family, **options):
 
 ROUTERS = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+HYBRIDS = {
+    "qwen3_5_text": LINEAR,
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 16} | MAMBA | EXPERTS,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
+}
+SINKS = EXPERTS | {"sliding_window": 6}

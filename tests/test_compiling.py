@@ -8,7 +8,7 @@ import torch
 import torch._inductor
 import torch.nn.functional as F
 import transformers
-from family_cases import EXPERTS, seq2seq_case, summed_loss
+from family_cases import EXPERTS, LINEAR, SINKS, seq2seq_case, summed_loss
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from tiny import tiny_config
 from torch._dynamo.backends.common import aot_autograd
@@ -133,14 +133,18 @@ def test_the_backward_pass_sees_the_dropout_of_the_forward():
 
     def attend(*tensors, seed=0):
         torch.manual_seed(seed)
-        return compiling.attend_as_one_operator(*tensors, None, layout, torch.float64, True, None, 0.5, None, None)
+        return compiling.attend_as_one_operator(
+            *tensors, None, layout, torch.float64, True, None, 0.5, None, None, False
+        )
 
     assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
     assert not torch.allclose(attend(*inputs), attend(*inputs, seed=1))
 
 
-def test_flash_attention_lies_inside_the_graph(graphs, monkeypatch):
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config("llama", num_key_value_heads=1))
+@pytest.mark.parametrize("has_sinks", [False, pytest.param(True, marks=NEWER_TORCH)])
+def test_flash_attention_lies_inside_the_graph(has_sinks, graphs, monkeypatch):
+    config = tiny_config("granite_swa" if has_sinks else "llama", num_key_value_heads=1)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     (model, _), _ = compiled_and_eager(model)
     monkeypatch.setattr(flash, "_has_flash", lambda device: True)
     layer = model.to("meta", torch.bfloat16).model.layers[0]  # where the kernel gives shapes, as it has none for a CPU
@@ -151,10 +155,9 @@ def test_flash_attention_lies_inside_the_graph(graphs, monkeypatch):
         layer(hidden, position_embeddings=turns, row_layout=batch.layout).sum().backward()
     (graph,) = graphs
     assert "_flash_attention_forward" in graph.code and "rawloop" not in graph.code
+    assert not has_sinks or layer.self_attn.sinks.grad is not None
 
 
-LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
-LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 GEMMA_4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 6}
 GEMMA_4 |= {"num_kv_shared_layers": 2, "global_head_dim": 32, "hidden_size_per_layer_input": 8}
 GEMMA_4 |= {"vocab_size_per_layer_input": 50}
@@ -166,7 +169,7 @@ GEMMA_4 |= {"vocab_size_per_layer_input": 50}
     [
         ("qwen3_5_text", LINEAR),  # its linear attention loops over a row's chunks
         ("gemma4_text", GEMMA_4),  # later layers read the keys that earlier ones note down
-        ("gpt_oss", EXPERTS | {"sliding_window": 6}),
+        ("gpt_oss", SINKS),
         ("mixtral", EXPERTS | {"output_router_logits": True, "router_aux_loss_coef": 1.0}),
     ],
 )

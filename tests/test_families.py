@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from family_cases import EXPERTS, ROUTERS, seq2seq_case, summed_loss
+from family_cases import EXPERTS, HYBRIDS, ROUTERS, SINKS, seq2seq_case, summed_loss
 from observers import Watch
 from tiny import tiny_config
 from torch.nn.utils.rnn import pad_sequence
@@ -50,7 +50,9 @@ def assert_same_loss_and_gradients(ours, model, theirs, stock):
         ("cohere", {"logit_scale": 0.3}, None),
         ("bloom", {}, "has no attention function that can be replaced"),
         ("mamba", {}, "MambaForCausalLM"),  # its state would carry over
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "its attention takes s_aux"),
+        ("gpt_oss", SINKS, None),
+        *((family, options, None) for family, options in HYBRIDS.items()),
+        ("llama4_text", EXPERTS | {"intermediate_size_mlp": 16}, "has layers of the kind chunked_attention"),
     ],
 )
 def test_decoders(family, options, obstacle, capsys, monkeypatch):
@@ -161,7 +163,9 @@ def test_classifiers_and_taggers(family, per_token):
     assert_same_loss_and_gradients(ours, model, theirs / len(batch.targets), stock)
 
 
-@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("mistral", {"sliding_window": 6}), ("mamba", {})])
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", {}), ("mistral", {"sliding_window": 6}), ("mamba", {}), ("lfm2", HYBRIDS["lfm2"])]
+)
 def test_branches_that_share_their_start_equal_one_row_for_each(family, options):
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **options))
     stock, head = copy.deepcopy(model), output_head(model)
@@ -180,7 +184,7 @@ MIXTURES = {
     "mixtral": EXPERTS,
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
-    "gpt_oss": EXPERTS,  # this one is padded
+    "gpt_oss": EXPERTS,
     "nllb-moe": {"num_experts": 4, "encoder_sparse_step": 2, "decoder_sparse_step": 2, "moe_token_dropout": 0.0},
     "switch_transformers": {"num_experts": 4, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
 }
@@ -212,13 +216,34 @@ def test_a_mixture_of_experts_keeps_its_router_loss(family):
         }
         padded["attention_mask"][:, -1] = 0
     stock, head = copy.deepcopy(model), output_head(model)
-    assert use_row_attention(model) == (family in ("mixtral", "qwen3_moe", "olmoe"))
+    assert use_row_attention(model) == (family in ("mixtral", "qwen3_moe", "olmoe", "gpt_oss"))
     hidden, router_loss = hidden_and_router_loss(model, batch)
     count = len(batch.targets)
     assert router_loss / count > 0.3
     ours = (router_loss - rl.token_logprobs(hidden, head, batch.targets).sum()) / count
     assert_same_loss_and_gradients(ours, model, stock(**padded).loss, stock)
     assert hidden_and_router_loss(model.eval(), batch)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "is_flat"), [("bert", True), ("xlm-roberta", True), ("qwen3", True), ("mpnet", False)]
+)
+def test_a_model_without_a_head_gives_its_last_hidden_state(family, is_flat):
+    model = transformers.AutoModel.from_config(tiny_config(family))
+    stock = copy.deepcopy(model)
+    assert use_row_attention(model) == is_flat
+    assert may_skip_weights(model) == (family != "qwen3")  # the others have a pooler
+    tokens = [torch.cat([torch.arange(5, 12), torch.randint(3, 50, (length,))]) for length in LENGTHS]
+    ours = hidden_states(model, pack_labelled({"input_ids": tokens, "labels": tokens}, range(len(tokens))))
+    theirs = torch.cat([stock(row[None]).last_hidden_state[0] for row in tokens])
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
+
+
+def test_a_module_that_does_not_run_on_tokens_alone_is_left_as_it_is():
+    shape = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    whisper = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**shape))
+    for module in (whisper, seq2seq_case("t5")[0].encoder.block, transformers.T5Model(seq2seq_case("t5")[0].config)):
+        assert may_skip_weights(module) and not use_row_attention(module)
 
 
 def test_the_probes_run_only_the_layers_that_show_each_kind():

@@ -50,9 +50,9 @@ def test_a_frozen_16_bit_base_beside_fp32_weights_is_probed_and_generates_withou
     assert sample_groups(model, [[4, 5]], [[0]], count=1, max_new_tokens=3, temperature=0) == [expected]
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])  # flat rows, and padded ones
+@pytest.mark.parametrize("family", ["llama", "roberta"])  # flat rows, and padded ones
 def test_cudnn_gets_no_attention_whose_shape_changes(family):
-    model = decoder(family, layer_types=["conv", "full_attention"]) if family == "lfm2" else decoder()
+    model = decoder(family, is_decoder=True) if family == "roberta" else decoder()
     torch.backends.cuda.enable_cudnn_sdp(True)
     with Calls("scaled_dot_product", lambda *_: torch.backends.cuda.cudnn_sdp_enabled()) as calls:
         continue_prompts(model, [[4, 5]], max_new_tokens=2)

@@ -12,17 +12,22 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from family_cases import HYBRIDS, SINKS
 from flash_on_cpu import use_plain_flash
 from launch import ROOT, logged, on_ranks, train, weights
 from tiny import save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
 from rawloop import run
+from rawloop.models.lora import add_adapters, lora_config
+from rawloop.models.mixers import mixers_of
 from rawloop.models.probes import try_row_attention
+from rawloop.models.training_mode import recompute_layers
 from rawloop.recipes import causal_lm
 from rawloop.text import hidden_states, label_logits, output_head, pack_labelled
 
 FAMILIES = [("llama", {}), ("mistral", {"sliding_window": 6}), ("gpt2", {}), ("gemma2", {"sliding_window": 9})]
+FAMILIES += [("qwen3_5_text", HYBRIDS["qwen3_5_text"]), ("gpt_oss", SINKS)]
 
 
 def random_tree(seed):
@@ -46,9 +51,12 @@ class RowLosses(torch.nn.Module):
         return -rl.sum_by_row(rl.token_logprobs(hidden_states(self.model, batch), self.head, batch.targets), batch)
 
 
-def flat_and_stock(family, auto_class=transformers.AutoModelForCausalLM, **options):
+def flat_and_stock(family, auto_class=transformers.AutoModelForCausalLM, lora=False, **options):
     torch.manual_seed(0)
     model = auto_class.from_config(tiny_config(family, **options))
+    if lora:  # with random values in both factors, so that both have a gradient
+        config = lora_config(model, None, r=2, lora_alpha=2, init_lora_weights=False)
+        add_adapters(model, config, None, revision=None, seed=0)
     stock = copy.deepcopy(model)
     assert try_row_attention(model) is None
     return model, stock
@@ -65,12 +73,17 @@ def tokens_seen(model):
     return counts
 
 
-def check_random_steps(seeds):
+def check_random_steps(seeds, lora=False, fsdp=False, recompute=False):
     (rank, world), device = rl.rank_and_world(), torch.device("cpu")
     for seed in seeds:
         (family, options), data = FAMILIES[seed % len(FAMILIES)], random_tree(seed)
-        model, stock = flat_and_stock(family, **options)
-        net, lengths = rl.replicate(RowLosses(model), device), np.array([*map(len, data["input_ids"])])
+        model, stock = flat_and_stock(family, lora=lora, **options)
+        if recompute:
+            recompute_layers(model, None)
+        net, lengths = (
+            (rl.shard if fsdp else rl.replicate)(RowLosses(model), device),
+            np.array([*map(len, data["input_ids"])]),
+        )
         weights = torch.arange(1.0, len(lengths) + 1) / len(lengths)  # so that no two rows can be confused
         counts = (torch.tensor([sum(label != -100 for label in row[1:]) for row in data["labels"]])).float()
         expected = separate_losses(stock, data)
@@ -81,21 +94,46 @@ def check_random_steps(seeds):
             torch.testing.assert_close(losses, expected[rows], atol=1e-5, rtol=1e-4)
             (losses @ weights[rows] * world).backward()
         for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
-            torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-5, rtol=1e-3)
+            grad = ours.grad.full_tensor() if fsdp and ours.requires_grad else ours.grad
+            torch.testing.assert_close(grad, theirs.grad, atol=2e-5, rtol=1e-3)
 
 
 def test_random_trees_give_the_losses_and_gradients_of_separate_rows():
-    check_random_steps(range(24))
+    check_random_steps(range(30))
 
 
-def on_two_ranks():
+@pytest.mark.parametrize("recompute", [False, True])
+def test_and_so_they_do_with_lora(recompute):
+    pytest.importorskip("peft")
+    check_random_steps([4, 5, 10, 11], lora=True, recompute=recompute)
+
+
+def on_two_ranks(seeds, options):
     rl.ddp_setup()
-    check_random_steps(range(24, 32))
+    check_random_steps(seeds, **options)
     dist.destroy_process_group()
 
 
 def test_and_so_they_do_on_two_ranks():
-    on_ranks(2, on_two_ranks)
+    on_ranks(2, on_two_ranks, range(24, 36), {})
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_and_so_they_do_under_fsdp(lora):
+    if lora:
+        pytest.importorskip("peft")
+    on_ranks(2, on_two_ranks, [4, 5, 16, 17], {"fsdp": True, "lora": lora, "recompute": lora})
+
+
+def test_a_mixer_pads_no_short_row_to_a_long_one_and_projects_a_shared_start_once():
+    model, _ = flat_and_stock("qwen3_5_text", **HYBRIDS["qwen3_5_text"])
+    (mixer,), mixed, projected = mixers_of(model), [], []
+    mixer.out_proj.register_forward_pre_hook(lambda _, inputs: mixed.append(inputs[0].shape[:2]))
+    stock = mixer.out_proj.forward
+    mixer.out_proj.forward = lambda values: projected.append(values.shape[:-1].numel()) or stock(values)
+    rows = [[3] * 140 + [last, 4] for last in range(10, 14)] + [[last] * 6 for last in range(20, 24)]
+    hidden_states(model, rl.pack({"input_ids": rows, "labels": rows}, range(8)))
+    assert mixed == [(4, 141), (4, 5)] and projected == [144, 20]
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -5,7 +5,7 @@ heads, has other groups in every micro-batch. So here it becomes an operator too
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
@@ -19,20 +19,17 @@ from rawloop.compiler import call_compiled
 from rawloop.packing import to_device
 
 
-def compile_forward(block: nn.Module) -> None:
-    """The block's hooks, such as FSDP's, stay outside the graph. A forward that the user has put in stays as it is."""
-    if not _has_convolution(block):
+def compile_forward(block: nn.Module, mixers: Set[nn.Module] = frozenset()) -> None:
+    """The block's hooks, such as FSDP's, stay outside the graph. A forward that the user has put in stays as it is.
+
+    A mixer loops over a row's chunks, so each length would need a graph of its own. Only the parts beside it get one.
+    """
+    if mixers.isdisjoint(block.modules()):
         vars(block).setdefault("forward", partial(_compiled_or_eager, block))
-        return
-    # A convolution marks linear attention or Mamba. Those loop over a row's chunks, so each length would need a graph
-    # of its own, and only the layer's other parts are compiled.
-    for part in block.children():
-        if not _has_convolution(part) and any(True for _ in part.parameters()):
-            compile_forward(part)
-
-
-def _has_convolution(module: nn.Module) -> bool:
-    return any(isinstance(part, nn.Conv1d) for part in module.modules())
+    elif block not in mixers:
+        for part in block.children():
+            if any(True for _ in part.parameters()):
+                compile_forward(part, mixers)
 
 
 def _compiled_or_eager(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -86,12 +83,13 @@ def attend_as_one_operator(
     dropout: float,
     window: int | None,
     softcap: float | None,
+    has_sinks: bool,
 ) -> Tensor:
     """As `attend_in_groups`. The backward pass computes the attention again, with the same dropout."""
     inputs = [tensor.to(dtype) for tensor in (query, key, value, bias) if tensor is not None]
     seed = torch.randint(2**31, (), device="cpu") if dropout else None
     return torch.ops.rawloop.attend(
-        inputs, layout.lengths, layout.key_index, seed, causal, scale, dropout, window, softcap
+        inputs, layout.lengths, layout.key_index, seed, causal, scale, dropout, window, softcap, has_sinks
     )
 
 
@@ -109,7 +107,7 @@ def _layout_of(lengths: tuple[int, ...], device: torch.device) -> RowLayout:
 @contextmanager
 def _attention(query: Tensor, lengths: Tensor, key_index: Tensor, seed: Tensor | None, *options: Any) -> Iterator[Any]:
     """Yield the attention as a function of its inputs alone."""
-    device, (causal, _, _, window, _) = query.device, options
+    device, (causal, _, _, window, *_) = query.device, options
     layout = _layout_of(tuple(lengths.tolist()), device)
     layout.group_masks(causal, window, query.dtype)  # they are kept, so they must not be made inside `vjp`
 
@@ -156,7 +154,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 _ARGUMENTS = (
     "Tensor[] inputs, Tensor lengths, Tensor key_index, Tensor? seed, "
-    "bool causal, float? scale, float dropout, SymInt? window, float? softcap"
+    "bool causal, float? scale, float dropout, SymInt? window, float? softcap, bool has_sinks"
 )
 _operator = torch.library.custom_op("rawloop::attend", _attend, mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor")
 _operator.register_fake(_empty_output)

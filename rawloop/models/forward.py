@@ -24,8 +24,11 @@ LAYER_STACKS["distilbert"] = "transformer"
 def hidden_states(model: Any, batch: Packed) -> Tensor:
     """Return what a language model's output layer reads at each of the batch's targets, as `[targets, width]`.
 
-    Call it inside the forward of the module that DDP or FSDP wraps. No logits are computed.
+    For a model with no head, as `AutoModel` loads it, that is its last hidden state. Call it inside the forward of the
+    module that DDP or FSDP wraps. No logits are computed.
     """
+    if is_bare(stock_model(model)):
+        return _at_targets(_run_padded(stock_model(model), batch).last_hidden_state, batch)
     return _run_up_to_head(model, batch, with_router_loss=False)[0]
 
 
@@ -37,6 +40,11 @@ def hidden_and_router_loss(model: Any, batch: Packed) -> tuple[Tensor, Tensor | 
     were routed, so unlike every other loss it depends on how a step is cut.
     """
     return _run_up_to_head(model, batch, with_router_loss=model.training and wants_router_loss(model.config))
+
+
+def is_bare(model: Any) -> bool:
+    """Whether it is a model without a head, such as `BertModel`."""
+    return model.base_model is model and type(model).__name__.endswith("Model")
 
 
 def wants_router_loss(config: Any) -> bool:
@@ -161,7 +169,17 @@ def label_logits(model: Any, batch: Packed) -> Tensor:
 
     Call it inside the forward of the module that DDP or FSDP wraps.
     """
-    model = stock_model(model)
+    return _at_targets(_run_padded(stock_model(model), batch).logits.float(), batch)
+
+
+def _at_targets(output: Tensor, batch: Packed) -> Tensor:
+    """Take `[rows, width]` or `[rows, longest row, width]`."""
+    places = batch.target_rows if output.ndim == 2 else batch.padded_index()[batch.target_positions]
+    return output.flatten(0, -2).index_select(0, places)
+
+
+def _run_padded(model: Any, batch: Packed) -> Any:
+    """Return the model's own output for padded rows, even if its layers run flat."""
     inputs: dict[str, Any] = _padded_with_mask(batch, model.config.pad_token_id)
     if getattr(model.config, "use_cache", False):
         inputs["use_cache"] = False
@@ -171,9 +189,7 @@ def label_logits(model: Any, batch: Packed) -> Tensor:
             stack.enter_context(_body_on_flat_rows(model, batch))
         else:
             stack.enter_context(_own_rope(model, batch))
-        logits = model(**inputs).logits.float()
-    places = batch.target_rows if logits.ndim == 2 else batch.padded_index()[batch.target_positions]
-    return logits.flatten(0, -2).index_select(0, places)
+        return model(**inputs)
 
 
 def _padded_with_mask(batch: Packed, pad_id: int | None) -> dict[str, Tensor]:

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from transformers import PreTrainedModel
 
 from rawloop.attention import without_cudnn_attention
 from rawloop.checkpoint.adapters import stock_model
 from rawloop.errors import UsageError, say
 from rawloop.loss import Head, leaves_of
-from rawloop.models.forward import hidden_states, label_logits, output_layer, run_language_model
+from rawloop.models.forward import hidden_states, is_bare, label_logits, output_layer, run_language_model
 from rawloop.models.layer_offload import on_the_accelerator
+from rawloop.models.mixers import RECURRENT_KINDS, mix_by_row, mixers_of
 from rawloop.models.row_attention import BACKENDS, attention_of, bias_one_group, is_flat, set_attention
 from rawloop.packing import Packed, pack_aligned, with_tree
 from rawloop.precision import autocast_to_fit, narrowest_type
@@ -23,6 +25,8 @@ from rawloop.precision import autocast_to_fit, narrowest_type
 # Their tokens meet only through plain attention. In other encoder-decoders, windows or experts' capacities depend on
 # the length of the sequence, which a short probe would not show.
 FLAT_ENCODER_DECODERS = ("mbart", "bart", "marian", "pegasus", "t5", "mt5")
+# In layers of other kinds, such as sparse attention, what a token sees depends on the length of the sequence.
+FLAT_KINDS = {"full_attention", "sliding_attention", "mlp", "moe", *RECURRENT_KINDS}
 MAX_LAYERS_PROBED_WHOLE = 8
 FIRST, OTHER_FIRST, SECOND = [4, 5, 6, 7], [4, 5, 9, 9], [9, 7, 5]
 
@@ -45,8 +49,17 @@ def try_row_attention(model: Any) -> str | None:
     model = stock_model(model)
     # Switched off for the whole process, because a recomputed layer must get the same kernel in the backward pass.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    with _probing(model):
-        return None if is_flat(model) else _try_flat(model)
+    if not _reads_tokens(model):
+        return "is no transformers model that runs on tokens alone"
+    if is_flat(model):
+        return None
+    with ExitStack() as undo:
+        undo.enter_context(mix_by_row(model))  # in all layers, though the probes may run only the first
+        with _probing(model):
+            obstacle = _declared_obstacle(model) or _try_flat(model, undo)
+        if not obstacle:
+            undo.pop_all()
+    return obstacle
 
 
 def refuse_non_causal(model: Any) -> None:
@@ -161,17 +174,30 @@ def may_skip_weights(model: Any) -> bool:
     """Whether some forward might leave a trained weight unused, which DDP must then search for.
 
     That is so for experts, for layers that are dropped at random, and for parts such as a vision tower or a pooler.
+    A module that does not run on tokens alone cannot be tried here, so for that it is assumed.
     """
-    model, head = stock_model(model), model.get_output_embeddings()
-    if _has_experts(model) or any(vars(part).get("layerdrop") for part in model.modules()):
+    model = stock_model(model)
+    if not _reads_tokens(model) or _has_experts(model) or any(vars(part).get("layerdrop") for part in model.modules()):
         return True
     layers, kept = _layers_and_samples(model)
     unprobed = [weight for layer in [*layers.children()][kept:] for weight in layer.parameters()]
     unused = {weight for weight in model.parameters() if weight.requires_grad} - set(unprobed)
     # Only the graph's shape is wanted, so it need not hold on to any tensor.
     with _probing(model), torch.enable_grad(), saved_tensors_hooks(lambda _: None, torch.as_tensor):
-        output = (label_logits if head is None else hidden_states)(model, _batch(model, FIRST))
+        output = _outputs(model, _batch(model, FIRST))
+    head = model.get_output_embeddings()
     return bool(unused - leaves_of(output) - set(head.parameters() if head else ()))
+
+
+def _reads_tokens(model: Any) -> bool:
+    if not isinstance(model, PreTrainedModel) or model.main_input_name != "input_ids":
+        return False
+    return not (is_bare(model) and (model.config.is_encoder_decoder or model.config.sub_configs))  # T5 and CLIP
+
+
+def _outputs(model: Any, batch: Packed) -> Tensor:
+    is_classifier = model.get_output_embeddings() is None and not is_bare(model)
+    return (label_logits if is_classifier else hidden_states)(model, batch)
 
 
 def _batch(model: Any, *rows: list[int]) -> Packed:
@@ -203,43 +229,37 @@ def _is_unchanged(model: Any, before: Tensor, after: Tensor) -> bool:
     return torch.allclose(before, after, atol=tolerance)
 
 
-def _try_flat(model: Any) -> str | None:
-    if obstacle := _declared_obstacle(model):
-        return obstacle
-    run = label_logits if model.get_output_embeddings() is None else hidden_states
-    first, second = (run(model, _batch(model, row)) for row in (FIRST, SECOND))
+def _try_flat(model: Any, undo: ExitStack) -> str | None:
+    first, second = (_outputs(model, _batch(model, row)) for row in (FIRST, SECOND))
 
-    original = attention_of(model)
-    set_attention(model, BACKENDS[original])
-    layers = [module for module in model.modules() if hasattr(module, "has_relative_attention_bias")]
-    hooks = [layer.register_forward_pre_hook(bias_one_group, with_kwargs=True) for layer in layers]
+    undo.callback(set_attention, model, attention_of(model))
+    set_attention(model, BACKENDS[attention_of(model)])
+    for layer in (module for module in model.modules() if hasattr(module, "has_relative_attention_bias")):
+        undo.enter_context(layer.register_forward_pre_hook(bias_one_group, with_kwargs=True))
     try:
         batch = _batch(model, FIRST, SECOND)
-        together, other = run(model, batch), run(model, _batch(model, OTHER_FIRST, SECOND))
-        branching = run(model, _batch(model, FIRST, OTHER_FIRST))  # these start alike, so they may run as a tree
+        together, other = _outputs(model, batch), _outputs(model, _batch(model, OTHER_FIRST, SECOND))
+        branching = _outputs(model, _batch(model, FIRST, OTHER_FIRST))  # these start alike, so they may run as a tree
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-        obstacle = f"fails on rows that lie end to end ({type(error).__name__}: {str(error).splitlines()[0][:120]})"
-    else:
-        if not _is_unchanged(model, together[len(first) :], other[len(first) :]):
-            obstacle = "lets a row see the one before it"
-        elif not torch.allclose(together, torch.cat([first, second]), atol=_rounding(model, first)):
-            obstacle = "gives other results for rows that lie end to end"
-        elif not torch.allclose(branching, torch.cat([first, other[: len(first)]]), atol=_rounding(model, first)):
-            obstacle = "gives other results for rows that share their start"
-        elif _has_window(model.config.get_text_config()) and not any(batch.layout.windows):
-            obstacle = "does not tell its attention function about its sliding window"
-    if obstacle:
-        set_attention(model, original)
-        for hook in hooks:
-            hook.remove()
-    return obstacle
+        return f"fails on rows that lie end to end ({type(error).__name__}: {str(error).splitlines()[0][:120]})"
+    if not _is_unchanged(model, together[len(first) :], other[len(first) :]):
+        return "lets a row see the one before it"
+    if not torch.allclose(together, torch.cat([first, second]), atol=_rounding(model, first)):
+        return "gives other results for rows that lie end to end"
+    if not torch.allclose(branching, torch.cat([first, other[: len(first)]]), atol=_rounding(model, first)):
+        return "gives other results for rows that share their start"
+    if _has_window(model.config.get_text_config()) and not any(batch.layout.windows):
+        return "does not tell its attention function about its sliding window"
+    if not batch.layout.mixers.issuperset(mixers_of(model)):  # a faint state could pass for rounding
+        return "does not tell its recurrent layers where the rows end"
+    return None
 
 
 def _declared_obstacle(model: Any) -> str | None:
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder and model.config.model_type not in FLAT_ENCODER_DECODERS:
         return f"is none of the encoder-decoders that can do without ({', '.join(FLAT_ENCODER_DECODERS)})"
-    if unusual := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if unusual := set(getattr(config, "layer_types", None) or ()) - FLAT_KINDS:
         return f"has layers of the kind {min(unusual)}"
     if not getattr(model, "_can_set_attn_implementation", lambda: True)():
         return "has no attention function that can be replaced"
@@ -250,4 +270,4 @@ def _declared_obstacle(model: Any) -> str | None:
 
 def _has_window(config: Any) -> bool:
     kinds = getattr(config, "layer_types", None)
-    return "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
+    return any("sliding" in kind for kind in kinds) if kinds else bool(getattr(config, "sliding_window", None))

@@ -80,6 +80,9 @@ def _attention(
 
 def _by_row(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Tensor:
     bias = options.pop("position_bias") if options.get("bias_is_relative") else None
+    sinks = options.pop("s_aux", None)
+    if sinks is not None and options.get("softcap"):
+        raise NotImplementedError("its attention has both sinks and capped scores")
     if unknown := [name for name, item in options.items() if isinstance(item, Tensor) and name not in HARMLESS_TENSORS]:
         raise NotImplementedError(f"its attention takes {unknown[0]}")
     if attention_mask is not None and attention_mask.numel():
@@ -106,6 +109,7 @@ def _by_row(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
         window=options.get("sliding_window"),
         softcap=options.get("softcap"),
         relative_bias=bias if bias is not None and bias.numel() else None,
+        sinks=sinks,
     )
 
 

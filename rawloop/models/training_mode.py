@@ -11,6 +11,7 @@ from rawloop.distributed import repeated_blocks
 from rawloop.errors import UsageError
 from rawloop.models.compiling import compile_forward
 from rawloop.models.experts import autocast_experts
+from rawloop.models.mixers import mixers_of
 
 
 def start_training(model: Any, *, dropout: bool) -> None:
@@ -30,8 +31,9 @@ def start_training(model: Any, *, dropout: bool) -> None:
 
 
 def compile_blocks(model: nn.Module) -> None:
+    mixers = set(mixers_of(model))
     for block in repeated_blocks(model):
-        compile_forward(block)
+        compile_forward(block, mixers)
 
 
 def recompute_layers(model: Any, share: float | None, *, offload: bool = False) -> None:

@@ -1,0 +1,138 @@
+"""Run a hybrid model's mixers on each row's own path, while all else in the model stays flat.
+
+A mixer is the part of a layer that carries a state from token to token in place of attention: linear attention, a
+short convolution or Mamba. On a flat sequence, that state would pass from one row into the next.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rawloop.attention import RowLayout
+from rawloop.cutting import cheapest_cuts
+from rawloop.distributed import repeated_blocks
+from rawloop.packing import to_device
+from rawloop.trees import paths_of
+
+RECURRENT_KINDS = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}  # as `layer_types` names them
+# Paths of similar lengths share a call, in which they are padded. One more call costs as much as this many tokens.
+CPU_CALL_TOKENS, ACCELERATOR_CALL_TOKENS = 128, 2048
+# A mixer's projections skip repeated tokens if at most this share is left. Above it, the copies cost more than that.
+WORTH_SKIPPING = 0.75
+
+
+def mixers_of(model: Any) -> list[nn.Module]:
+    """Return the innermost parts of a hybrid's layers that keep something in a cache and are not attention."""
+    config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
+    if not RECURRENT_KINDS.intersection(getattr(config, "layer_types", None) or ()):
+        return []
+    parts = [part for layer in repeated_blocks(model) for child in layer.children() for part in child.modules()]
+    innermost = [part for part in parts if [one for one in part.modules() if _cache_name(type(one))] == [part]]
+    return [part for part in innermost if not hasattr(part, "is_causal")]
+
+
+@cache
+def _cache_name(kind: Any) -> str | None:
+    parameters = inspect.signature(kind.forward).parameters.values()
+    return next((one.name for one in parameters if "Cache" in str(one.annotation)), None)
+
+
+def mix_by_row(model: Any) -> ExitStack:
+    """From now on, mixers follow the `row_layout` that their layer is given. Closing the result undoes that."""
+    mixers, undo = set(mixers_of(model)), ExitStack()
+    for layer in repeated_blocks(model):
+        if its_mixers := [part for part in layer.modules() if part in mixers]:
+            _set_forward(layer, partial(_layer_forward, layer.forward, its_mixers), undo)
+    return undo
+
+
+def _set_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
+    own = vars(module)
+    undo.callback(partial(own.update, forward=own["forward"]) if "forward" in own else partial(own.pop, "forward"))
+    own["forward"] = forward
+
+
+def _layer_forward(forward: Callable[..., Any], mixers: list[nn.Module], *args: Any, **kwargs: Any) -> Any:
+    """Not every layer hands the layout on, so it is taken here. A layer that is recomputed passes here again."""
+    with ExitStack() as undo:
+        for mixer in mixers if "row_layout" in kwargs else ():
+            stock = partial(_stock_forward, mixer.forward, _cache_name(type(mixer)))
+            _set_forward(mixer, partial(_mixer_forward, mixer, stock, kwargs["row_layout"]), undo)
+        return forward(*args, **kwargs)
+
+
+def _stock_forward(forward: Callable[..., Tensor], cache_name: str, hidden: Tensor, cache: Any) -> Tensor:
+    return forward(hidden, **{cache_name: cache})
+
+
+class _Group(NamedTuple):
+    paths: Tensor  # `[paths, longest]` indices into the flat sequence
+    distinct: Tensor | None  # one place of each token in the flattened `paths`, if skipping the others pays
+    copies: Tensor | None  # for each place in `paths`, an index into `distinct`
+
+
+def _mixer_forward(mixer: nn.Module, stock: Any, layout: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    if not isinstance(layout, RowLayout):  # while sampling, it is a cache that holds each reply's state
+        return layout.mix(mixer, stock, hidden_states)
+    layout.mixers.add(mixer)
+    if layout not in _GROUPS:
+        _GROUPS[layout] = _groups_of(layout)
+    (groups, places), outputs = _GROUPS[layout], []
+    for group in groups:
+        with _projecting_once(mixer, group):
+            outputs.append(stock(_taken(hidden_states, group.paths), None).flatten(0, 1))
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, places)[None]
+
+
+_GROUPS: WeakKeyDictionary[RowLayout, tuple[list[_Group], Tensor]] = WeakKeyDictionary()
+
+
+def _groups_of(layout: RowLayout) -> tuple[list[_Group], Tensor]:
+    """Return the groups of paths, and one place of each token among all their outputs. All layers share them."""
+    device = layout.query_rows.device
+    paths = sorted(paths_of(layout.lengths.view(2, -1).T.tolist()), key=len, reverse=True)
+    call_cost = CPU_CALL_TOKENS if device.type == "cpu" else ACCELERATOR_CALL_TOKENS
+    ends = cheapest_cuts(np.array([*map(len, paths)]), len(paths), None, call_cost)
+
+    def moved(array: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(array), device)
+
+    groups, in_turn = [], []
+    for start, end in zip([0, *ends], ends, strict=False):
+        # The padding repeats a path's last token, so a token's first place is never in the padding.
+        padded = np.stack([np.pad(path, (0, len(paths[start]) - len(path)), "edge") for path in paths[start:end]])
+        in_turn.append(padded.ravel())
+        _, distinct, copies = np.unique(padded.ravel(), return_index=True, return_inverse=True)
+        if len(distinct) <= WORTH_SKIPPING * padded.size:
+            groups.append(_Group(moved(padded), moved(distinct[None]), moved(copies.reshape(padded.shape))))
+        else:
+            groups.append(_Group(moved(padded), None, None))
+    return groups, moved(np.unique(np.concatenate(in_turn), return_index=True)[1])
+
+
+def _taken(values: Tensor, index: Tensor) -> Tensor:
+    """Index `[rows, length, ...]` by places in its first two dimensions, flattened."""
+    return values.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+@contextmanager
+def _projecting_once(mixer: nn.Module, group: _Group) -> Iterator[None]:
+    """A shared token has the same values on every path, so only the recurrence needs its copies."""
+
+    def project(forward: Callable[..., Tensor], values: Tensor) -> Tensor:
+        if group.distinct is None or group.copies is None or values.shape[:-1] != group.paths.shape:
+            return forward(values)
+        return _taken(forward(_taken(values, group.distinct)), group.copies)
+
+    with ExitStack() as undo:
+        for part in mixer.children():
+            if hasattr(part, "in_features"):  # a linear layer, with or without an adapter
+                _set_forward(part, partial(project, part.forward), undo)
+        yield
