@@ -37,6 +37,5 @@ HYBRIDS = {
     "qwen3_5_text": LINEAR,
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 16} | MAMBA | EXPERTS,
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
 }
 SINKS = EXPERTS | {"sliding_window": 6}

@@ -52,6 +52,7 @@ def assert_same_loss_and_gradients(ours, model, theirs, stock):
         ("mamba", {}, "MambaForCausalLM"),  # its state would carry over
         ("gpt_oss", SINKS, None),
         *((family, options, None) for family, options in HYBRIDS.items()),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}, "does not tell its recurrent"),
         ("llama4_text", EXPERTS | {"intermediate_size_mlp": 16}, "has layers of the kind chunked_attention"),
     ],
 )

@@ -45,11 +45,10 @@ def _cache_name(kind: Any) -> str | None:
 
 
 def mix_by_row(model: Any) -> ExitStack:
-    """From now on, mixers follow the `row_layout` that their layer is given. Closing the result undoes that."""
-    mixers, undo = set(mixers_of(model)), ExitStack()
-    for layer in repeated_blocks(model):
-        if its_mixers := [part for part in layer.modules() if part in mixers]:
-            _set_forward(layer, partial(_layer_forward, layer.forward, its_mixers), undo)
+    """From now on, a mixer that is given a `row_layout` follows it. Closing the result undoes that."""
+    undo = ExitStack()
+    for mixer in mixers_of(model):
+        _set_forward(mixer, partial(_mixer_forward, mixer, mixer.forward), undo)
     return undo
 
 
@@ -59,17 +58,14 @@ def _set_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack
     own["forward"] = forward
 
 
-def _layer_forward(forward: Callable[..., Any], mixers: list[nn.Module], *args: Any, **kwargs: Any) -> Any:
-    """Not every layer hands the layout on, so it is taken here. A layer that is recomputed passes here again."""
-    with ExitStack() as undo:
-        for mixer in mixers if "row_layout" in kwargs else ():
-            stock = partial(_stock_forward, mixer.forward, _cache_name(type(mixer)))
-            _set_forward(mixer, partial(_mixer_forward, mixer, stock, kwargs["row_layout"]), undo)
+def _mixer_forward(mixer: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    if (layout := kwargs.get("row_layout")) is None:
         return forward(*args, **kwargs)
-
-
-def _stock_forward(forward: Callable[..., Tensor], cache_name: str, hidden: Tensor, cache: Any) -> Tensor:
-    return forward(hidden, **{cache_name: cache})
+    hidden = args[0] if args else kwargs["hidden_states"]
+    if isinstance(layout, RowLayout):
+        return _mix_paths(mixer, forward, hidden, layout)
+    # While sampling, the layout is a cache that holds each reply's state.
+    return layout.mix(mixer, lambda rows, cache: forward(rows, **{str(_cache_name(type(mixer))): cache}), hidden)
 
 
 class _Group(NamedTuple):
@@ -78,16 +74,14 @@ class _Group(NamedTuple):
     copies: Tensor | None  # for each place in `paths`, an index into `distinct`
 
 
-def _mixer_forward(mixer: nn.Module, stock: Any, layout: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
-    if not isinstance(layout, RowLayout):  # while sampling, it is a cache that holds each reply's state
-        return layout.mix(mixer, stock, hidden_states)
+def _mix_paths(mixer: nn.Module, forward: Callable[..., Tensor], hidden: Tensor, layout: RowLayout) -> Tensor:
     layout.mixers.add(mixer)
     if layout not in _GROUPS:
         _GROUPS[layout] = _groups_of(layout)
     (groups, places), outputs = _GROUPS[layout], []
     for group in groups:
         with _projecting_once(mixer, group):
-            outputs.append(stock(_taken(hidden_states, group.paths), None).flatten(0, 1))
+            outputs.append(forward(_taken(hidden, group.paths)).flatten(0, 1))
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, places)[None]
 
 

@@ -242,6 +242,8 @@ def _try_flat(model: Any, undo: ExitStack) -> str | None:
         branching = _outputs(model, _batch(model, FIRST, OTHER_FIRST))  # these start alike, so they may run as a tree
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
         return f"fails on rows that lie end to end ({type(error).__name__}: {str(error).splitlines()[0][:120]})"
+    if not batch.layout.mixers.issuperset(mixers_of(model)):  # a faint state could pass for rounding below
+        return "does not tell its recurrent layers where the rows end"
     if not _is_unchanged(model, together[len(first) :], other[len(first) :]):
         return "lets a row see the one before it"
     if not torch.allclose(together, torch.cat([first, second]), atol=_rounding(model, first)):
@@ -250,8 +252,6 @@ def _try_flat(model: Any, undo: ExitStack) -> str | None:
         return "gives other results for rows that share their start"
     if _has_window(model.config.get_text_config()) and not any(batch.layout.windows):
         return "does not tell its attention function about its sliding window"
-    if not batch.layout.mixers.issuperset(mixers_of(model)):  # a faint state could pass for rounding
-        return "does not tell its recurrent layers where the rows end"
     return None
 
 
