@@ -1,6 +1,8 @@
 """What a checkpoint holds of a PEFT model: the adapter in PEFT's own format, and a sample of the frozen base."""
 
 import copy
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,10 @@ ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.j
 OTHER_WEIGHTS = "beyond_adapter.safetensors"  # whatever else training can change
 MODEL_CONFIG = "model_config.json"  # as config.json, it would make transformers take the folder for a whole model
 PREFIX = "base_model.model."
+NAMING_MODULES = (
+    *("target_modules", "target_parameters", "exclude_modules", "modules_to_save", "modules_to_tie"),
+    *("rank_pattern", "alpha_pattern", "trainable_token_indices"),
+)
 
 
 def has_adapter(model: nn.Module) -> bool:
@@ -27,8 +33,11 @@ def stock_model(model: Any) -> Any:
     return model.get_base_model() if is_wrapper else model
 
 
-def adapter_files(model: Any) -> dict[str, dict[str, Tensor]]:
-    """Return the model's own tensors for each file, by the names that they have there."""
+def adapter_files(model: Any, places: Mapping[str, str] = {}) -> dict[str, dict[str, Tensor]]:
+    """Return the model's own tensors for each file, by the names that they have there.
+
+    `places` gives new names to the model's outermost modules, for an adapter that is to load on a larger model.
+    """
     from peft import get_peft_model_state_dict
 
     weights = named_weights(model)
@@ -43,14 +52,34 @@ def adapter_files(model: Any) -> dict[str, dict[str, Tensor]]:
     covered = {id(tensor) for tensor in adapter.values()}
     changing = {id(tensor) for tensor in [*(p for p in model.parameters() if p.requires_grad), *model.buffers()]}
     others = {id(tensor): name for name, tensor in weights.items() if id(tensor) in changing - covered}
-    return {ADAPTER_WEIGHTS: adapter} | ({OTHER_WEIGHTS: {n: weights[n] for n in others.values()}} if others else {})
+    files = {ADAPTER_WEIGHTS: adapter} | ({OTHER_WEIGHTS: {n: weights[n] for n in others.values()}} if others else {})
+    return {file: {_moved(name, places): tensor for name, tensor in held.items()} for file, held in files.items()}
 
 
-def write_adapter_config(model: Any, folder: Path) -> None:
+def write_adapter_config(model: Any, folder: Path, whole: Any = None, places: Mapping[str, str] = {}) -> None:
+    """With `whole`, the config of a larger model, the adapter is described as one for that model."""
     config = copy.copy(model.peft_config[_adapter_name(model)])
     config.inference_mode = True
-    config.save_pretrained(str(folder))
-    write_config(stock_model(model), folder, name=MODEL_CONFIG)
+    rename_targets(config, partial(_moved, places=places))
+    auto_mapping = None
+    if whole is not None:  # given a task, PEFT would load only the language model
+        config.task_type = None
+        auto_mapping = {"base_model_class": whole.architectures[0], "parent_library": "transformers"}
+    config.save_pretrained(str(folder), auto_mapping_dict=auto_mapping)
+    write_config(stock_model(model), folder, name=MODEL_CONFIG, whole=whole)
+
+
+def rename_targets(config: Any, rename: Callable[[str], str]) -> None:
+    for setting in NAMING_MODULES:
+        if isinstance(names := getattr(config, setting, None), dict):
+            setattr(config, setting, {rename(name): value for name, value in names.items()})
+        elif isinstance(names, list | set):
+            setattr(config, setting, type(names)(rename(name) if isinstance(name, str) else name for name in names))
+
+
+def _moved(name: str, places: Mapping[str, str]) -> str:
+    first, dot, rest = name.removeprefix(PREFIX).partition(".")
+    return PREFIX * name.startswith(PREFIX) + places.get(first, first) + dot + rest
 
 
 def base_sample(model: nn.Module) -> dict[str, list[float]]:

@@ -39,7 +39,7 @@ def files_of(name: str | None, revision: str | None = None) -> Path | None:
     return None
 
 
-def read_json(path: Path) -> Fields:
+def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 

@@ -32,6 +32,7 @@ from rawloop.checkpoint.tensorfile import (
 )
 from rawloop.checkpoint.weights import (
     WEIGHTS,
+    class_of,
     named_weights,
     unwrap,
     weights_file,
@@ -86,7 +87,7 @@ def read_folder(
             raise UsageError(f"{folder} holds an adapter, but this model has none. Add LoRA as when it was saved.")
         adapters.refuse_other_base(folder, manifest.get("base") or {}, model)
         del files[weights_file(model)]
-        files |= adapters.adapter_files(model)
+        files |= adapters.adapter_files(model, manifest.get("places", {}))
     has_tree = (optimizer or state) and STATE_TREE in manifest["files"]
     tree = json.loads((folder / STATE_TREE).read_text(encoding="utf-8")) if has_tree else {}
     absent = [name for name in files if not exists(folder / name)]
@@ -134,8 +135,7 @@ def _vocabulary_growth(folder: Path, model: Any) -> Growth:
 
 def _load_converted(folder: Path, model: Any, weights: dict[str, Tensor]) -> dict[Tensor, Tensor]:
     """Return the value for each of the model's tensors from an export under other names, which only its class reads."""
-    kind: Any = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
-    stored = kind.from_pretrained(folder).state_dict()
+    stored = class_of(model).from_pretrained(folder).state_dict()
     if wrong := [name for name, tensor in weights.items() if name not in stored or stored[name].shape != tensor.shape]:
         raise UsageError(f"{folder} does not fit this model: it lacks {wrong[0]}, or has it in another shape.")
     return {tensor: stored[name] for name, tensor in weights.items()}

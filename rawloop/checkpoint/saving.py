@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,31 +11,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from rawloop.checkpoint import adapters
-from rawloop.checkpoint.optimizer_state import (
-    Optimizers,
-    optimizer_to_json,
-    optimizers_by_key,
-)
+from rawloop.checkpoint.optimizer_state import Optimizers, optimizer_to_json, optimizers_by_key
 from rawloop.checkpoint.run_folder import rotate
 from rawloop.checkpoint.state import snapshot
-from rawloop.checkpoint.tensorfile import (
-    in_file_order,
-    to_json,
-)
-from rawloop.checkpoint.weights import (
-    DIFFUSERS_WEIGHTS,
-    WEIGHTS,
-    named_weights,
-    unwrap,
-    weights_file,
-    weights_to_store,
-    write_config,
-)
-from rawloop.checkpoint.writer import write_files
+from rawloop.checkpoint.tensorfile import to_json
+from rawloop.checkpoint.weights import named_weights, unwrap, weights_file, weights_to_store, write_config
+from rawloop.checkpoint.writer import SPLITTABLE, STATE_TENSORS, write_files
 from rawloop.errors import UsageError
 
-STATE_TENSORS, STATE_TREE = "state.safetensors", "state.json"
-RESERVED = (WEIGHTS, DIFFUSERS_WEIGHTS, STATE_TENSORS, adapters.ADAPTER_WEIGHTS, adapters.OTHER_WEIGHTS)
+STATE_TREE = "state.json"
+RESERVED = (*SPLITTABLE, adapters.ADAPTER_WEIGHTS, adapters.OTHER_WEIGHTS)
 
 
 def save_checkpoint(
@@ -65,49 +50,15 @@ def save_checkpoint(
     """
     if not isinstance(step, int) or step < 0 or (keep is not None and keep < 1):
         raise UsageError(f"step must be a whole number and keep at least 1 or None, but got {step!r} and {keep!r}.")
-    folder = Path(output_dir) / f"checkpoint-{step}"
+    folder, modules, model = Path(output_dir) / f"checkpoint-{step}", modules_by_file(model, beside), unwrap(model)
     score = None if score is None or math.isnan(score) else float(score)
-    manifest = {"step": step, "score": score, "settings": as_json(settings)}
-    options: dict[str, Any] = {"background": background, "splittable": (WEIGHTS, DIFFUSERS_WEIGHTS, STATE_TENSORS)}
-    if keep is not None:
-        options["afterwards"] = partial(rotate, folder.parent, step, keep)
-    write_folder(folder, manifest, model, optimizer, beside=beside, state=state, tokenizer=tokenizer, **options)
-    return folder
-
-
-def write_folder(
-    folder: Path,
-    manifest: dict[str, Any],
-    model: nn.Module,
-    optimizer: Optimizers = None,
-    *,
-    beside: Mapping[str, nn.Module] | None = None,
-    state: Mapping[str, Any] | None = None,
-    tokenizer: Any = None,
-    instead: tuple[dict[str, Tensor], Callable[[Path], None]] | None = None,
-    extras: Callable[[Path], None] = lambda staging: None,
-    **options: Any,
-) -> None:
-    """Write a checkpoint, or with no optimizer and state an export, to exactly `folder`. Every rank must call it.
-
-    `instead` gives other tensors for the model's file, and what writes their config. `extras` writes further small
-    files. `options` are `write_files`'.
-    """
-    modules, model = modules_by_file(model, beside), unwrap(model)
-    main, *others = modules
-    if instead:
-        files, write_settings = {main: instead[0]}, instead[1]
-    elif adapters.has_adapter(model):
-        files, write_settings = adapters.adapter_files(model), partial(adapters.write_adapter_config, model)
-        manifest = manifest | {"base": adapters.base_sample(model)}
-    else:
-        files, write_settings = {main: weights_to_store(model)}, partial(write_config, model)
-    files |= {name: weights_to_store(modules[name]) for name in others}
-    # Buffers, such as masks, may hold infinities on purpose.
-    fixed = {
-        name for one in modules.values() for name, tensor in named_weights(one).items() if not tensor.requires_grad
-    }
-    weights = {name for layout in files.values() for name in layout} - fixed
+    manifest: dict[str, Any] = {"step": step, "score": score, "settings": as_json(settings)}
+    files = {name: weights_to_store(module) for name, module in modules.items()}
+    if adapters.has_adapter(model):
+        del files[weights_file(model)]
+        files = adapters.adapter_files(model) | files
+        manifest["base"] = adapters.base_sample(model)
+    checked = {name for layout in files.values() for name in layout} - fixed_tensors(modules)
 
     tensors: dict[str, Tensor] = {}
     tree: dict[str, Any] = {}
@@ -121,13 +72,18 @@ def write_folder(
     def write_small_files(staging: Path) -> None:
         if tree:
             (staging / STATE_TREE).write_text(json.dumps(tree), encoding="utf-8")
-        write_settings(staging)
+        (adapters.write_adapter_config if adapters.has_adapter(model) else write_config)(model, staging)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-        extras(staging)
 
-    files = {name: in_file_order(layout) for name, layout in files.items()}
-    write_files(folder, files, manifest, write_small_files, must_be_finite=weights, **options)
+    afterwards = partial(rotate, folder.parent, step, keep) if keep else lambda: None
+    write_files(folder, files, manifest, write_small_files, checked, background=background, afterwards=afterwards)
+    return folder
+
+
+def fixed_tensors(modules: Mapping[str, nn.Module]) -> set[str]:
+    """Return the names of the tensors that are not trained. Buffers, such as masks, may hold infinities on purpose."""
+    return {name for one in modules.values() for name, tensor in named_weights(one).items() if not tensor.requires_grad}
 
 
 def as_json(settings: Mapping[str, Any] | None) -> dict[str, Any]:

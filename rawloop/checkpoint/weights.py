@@ -24,6 +24,11 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
+def class_of(model: nn.Module) -> Any:
+    """FSDP gives the modules that it shards a subclass of its own."""
+    return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+
+
 def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
@@ -40,13 +45,14 @@ def weights_to_store(model: nn.Module) -> dict[str, Tensor]:
 
 
 def write_config(
-    model: Any, folder: Path, *, name: str = "config.json", base: Path | None = None, **changes: Any
+    model: Any, folder: Path, *, name: str = "config.json", base: Path | None = None, whole: Any = None, **changes: Any
 ) -> None:
     """Write what `from_pretrained` needs besides the weights, if the model is one of transformers' or diffusers'.
 
-    The config is worded as in `base`, which is by default the folder that the model came from.
+    The config is worded as in `base`, which is by default the folder that the model came from. With `whole`, the
+    config of a larger model, that one is written, with this one as its language model.
     """
-    kind = type(model).__name__.removeprefix("FSDP")
+    kind = class_of(model).__name__
     if _is_diffusers(model):
         fields = json.loads(model.to_json_string()) | {"_class_name": kind}
         fields.pop("_name_or_path", None)
@@ -54,9 +60,16 @@ def write_config(
     if not hasattr(getattr(model, "config", None), "save_pretrained"):
         return
     config = copy.deepcopy(model.config)
-    config.update({"architectures": [kind], "dtype": next(model.parameters()).dtype, **changes})
-    if getattr(config, "quantization_config", True) is None:
-        del config.quantization_config
+    changes = {"dtype": next(model.parameters()).dtype, **changes}
+    config.update(changes)
+    if whole is None:
+        config.architectures = [kind]
+    else:
+        config, text = copy.deepcopy(whole), config
+        config.update(changes | {"text_config": text})
+    for part in (config, config.get_text_config()):
+        if getattr(part, "quantization_config", True) is None:
+            del part.quantization_config
     config.save_pretrained(folder)
     reword_config(type(config), folder / "config.json", base or files_of(getattr(config, "name_or_path", None)))
     (folder / "config.json").rename(folder / name)

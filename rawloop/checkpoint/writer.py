@@ -24,11 +24,14 @@ import torch
 from torch import Tensor
 
 from rawloop.checkpoint.run_folder import begin_staging, publish, saving
-from rawloop.checkpoint.tensorfile import INDEX, gathered, write_tensors
+from rawloop.checkpoint.tensorfile import INDEX, gathered, in_file_order, write_tensors
+from rawloop.checkpoint.weights import DIFFUSERS_WEIGHTS, WEIGHTS
 from rawloop.cutting import balance, fill_in_turn
 from rawloop.distributed import gather_in_order, on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, printable, say
 
+STATE_TENSORS = "state.safetensors"
+SPLITTABLE = (WEIGHTS, DIFFUSERS_WEIGHTS, STATE_TENSORS)
 PART_BYTES = 2**30  # a smaller file is not split
 BACKGROUND_BYTES = 2**27  # a smaller folder is written at once
 ALIGNMENT = 64  # bytes can be viewed as a wider type only at a multiple of that type's size
@@ -44,18 +47,18 @@ def write_files(
     files: Files,
     manifest: dict[str, Any],
     write_small_files: Callable[[Path], None],
-    *,
     must_be_finite: set[str],
-    splittable: tuple[str, ...] = (),
+    *,
     shard_bytes: int | None = None,
     background: bool = False,
     afterwards: Callable[[], None] = lambda: None,
 ) -> None:
     """Write `folder`, whole or not at all. Every rank must call it. Rank 0 then calls `afterwards`.
 
-    The `splittable` files are cut into one part for each rank, or with `shard_bytes` into parts of at most that size.
+    The model and the state are cut into one part for each rank, or with `shard_bytes` into parts of at most that size.
     In the `background`, this returns once each rank has copied its share to host memory.
     """
+    files = {name: in_file_order(layout) for name, layout in files.items()}
     wait_for_save()
     background = background and sum(map(_size, files.values())) >= BACKGROUND_BYTES
     rank, token = rank_and_world()[0], on_rank_zero(lambda: uuid4().hex)
@@ -64,7 +67,7 @@ def write_files(
     writers = [number for number, sees in enumerate(gather_in_order({rank: (staging / token).exists()})) if sees]
     if shard_bytes:  # an export's tensors are worked out a layer at a time, so they must be asked for in order
         writers = writers[:1]
-    parts, indexes = _split(files, splittable, len(writers), shard_bytes)
+    parts, indexes = _split(files, len(writers), shard_bytes)
     shares: dict[int, Files] = {writer: {} for writer in writers}
     for name, layout in sorted(parts.items(), key=lambda item: -_size(item[1])):
         writer = min(writers, key=lambda number: sum(map(_size, shares[number].values())))
@@ -145,12 +148,10 @@ def _size(layout: Mapping[str, Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in layout.values())
 
 
-def _split(
-    files: Files, splittable: tuple[str, ...], writers: int, shard_bytes: int | None
-) -> tuple[Files, dict[str, Any]]:
+def _split(files: Files, writers: int, shard_bytes: int | None) -> tuple[Files, dict[str, Any]]:
     """Return the files with large ones in parts, and for each of those the index that `from_pretrained` reads."""
     parts, indexes = dict(files), {}
-    for name in (name for name in files if name in splittable):
+    for name in (name for name in files if name in SPLITTABLE):
         layout = files[name]
         sizes = {key: _size({key: tensor}) for key, tensor in layout.items()}
         pieces = fill_in_turn(sizes.items(), shard_bytes) if shard_bytes else _evenly(sizes, writers)

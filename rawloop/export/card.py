@@ -1,13 +1,18 @@
 """The model card of an export. People publish it, so it holds only the numbers and choices that are listed here."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from rawloop.checkpoint.adapters import ADAPTER_CONFIG, MODEL_CONFIG
+from rawloop.checkpoint.config_file import read_json
 from rawloop.checkpoint.manifest import CARD, MANIFEST, changes, rewrite
 from rawloop.checkpoint.saving import as_json
+from rawloop.export.base_files import MODULES
+from rawloop.models.resizing import vocabulary_of
 from rawloop.version import __version__
 
 RESULTS_HEADING = "\n## Final metrics\n"
@@ -75,6 +80,38 @@ def card_text(
         f"It was trained with rawloop {__version__}, which is not needed to load it.\n\n"
         f"## Settings\n{_as_code(shown)}"
     )
+
+
+def loading_text(folder: Path, model: Any, base: Path | None) -> str:
+    """Return the code that loads the export in `folder`, or nothing if its class is not one of a library's."""
+    config = read_json(folder / "config.json") or read_json(folder / MODEL_CONFIG)
+    library = "diffusers" if "_class_name" in config else "transformers"
+    kind = config.get("_class_name") or (config.get("architectures") or [""])[0]
+    is_adapter = (folder / ADAPTER_CONFIG).exists()
+    if not hasattr(sys.modules.get(library), kind) or (is_adapter and library == "diffusers"):
+        return ""
+    imports, lines = [f"from {library} import {kind}"], [f"model = {kind}.from_pretrained(folder)"]
+    if is_adapter:
+        head = f", num_labels={model.config.num_labels}, ignore_mismatched_sizes=True" * kind.endswith("Classification")
+        size = vocabulary_of(model.config)
+        has_grown = not base or size > vocabulary_of(type(model.config).from_pretrained(base))
+        imports.insert(0, "from peft import PeftConfig, PeftModel")
+        lines = [
+            "adapter = PeftConfig.from_pretrained(folder)",
+            f"base = {kind}.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision{head})",
+            *[f"base.resize_token_embeddings({size})"] * has_grown,
+            "model = PeftModel.from_pretrained(base, folder)",
+        ]
+    if (folder / MODULES).exists() and not is_adapter and model.base_model is model:
+        imports, lines = (
+            ["from sentence_transformers import SentenceTransformer"],
+            ["model = SentenceTransformer(folder)"],
+        )
+    elif (folder / "tokenizer_config.json").exists():
+        imports[-1] += ", AutoTokenizer"
+        lines.append("tokenizer = AutoTokenizer.from_pretrained(folder)")
+    code = "\n".join([*imports, "", 'folder = "."  # this folder, or its name on the hub', *lines])
+    return f"\n## Loading\n\n```python\n{code}\n```\n"
 
 
 def add_metrics(folder: Path, metrics: Mapping[str, float]) -> None:

@@ -12,7 +12,7 @@ from rawloop.checkpoint.saving import as_json
 from rawloop.data.cache import cache_dir, short_hash
 from rawloop.export.card import CHOICES
 from rawloop.models.adapter_folders import BASE, adapter_at, note_base
-from rawloop.models.named_models import CONTENTS, MODEL_FLAGS
+from rawloop.models.named_models import CONTENTS, MODEL_FLAGS, starting_flag
 
 # These describe the data, the models and the script by their content.
 DESCRIPTIONS = ("data_path", "eval_data_path", "first_reading", CONTENTS, "script")
@@ -65,7 +65,7 @@ def _is_local_path(name: str, value: Any) -> bool:
 def name_base_as_typed(folder: Path, settings: Mapping[str, Any]) -> None:
     """Give an adapter's local base the name that the user typed. Its full path goes into the run's folder."""
     config = read_json(folder / ADAPTER_CONFIG)
-    if not os.path.isabs(place := config.get(BASE) or "") or not (typed := named_model(settings)):
+    if not os.path.isabs(place := config.get(BASE) or "") or not (typed := settings.get(starting_flag(settings))):
         return
     name = _typed_name(Path(place), typed)
     write_json(folder / ADAPTER_CONFIG, config | {BASE: name})
@@ -73,16 +73,13 @@ def name_base_as_typed(folder: Path, settings: Mapping[str, Any]) -> None:
         note_base(folder.parent, name, place)
 
 
-def named_model(settings: Mapping[str, Any]) -> str | None:
-    return settings.get("pretrained_transformer_path") or settings.get("model_name_or_path")
-
-
 def _typed_name(place: Path, typed: str) -> str:
     names = [typed]
     if adapter := adapter_at(typed):  # it went on training, so its base was typed for an earlier run
         if not os.path.isabs(adapter[BASE]):
             return adapter[BASE]
-        names.append(named_model((read_manifest(adapter["folder"]) or {}).get("settings") or {}) or typed)
+        earlier = (read_manifest(adapter["folder"]) or {}).get("settings") or {}
+        names.append(earlier.get(starting_flag(earlier)) or typed)
     for name in [*names, "."]:
         start = Path(os.path.abspath(os.path.expanduser(name)))
         if place.is_relative_to(start) and start != start.parent and not _is_a_sample(str(place)):

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
 
 from rawloop.checkpoint.tensorfile import computed_later, gathered, in_file_order
 from rawloop.errors import say
@@ -24,8 +26,6 @@ def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor] | Non
     """
     if not isinstance(model, transformers.PreTrainedModel):
         return None
-    from transformers.core_model_loading import revert_weight_conversion
-
     _name_new_towers_as_published(model)
     groups: dict[tuple[int, str], dict[str, Tensor]] = {}
     for name, tensor in in_file_order(weights).items():
@@ -53,10 +53,12 @@ def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor] | Non
     }
 
 
+def stored_names(model: Any, weights: dict[str, Tensor]) -> list[str]:
+    return [*(as_stored(model, weights) or weights)]
+
+
 def _name_new_towers_as_published(model: Any) -> None:
     """Published CLIP and SigLIP towers have `vision_model` in their names. Older readers leave others at random."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
     if getattr(model, "_weight_conversions", None) is None:  # it was not loaded, so it has no names to go back to
         changes = get_model_conversion_mapping(model, add_legacy=False)
         towers = [change for change in changes if getattr(change, "prefix_to_remove", None) == "vision_model"]

@@ -51,16 +51,9 @@ def _write_from_base(tokenizer: Any, folder: Path, base: Path) -> bool:
     """Copy the base's files, and amend them until they load as `tokenizer`. Return whether they do."""
     is_processor = text_part(tokenizer) is not tokenizer
     auto: Any = transformers.AutoProcessor if is_processor else transformers.AutoTokenizer
-    names = [
-        CONFIG,
-        PIPELINE,
-        ROLES,
-        ADDED,
-        *TEMPLATES,
-        *VOCABULARIES,
-        *text_part(tokenizer).vocab_files_names.values(),
-    ]
-    names += [PROCESSOR, OLD_TEMPLATE, *PROCESSOR_PARTS.values()] if is_processor else []
+    names = [CONFIG, PIPELINE, ROLES, ADDED, *TEMPLATES, OLD_TEMPLATE, *VOCABULARIES]
+    names += text_part(tokenizer).vocab_files_names.values()
+    names += [PROCESSOR, *PROCESSOR_PARTS.values()] if is_processor else []
     for file in {file for name in names for file in base.glob(name)}:
         (folder / file.relative_to(base)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, folder / file.relative_to(base))

@@ -19,6 +19,11 @@ def with_plain_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**settings, **{name: os.path.normpath(settings[name]) for name in named}}
 
 
+def starting_flag(settings: Mapping[str, Any]) -> str:
+    """Return the flag that names the weights which training starts from."""
+    return "pretrained_transformer_path" if settings.get("pretrained_transformer_path") else "model_name_or_path"
+
+
 def describe_models(settings: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     """Return, for each flag that names a model, what identifies that model's content."""
     described = {}
