@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,9 +49,11 @@ def own_names(config: Any) -> list[str]:
     return saved if saved and saved[0] != "LABEL_0" else []
 
 
-def choose_names(given: Sequence[str], config: Any, found: Collection[str]) -> list[str]:
+def choose_names(given: Sequence[str], config: Any, by_dataset: Sequence[set[str]]) -> list[str]:
     """Return the class names: those given, else the model's own if they cover the data, else the data's, sorted."""
-    saved = own_names(config)
+    saved, found = own_names(config), set[str]().union(*by_dataset)
+    if not (given or saved) and len({all(map(str.isdecimal, labels)) for labels in by_dataset}) > 1:
+        say("warning: some datasets' labels are numbers and others' names. --label_names says which number is which.")
     numbered = [] if any(name.isdecimal() for name in saved) else map(str, range(len(saved)))
     if given:
         names = list(given)
@@ -70,11 +72,8 @@ def report_classes(names: Sequence[str], labels: np.ndarray, *, from_data: bool)
     """List the classes with their counts, and warn of any that the data may not mean as a class of its own."""
     counts = np.bincount(labels, minlength=len(names))
     more = f", and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
-    say(
-        "classes: "
-        + ", ".join(f"{name!r} {count:,}" for name, count in zip(names[:MAX_LISTED], counts, strict=False))
-        + more
-    )
+    listed = ", ".join(f"{name!r} {count:,}" for name, count in zip(names[:MAX_LISTED], counts, strict=False))
+    say(f"classes: {listed}{more}")
     if not from_data:
         return
     if doubtful := [name for name in names if name.casefold() in NO_LABEL]:
@@ -85,11 +84,6 @@ def report_classes(names: Sequence[str], labels: np.ndarray, *, from_data: bool)
         spellings.setdefault(loosely(name).strip("_.,;:!'\"") if re.search(r"[^\W\d]", name) else name, []).append(name)
     for twins in [twins for twins in spellings.values() if len(twins) > 1][:MAX_LISTED]:
         say(f"warning: {', '.join(map(repr, twins))} are separate classes, but look like spellings of one.")
-
-
-def check_class_weights(weights: Sequence[float], names: Sequence[str]) -> None:
-    if weights and (len(weights) != len(names) or min(weights) <= 0):
-        raise UsageError(f"--class_weights needs one positive number for each of {', '.join(names)}, in that order.")
 
 
 def f1_scores(predicted: Iterable[int], gold: Iterable[int]) -> dict[str, float]:

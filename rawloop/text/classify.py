@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass
-from itertools import chain
 from typing import Any
 
 from rawloop.data.cache import Columns, Rows
@@ -14,15 +13,14 @@ from rawloop.data.prepare import as_text, converted_rows, spread, token_rows
 from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import say
-from rawloop.run.datasets import Dataset, datasets_of, each, mix_splits
+from rawloop.run.datasets import Dataset, datasets_of
 from rawloop.run.flags import refuse_unused
-from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
-from rawloop.run.tokenizer import config_and_tokenizer, early_tokenizer
+from rawloop.run.tokenizer import early_tokenizer
 from rawloop.samples import reviews
 from rawloop.text.chat.control import control_strings, guard_beside, mended
-from rawloop.text.classes import check_class_weights, choose_names, class_number, f1_scores, own_names
-from rawloop.text.labelled_rows import Classes, LabelFlags, finish_loading, known_classes, labels_in, name_classes
+from rawloop.text.classes import class_number, f1_scores
+from rawloop.text.labelled_rows import Classes, LabelFlags, Labelled, load_labelled
 
 TEXT_NAMES = ("text", "sentence", "document", "content", "review", "title", "sentence1", "premise")
 LABEL_NAMES = ("label", "labels", "class", "category", "target")
@@ -48,30 +46,8 @@ def load_data(args: ClassifyFlags) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
     own_flags = ("text_column", "text_pair_column", "text_format", "label_column")
     datasets = datasets_of(args, own_flags, sample=reviews.labelled_texts)
-    classes = known_classes(args, datasets, _label_column)
-    given, lead = next(iter(classes.values())).given, int(not any(one.sources[0] for one in datasets.values()))
-    firsts = each(
-        lambda one, known: _read(one.flags, one.sources[lead], known, given, any_case=True), datasets, classes
-    )
-    found = [rows for rows in firsts.values() if rows]
-    shown = (column for rows in found for name, column in spread(rows, 100_000).items() if name != "label")
-    config, tokenizer = config_and_tokenizer(args, chain.from_iterable(shown), decoder=False)
-    names = choose_names(
-        given, config, labels_in([set(rows["label"]) for rows in found], given=given or own_names(config))
-    )
-    from_data = not given and names != own_names(config)
-    check_class_weights(args.class_weights, names)
-    name_classes(config, tokenizer, names)
+    train, valid, tokenizer, config = load_labelled(args, datasets, _label_column, _read, _tokenize)
     config.problem_type = "single_label_classification"
-
-    def with_tokens(dataset: Dataset, known: Classes, first: Rows | None) -> list[Any]:
-        options: dict[str, Any] = {"names": names, "max_length": length_limit(args, config, 256)}
-        options |= {"as_text": args.control_strings != "tokens", "format": dataset.flags.text_format or ""}
-        valid = _read(dataset.flags, dataset.sources[1], known, names, any_case=not from_data)
-        return [rows and token_rows(rows, _encode, tokenizer, **options) for rows in (None if lead else first, valid)]
-
-    train, valid = mix_splits(args, datasets, each(with_tokens, datasets, classes, firsts))
-    finish_loading(train, valid, tokenizer, config, from_data=from_data)
     return train, valid, tokenizer, config
 
 
@@ -106,12 +82,9 @@ def _label_column(flags: ClassifyFlags) -> Column:
     return Column("label_column", flags.label_column, LABEL_NAMES)
 
 
-def _read(
-    flags: ClassifyFlags, source: Source | None, classes: Classes, names: list[str], *, any_case: bool
-) -> Rows | None:
-    """Return `text`, perhaps `text_pair`, and `label`. With `names`, any other label is an error at its line."""
-    if source is None:
-        return None
+def _read(dataset: Dataset, source: Source, classes: Classes) -> Labelled:
+    """The rows have `text`, perhaps `text_pair`, and `label`."""
+    flags: ClassifyFlags = dataset.flags
     text_column, pair, text_format, guard = flags.text_column, flags.text_pair_column, flags.text_format, None
     if text_format and flags.control_strings != "tokens":
         guard = guard_beside(text_format, early_tokenizer(flags))
@@ -133,13 +106,17 @@ def _read(
         texts = {name.strip("{}"): as_text(value, name, where) for name, value in record.items()}
         if not label or not (any if text_format else all)(texts.values()):
             return "dropped for an empty text or label"
-        if names:
-            class_number(label, names, where, any_case=any_case)
+        classes.check(label, where)
         texts = guard.protect(texts) if guard else texts
         return ({"text": fill(text_format, texts)} if text_format else texts) | {"label": label}
 
-    key = ["classify", text_format, names, any_case, asdict(classes), guard and guard.strings]
-    return converted_rows(source, columns | {"label": _label_column(flags)}, convert, key)
+    key = ["classify", text_format, asdict(classes), guard and guard.strings]
+    rows = converted_rows(source, columns | {"label": _label_column(flags)}, convert, key)
+    return rows, set(rows["label"])
+
+
+def _tokenize(dataset: Dataset, texts: Rows, tokenizer: Any, **options: Any) -> Rows:
+    return token_rows(texts, _encode, tokenizer, format=dataset.flags.text_format or "", **options)
 
 
 def _encode(

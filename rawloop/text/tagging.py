@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -17,16 +16,14 @@ from rawloop.data.prepare import as_list, as_text, converted_rows, drop_rows, sp
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
 from rawloop.loss import IGNORE
-from rawloop.run.datasets import Dataset, datasets_of, each, mix_splits
+from rawloop.run.datasets import Dataset, datasets_of, each
 from rawloop.run.flags import refuse_unused
-from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
-from rawloop.run.tokenizer import config_and_tokenizer
 from rawloop.samples import reviews
 from rawloop.text.chat.control import control_strings
-from rawloop.text.classes import check_class_weights, choose_names, class_number, f1_scores, own_names
+from rawloop.text.classes import class_number, f1_scores
 from rawloop.text.entities import ENTITY_TAG, entity_f1
-from rawloop.text.labelled_rows import Classes, LabelFlags, finish_loading, known_classes, labels_in, name_classes
+from rawloop.text.labelled_rows import Classes, LabelFlags, Labelled, load_labelled
 from rawloop.text.spans import Range, merge, parse_spans, span_f1
 
 METRICS = ["eval_loss", "eval_accuracy", "eval_f1", "eval_macro_f1", "eval_span_f1"]
@@ -57,48 +54,9 @@ def load_data(args: TaggingFlags) -> tuple[Any, Any, Any, Any]:
         name: replace(dataset, sources=[source and replace(source, tagged=True) for source in dataset.sources])
         for name, dataset in datasets_of(args, own_flags, sample=reviews.texts_with_spans).items()
     }
-    by_word = each(_has_words, datasets)
-    if not any(by_word.values()):
+    if not any(each(_has_words, datasets).values()):
         refuse_unused(args, "on character spans", "drop_labels")
-    classes = known_classes(args, datasets, _tags_column)
-    given, lead = next(iter(classes.values())).given, int(not any(one.sources[0] for one in datasets.values()))
-
-    def read(dataset: Dataset, by_word: bool, known: Classes, side: int, names: list[str], any_case: bool) -> Any:
-        flags, source = dataset.flags, dataset.sources[side]
-        if source and by_word:
-            columns = {"words": Column("words_column", flags.words_column, WORD_NAMES), "tags": _tags_column(flags)}
-            return _read_words(source, columns, known, names, any_case=any_case)
-        return source and _read_spans(source, flags.text_column, flags.spans_column, flags.span_threshold)
-
-    firsts = each(partial(read, side=lead, names=given, any_case=True), datasets, by_word, classes)
-    texts = chain.from_iterable(spread(rows, 100_000)["text"] for rows in firsts.values() if rows)
-    config, tokenizer = config_and_tokenizer(args, texts, decoder=False)
-    if not tokenizer.is_fast:
-        raise UsageError("--model_name_or_path: this tokenizer cannot say which characters each token covers.")
-    names = list(args.label_names or SPAN_CLASSES)
-    if tagged := [rows for name, rows in firsts.items() if rows and by_word[name]]:
-        found = [{mark[2] for row in rows["marks"] for mark in json.loads(row)} for rows in tagged]
-        names = choose_names(given, config, labels_in(found, given=given or own_names(config)))
-    if len(names) != 2 and not all(by_word.values()):
-        raise UsageError(
-            f"Spans have two classes, outside and inside, but --label_names or the tags give {len(names)}."
-        )
-    from_data = bool(tagged) and not given and names != own_names(config)
-    check_class_weights(args.class_weights, names)
-    name_classes(config, tokenizer, names)
-
-    def tokenize(texts: Rows, by_word: bool) -> Rows:
-        options = {"names": names, "by_word": by_word, "max_length": length_limit(args, config, 256)}
-        rows = token_rows(texts, _encode, tokenizer, as_text=args.control_strings != "tokens", **options)
-        return drop_rows(rows, rows["ranges"].lengths() == 0, "dropped with no token to label")
-
-    def with_tokens(dataset: Dataset, by_word: bool, known: Classes, first: Rows | None) -> list[Any]:
-        pair = None if lead else first, read(dataset, by_word, known, 1, names, not from_data)
-        return [texts and tokenize(texts, by_word) for texts in pair]
-
-    train, valid = mix_splits(args, datasets, each(with_tokens, datasets, by_word, classes, firsts))
-    finish_loading(train, valid, tokenizer, config, from_data=from_data)
-    return train, valid, tokenizer, config
+    return load_labelled(args, datasets, _tags_column, _read, _tokenize, unnamed=SPAN_CLASSES)
 
 
 def _has_words(dataset: Dataset) -> bool:
@@ -185,23 +143,27 @@ def _token_ranges(text: str, offsets: list[Range], special: list[int]) -> list[R
     return ranges
 
 
-def _read_spans(source: Source, text_column: str | None, spans_column: str | None, threshold: float) -> Rows:
+def _read(dataset: Dataset, source: Source, classes: Classes) -> Labelled:
+    """The rows have a `text` and its `marks`, each `[start, end]` for a span or `[start, end, tag]` for a word."""
+    if not _has_words(dataset):
+        return _read_spans(dataset.flags, source), set()
+    rows = _read_words(dataset.flags, source, classes)
+    return rows, {tag for marks in rows["marks"] for _, _, tag in json.loads(marks)}
+
+
+def _read_spans(flags: TaggingFlags, source: Source) -> Rows:
     def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
         text = as_text(record["text"], "text", where, strip=False)  # offsets count from the text as it stands
         if not text.strip():
             return "dropped for an empty text"
-        return {"text": text, "marks": json.dumps(parse_spans(record["spans"], len(text), threshold, where))}
+        return {"text": text, "marks": json.dumps(parse_spans(record["spans"], len(text), flags.span_threshold, where))}
 
-    columns = {"text": Column("text_column", text_column, ("text", "text_of_post"))}
-    columns["spans"] = Column("spans_column", spans_column, ("spans",))
-    return converted_rows(source, columns, convert, ["spans", threshold])
+    columns = {"text": Column("text_column", flags.text_column, ("text", "text_of_post"))}
+    columns["spans"] = Column("spans_column", flags.spans_column, ("spans",))
+    return converted_rows(source, columns, convert, ["spans", flags.span_threshold])
 
 
-def _read_words(
-    source: Source, columns: dict[str, Column], classes: Classes, names: list[str], *, any_case: bool
-) -> Rows:
-    """Words are joined by spaces, and each becomes a mark of `[start, end, tag]`."""
-
+def _read_words(flags: TaggingFlags, source: Source, classes: Classes) -> Rows:
     def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
         words = [as_text(word, "word", where) for word in as_list(record["words"], "words", where)]
         tags = [classes.label(tag, where) for tag in as_list(record["tags"], "tags", where)]
@@ -211,12 +173,22 @@ def _read_words(
         for word, tag in zip(words, tags, strict=True):
             if tag is not None:
                 marks.append([start, start + len(word), tag])
-                if names:
-                    class_number(tag, names, where, any_case=any_case)
+                classes.check(tag, where)
             start += len(word) + 1
         return {"text": " ".join(words), "marks": json.dumps(marks)} if any(words) else "dropped for an empty text"
 
-    return converted_rows(source, columns, convert, ["words", names, any_case, asdict(classes)])
+    columns = {"words": Column("words_column", flags.words_column, WORD_NAMES), "tags": _tags_column(flags)}
+    return converted_rows(source, columns, convert, ["words", asdict(classes)])
+
+
+def _tokenize(dataset: Dataset, texts: Rows, tokenizer: Any, *, names: list[str], **options: Any) -> Rows:
+    if not tokenizer.is_fast:
+        raise UsageError("--model_name_or_path: this tokenizer cannot say which characters each token covers.")
+    by_word = _has_words(dataset)
+    if len(names) != 2 and not by_word:
+        raise UsageError(f"Spans have two classes, outside and inside, but --label_names or tags give {len(names)}.")
+    rows = token_rows(texts, _encode, tokenizer, names=names, by_word=by_word, **options)
+    return drop_rows(rows, rows["ranges"].lengths() == 0, "dropped with no token to label")
 
 
 def _encode(
