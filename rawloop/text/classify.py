@@ -18,8 +18,9 @@ from rawloop.run.flags import refuse_unused
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import early_tokenizer
 from rawloop.samples import reviews
-from rawloop.text.chat.control import control_strings, guard_beside, mended
+from rawloop.text.chat.control import guard_beside, mended
 from rawloop.text.classes import class_number, f1_scores
+from rawloop.text.inputs import encode_texts
 from rawloop.text.labelled_rows import Classes, LabelFlags, Labelled, load_labelled
 
 TEXT_NAMES = ("text", "sentence", "document", "content", "review", "title", "sentence1", "premise")
@@ -122,19 +123,9 @@ def _tokenize(dataset: Dataset, texts: Rows, tokenizer: Any, **options: Any) -> 
 def _encode(
     batch: Columns, counts: Counter[str], tokenizer: Any, *, names: list[str], max_length: int, **reading: Any
 ) -> Columns:
-    columns = [batch[name] for name in ("text", "text_pair") if name in batch]
-    texts = [within_reach(column, max_length, tokenizer.truncation_side) for column in columns]
-    options = {"return_attention_mask": False, "verbose": False}
-    encoded, control = dict(tokenizer(*texts, **options)), control_strings(tokenizer)
-    for row, sides in enumerate(zip(*texts, strict=True)):
-        reader, again = control.choose(sides, counts, **reading), None
-        if reader is not tokenizer:
-            again = reader(*sides, **options)
-        if len(again["input_ids"] if again else encoded["input_ids"][row]) > max_length:
-            counts[f"cut to {max_length} tokens"] += 1
-            again = reader(*sides, truncation=True, max_length=max_length, **options)
-        for name, values in (again or {}).items():
-            encoded[name][row] = values
+    sides = [side for side in ("text", "text_pair") if side in batch]
+    texts = {side: within_reach(batch[side], max_length, tokenizer.truncation_side) for side in sides}
+    encoded = encode_texts(texts, counts, tokenizer, max_length=max_length, **reading)
     # A text of nothing but characters that the tokenizer removes still needs a position to be classified at.
     encoded["input_ids"] = [tokens or [tokenizer.pad_token_id] for tokens in encoded["input_ids"]]
     return encoded | {"labels": [[class_number(label, names, "the data", any_case=True)] for label in batch["label"]]}

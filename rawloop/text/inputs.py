@@ -1,4 +1,4 @@
-"""The inputs of a trained model, with special tokens' strings read as they were in training."""
+"""A model's inputs from plain texts, with special tokens' strings read alike in training and afterwards."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -6,7 +6,39 @@ from pathlib import Path
 from typing import Any
 
 from rawloop.checkpoint.manifest import read_manifest
+from rawloop.data.cache import Columns
 from rawloop.text.chat.control import control_strings
+
+
+def encode_texts(
+    texts: Columns,
+    counts: Counter[str],
+    tokenizer: Any,
+    *,
+    max_length: int,
+    as_text: bool,
+    format: str = "",
+    **options: Any,
+) -> dict[str, list[Any]]:
+    """Return `tokenizer(**texts, **options)`, with special strings read as asked, and long rows cut and counted.
+
+    `texts` has `text`, and perhaps `text_pair` or `text_target`. The special strings of their `format` stay tokens.
+    """
+    options |= {"return_attention_mask": False, "verbose": False}
+    encoded, control = dict(tokenizer(**texts, **options)), control_strings(tokenizer)
+
+    def encode_again(row: int, reader: Any, **cut: Any) -> None:
+        for name, value in reader(**{side: texts[side][row] for side in texts}, **cut, **options).items():
+            encoded[name][row] = value
+
+    for row, sides in enumerate(zip(*texts.values(), strict=True)):
+        reader = control.choose(sides, counts, as_text=as_text, format=format)
+        if reader is not tokenizer:
+            encode_again(row, reader)
+        if any(len(column[row]) > max_length for column in encoded.values()):
+            counts[f"cut to {max_length} tokens"] += 1
+            encode_again(row, reader, truncation=True, max_length=max_length)  # it keeps its frame, such as </s>
+    return encoded
 
 
 def trained_control(folder: str) -> str:

@@ -20,9 +20,9 @@ from rawloop.run.datasets import Dataset, datasets_of, each
 from rawloop.run.flags import refuse_unused
 from rawloop.run.settings import flag
 from rawloop.samples import reviews
-from rawloop.text.chat.control import control_strings
 from rawloop.text.classes import class_number, f1_scores
 from rawloop.text.entities import ENTITY_TAG, entity_f1
+from rawloop.text.inputs import encode_texts
 from rawloop.text.labelled_rows import Classes, LabelFlags, Labelled, load_labelled
 from rawloop.text.spans import Range, merge, parse_spans, span_f1
 
@@ -192,29 +192,15 @@ def _tokenize(dataset: Dataset, texts: Rows, tokenizer: Any, *, names: list[str]
 
 
 def _encode(
-    batch: Columns,
-    counts: Counter[str],
-    tokenizer: Any,
-    *,
-    names: list[str],
-    by_word: bool,
-    max_length: int,
-    as_text: bool,
+    batch: Columns, counts: Counter[str], tokenizer: Any, *, names: list[str], by_word: bool, **options: Any
 ) -> Columns:
-    options = {"return_offsets_mapping": True, "return_special_tokens_mask": True, "verbose": False}
-    texts = within_reach(batch["text"], max_length)
-    encoded, control = tokenizer(texts, **options), control_strings(tokenizer)
-    columns: dict[str, list[Any]] = {"input_ids": [], "labels": [], "ranges": []}
+    options |= {"return_offsets_mapping": True, "return_special_tokens_mask": True}
+    texts = within_reach(batch["text"], options["max_length"])
+    encoded = encode_texts({"text": texts}, counts, tokenizer, **options)
+    columns: dict[str, list[Any]] = {"input_ids": encoded["input_ids"], "labels": [], "ranges": []}
     for row, text in enumerate(texts):
-        reader = control.choose([text], counts, as_text=as_text)
-        one = (
-            {name: values[row] for name, values in encoded.items()} if reader is tokenizer else reader(text, **options)
-        )
-        if len(one["input_ids"]) > max_length:
-            counts[f"cut to {max_length} tokens"] += 1
-            one = reader(text, truncation=True, max_length=max_length, **options)
         marks, labels, ranges = json.loads(batch["marks"][row]), [], []
-        for token in _token_ranges(text, one["offset_mapping"], one["special_tokens_mask"]):
+        for token in _token_ranges(text, encoded["offset_mapping"][row], encoded["special_tokens_mask"][row]):
             met = [mark for mark in marks if token and mark[0] < token[1] and token[0] < mark[1]]
             if token is None or (by_word and not met):
                 labels.append(IGNORE)
@@ -225,6 +211,6 @@ def _encode(
             else:
                 labels.append(int(bool(met)))
                 ranges += token
-        for name, value in zip(columns, (one["input_ids"], labels, ranges), strict=True):
-            columns[name].append(value)
+        columns["labels"].append(labels)
+        columns["ranges"].append(ranges)
     return columns

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,7 +28,8 @@ from rawloop.run.flags import TrainingFlags, refuse_unused
 from rawloop.run.models import from_pretrained, length_limit
 from rawloop.run.settings import flag
 from rawloop.samples import zh_en
-from rawloop.text.chat.control import control_strings
+from rawloop.text.chat.control import guard_beside
+from rawloop.text.inputs import encode_texts
 from rawloop.text.scratch_mbart import compact_config, train_tokenizer
 
 LANGUAGE_NAMES = {
@@ -116,7 +116,7 @@ def load_data(args: TranslationFlags) -> tuple[Any, Any, Any, int]:
     options: Any = {"prefix": args.source_prefix, "max_length": max_length, "as_text": args.control_strings != "tokens"}
 
     def tokenize(pairs: Rows) -> Rows:
-        return token_rows(pairs, encode_pairs, tokenizer, **options)
+        return token_rows(pairs, _encode, tokenizer, **options)
 
     return train and map_sources(tokenize, train), valid and map_sources(tokenize, valid), tokenizer, max_length
 
@@ -163,40 +163,17 @@ def set_languages(tokenizer: Any, src_lang: str, tgt_lang: str) -> None:
     tokenizer.init_kwargs.update(src_lang=src_lang, tgt_lang=tgt_lang)  # so that the export remembers them
 
 
-def encode_pairs(
-    pairs: Columns, counts: Counter[str], tokenizer: Any, *, prefix: str, max_length: int, as_text: bool = True
+def _encode(
+    pairs: Columns, counts: Counter[str], tokenizer: Any, *, prefix: str, max_length: int, as_text: bool
 ) -> Columns:
-    """For `token_rows`: return `input_ids` and `labels`, given `source` and `target`."""
-    sources, targets = (
-        within_reach(pairs[side], max_length, tokenizer.truncation_side) for side in ("source", "target")
-    )
-    sources = [prefix + source for source in sources]
-    options = {"return_attention_mask": False, "verbose": False}
-    whole, control = tokenizer(sources, text_target=targets, **options), control_strings(tokenizer)
-    input_ids, labels = whole["input_ids"], whole["labels"]
-    # Searching every text for mBART's many special strings is slow, so only rows with extra added tokens are searched.
-    is_added, empty = set(tokenizer.added_tokens_decoder).__contains__, tokenizer("", text_target="", **options)
-    in_frame = sum(map(is_added, empty["input_ids"] + empty["labels"]))
-    for row, (source, target) in enumerate(zip(sources, targets, strict=True)):
-        reader = tokenizer
-        if sum(map(is_added, input_ids[row] + labels[row])) > in_frame:
-            if as_text and control.pattern.search(prefix):  # those of the prefix stay tokens
-                source, target = prefix + control.protect(source[len(prefix) :]), control.protect(target)
-            reader = control.choose([source, target], counts, as_text=as_text, format=prefix)
-        if reader is not tokenizer:
-            input_ids[row], labels[row] = itemgetter("input_ids", "labels")(
-                reader(source, text_target=target, **options)
-            )
-        if max(len(input_ids[row]), len(labels[row])) > max_length:
-            # The tokenizer cuts the text, and keeps the language code and </s>.
-            cut = reader(source, text_target=target, truncation=True, max_length=max_length, **options)
-            input_ids[row], labels[row] = cut["input_ids"], cut["labels"]
-            counts[f"cut to {max_length} tokens"] += 1
-    unknown = tokenizer.unk_token_id
-    counts["with characters unknown to the tokenizer"] += sum(
-        unknown in a + b for a, b in zip(input_ids, labels, strict=True)
-    )
-    return {"input_ids": input_ids, "labels": labels}
+    sources, targets = (within_reach(pairs[side], max_length, tokenizer.truncation_side) for side in SIDE_NAMES)
+    if as_text and (guard := guard_beside(prefix, tokenizer)):
+        sources, targets = guard.protect([sources, targets])
+    texts = {"text": [prefix + source for source in sources], "text_target": targets}
+    encoded = encode_texts(texts, counts, tokenizer, max_length=max_length, as_text=as_text, format=prefix)
+    unknown, both = tokenizer.unk_token_id, zip(encoded["input_ids"], encoded["labels"], strict=True)
+    counts["with characters unknown to the tokenizer"] += sum(unknown in source + target for source, target in both)
+    return {"input_ids": encoded["input_ids"], "labels": encoded["labels"]}
 
 
 @for_each_source
