@@ -4,19 +4,23 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rawloop.batches import prefetch
 from rawloop.data.cache import Columns, Ragged, Rows, cached_rows, short_hash
 from rawloop.data.files import find_files
 from rawloop.data.prepare import drop_rows
+from rawloop.data.progress import progress
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
 
+Inspect = Callable[[int, Counter[str]], dict[str, Any]]  # given a row's number, and the counts to add to
 MAX_NAMED = 20
 
 
@@ -29,7 +33,7 @@ def media_folder(source: Source, given: str | None) -> Path:
     return Path(given).expanduser()
 
 
-def file_hash(path: Path) -> str:
+def _file_hash(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(2**20):
@@ -37,14 +41,21 @@ def file_hash(path: Path) -> str:
     return digest.hexdigest()[:24]
 
 
-def checked_rows(
-    table: Rows, files: Sequence[Sequence[Path]], produce: Callable[[Counter[str]], Iterable[Columns]], key: Any
-) -> Rows:
-    """Return `table` with the columns of `produce` and `file` (each row's paths, one a line), less the faulty rows.
+def checked_rows(table: Rows, files: Sequence[Sequence[Path]], inspect: Inspect, key: Any, *, workers: int = 0) -> Rows:
+    """Return `table` with the columns of `inspect`, `file` (a row's paths, one a line) and their `hash`.
 
-    `produce` gives each row a `fault` (how to count it; empty if there is none), a `detail` that names the file, and a
-    `hash` of its files. It runs again only when the table, the `key`, or a file's size or time has changed.
+    `inspect` drops a row by adding a `fault`, which says how to count it, and perhaps a `detail` that names the file.
+    It runs again, in `workers` threads, only when the table, the `key`, or a file's size or time has changed.
     """
+
+    def check(counts: Counter[str], row: int) -> Columns:
+        columns = {"fault": "", "detail": ""} | inspect(row, counts)
+        columns["hash"] = "" if columns["fault"] else "".join(map(_file_hash, files[row]))
+        return {name: [value] for name, value in columns.items()}
+
+    def produce(counts: Counter[str]) -> Iterator[Columns]:
+        return progress(prefetch(partial(check, counts), range(len(table)), workers), "checking", total=len(table))
+
     stamps = hashlib.sha256()
     for path in (path for paths in files for path in paths):
         stamps.update(json.dumps([os.path.abspath(path), _stamp(path)]).encode())

@@ -1,19 +1,18 @@
 """A table of clips, captions and tracks, checked against the video files before training."""
 
 import json
+import os
 import re
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rawloop.data.cache import Columns, Rows
+from rawloop.data.cache import Rows
 from rawloop.data.columns import Column
-from rawloop.data.media import checked_rows, file_hash, media_folder
+from rawloop.data.media import checked_rows, media_folder
 from rawloop.data.prepare import as_list, as_text, converted_rows, hold_out
 from rawloop.data.records import Source
 from rawloop.errors import UsageError
@@ -56,25 +55,21 @@ def frames_available(clips: Rows, row: int, stride: int) -> int:
 def _read(source: Source, folder: Path, fewest: int, most: int) -> Rows:
     table = converted_rows(source, COLUMNS, _convert, "clips")
 
-    def inspect(row: int) -> dict[str, Any]:
+    def inspect(row: int, counts: Counter[str]) -> dict[str, Any]:
         path, (start,), (end,) = folder / table["path"][row], table["start"][row], table["end"][row]
-        found: dict[str, Any] = {"fault": "", "detail": "", "hash": "", "frames": [0], "size": [0, 0]}
+        blank: dict[str, Any] = {"frames": [0], "size": [0, 0]}
         try:
             count, *size = measure_video(path, min(end, start + most))
         except UsageError as error:
-            return found | {"fault": "dropped as unreadable", "detail": f"{path}: {error}"}
+            return blank | {"fault": "dropped as unreadable", "detail": f"{path}: {error}"}
         if count - start < fewest:
             detail = f"{path}: {max(count - start, 0)} usable frames, and {fewest} are needed"
-            return found | {"fault": "dropped as too short", "detail": detail}
+            return blank | {"fault": "dropped as too short", "detail": detail}
         stated = table["stated_size"][row]  # tracks are in the pixels of the original, which the file may not be
-        return found | {"hash": file_hash(path), "frames": [count - start], "size": stated if all(stated) else size}
+        return {"frames": [count - start], "size": stated if all(stated) else size}
 
-    def produce(counts: Counter[str]) -> Iterator[Columns]:
-        with ThreadPoolExecutor() as pool:
-            for found in pool.map(inspect, range(len(table))):
-                yield {name: [value] for name, value in found.items()}
-
-    return checked_rows(table, [[folder / path] for path in table["path"]], produce, [fewest, most])
+    files = [[folder / path] for path in table["path"]]
+    return checked_rows(table, files, inspect, [fewest, most], workers=min(os.cpu_count() or 1, 32))
 
 
 def _convert(record: dict[str, Any], where: str) -> dict[str, Any] | str:

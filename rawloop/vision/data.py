@@ -4,22 +4,19 @@ import copy
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import asdict
 from difflib import SequenceMatcher
-from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rawloop.data.cache import BRANCHES, Columns, Rows
+from rawloop.data.cache import BRANCHES, Rows
 from rawloop.data.columns import Column
 from rawloop.data.fields import fields_of
-from rawloop.data.media import checked_rows, file_hash
+from rawloop.data.media import checked_rows
 from rawloop.data.prepare import as_text, converted_rows, tokenizer_key
-from rawloop.data.progress import progress
 from rawloop.data.records import Source
 from rawloop.data.templates import fill, template_fields
 from rawloop.errors import UsageError
@@ -115,15 +112,6 @@ def count_images(messages: Messages) -> int:
     return sum(turn.get("images", 0) + turn["content"].count(PICTURE) for turn in messages)
 
 
-def template_of(processor: Any) -> ChatTemplate:
-    return _template_of(processor, str(processor.chat_template))
-
-
-@lru_cache(maxsize=4)
-def _template_of(processor: Any, source: str) -> ChatTemplate:
-    return ChatTemplate(processor.tokenizer, processor)
-
-
 def process(processor: Any, texts: list[str], images: list[list[Any]]) -> dict[str, Any]:
     """Return the processor's tensors for these rendered conversations, padded on the right."""
     start = processor.tokenizer.bos_token
@@ -158,33 +146,30 @@ def branches_of(rows: Rows, row: int) -> list[tuple[str, int, np.ndarray]]:
 
 def tokenize(chats: Rows, folder: Path, processor: Any, max_length: int, control: str) -> Rows:
     """Run every row through the processor once, which opens its images and shows how many tokens they become."""
+    template = ChatTemplate(processor.tokenizer, processor)
 
     def sources_in(listed: str) -> list[Path | str]:
         return [one if one.startswith(INLINE) else folder / one for one in json.loads(listed)]
 
-    def produce(counts: Counter[str]) -> Iterator[Columns]:
-        both = zip(chats["example"], chats["images"], strict=True)
-        for conversation, listed in progress(both, "checking", total=len(chats)):
-            row = _encode(conversation, sources_in(listed), processor, max_length, control, counts)
-            yield {name: [value] for name, value in row.items()}
+    def inspect(row: int, counts: Counter[str]) -> dict[str, Any]:
+        sources = sources_in(chats["images"][row])
+        return _encode(chats["example"][row], sources, template, max_length, control, counts)
 
     files = [[one for one in sources_in(listed) if isinstance(one, Path)] for listed in chats["images"]]
     key = [tokenizer_key(processor.tokenizer), processor.to_json_string(), processor.chat_template, max_length, control]
-    return checked_rows(chats, files, produce, key)
+    return checked_rows(chats, files, inspect, key)
 
 
 def _encode(
-    conversation: str, sources: list[Path | str], processor: Any, limit: int, control: str, counts: Counter[str]
+    example: str, sources: list[Path | str], template: ChatTemplate, limit: int, control: str, counts: Counter[str]
 ) -> dict[str, Any]:
-    row: dict[str, Any] = {"fault": "", "detail": "", "hash": "", "input_ids": [], "labels": [], "targets": [0]}
-    row |= {BRANCHES: [], "texts": ""}
-    paths = [source for source in sources if isinstance(source, Path)]
+    row: dict[str, Any] = {"input_ids": [], "labels": [], "targets": [0], BRANCHES: [], "texts": ""}
     try:
         images = [read_image(source) for source in sources]
     except UsageError as error:
-        kind = "corrupt" if all(path.exists() for path in paths) else "missing"
+        kind = "corrupt" if all(path.exists() for path in sources if isinstance(path, Path)) else "missing"
         return row | {"fault": f"dropped for a {kind} image", "detail": str(error)}
-    template, (messages, extras) = template_of(processor), restored(conversation)
+    messages, extras = restored(example)
     (messages,), extras = as_meant([messages], extras, template, control, counts)
     chat = encode_chat(messages, template, extras)
     counts.update(sorted(chat.notes))
@@ -198,7 +183,7 @@ def _encode(
         turn = chat.last if chat.last and end == chat.ends[-1] else render_turn(messages[: end + 1], template, extras)
         count, seen = count_images(messages[:end]), chat.positions[start]
         trained = [False] * seen + chat.trained[start:stop]
-        tokens, trained, images_end = _with_images(turn, trained, images[:count], processor)
+        tokens, trained, images_end = _with_images(turn, trained, images[:count], template.owner)
         if count and images_end > limit:
             return row | {"fault": f"dropped because {limit} tokens would cut through an image"}
         first = trained.index(True)
@@ -216,10 +201,9 @@ def _encode(
     if not any(tree.trained[1:]):
         return row | {"fault": f"dropped with nothing to train within {limit} tokens"}
     counts[f"cut to {limit} tokens"] += is_cut
-    row |= chat_columns(tree)
     asked = template.render(messages[: chat.ends[-1]], extras, ask=True)
     row["texts"] = json.dumps({"branches": texts, "asked": asked, "reply": chat.ends[-1]})
-    return row | {"hash": "".join(map(file_hash, paths))}
+    return row | chat_columns(tree)
 
 
 def _with_images(

@@ -19,11 +19,11 @@ from rawloop.run.tokenizer import scratch_shape
 from rawloop.samples import pictures
 from rawloop.text import lm_data
 from rawloop.text.chat.flags import add_stop_tokens
-from rawloop.text.chat.template import PLAIN_IMAGE_TEMPLATE
+from rawloop.text.chat.template import PLAIN_IMAGE_TEMPLATE, ChatTemplate
 from rawloop.text.own_rows import own_items
 from rawloop.text.tokenizing import texts_in
 from rawloop.vision.batches import Mix, OwnRows
-from rawloop.vision.data import read_chats, template_of, tokenize
+from rawloop.vision.data import read_chats, tokenize
 from rawloop.vision.flags import DatasetFlags, VisionFlags, dataset_flags
 from rawloop.vision.scratch_llava import new_config_and_processor
 
@@ -91,7 +91,7 @@ def _config_and_processor(args: VisionFlags, examples: list[Rows]) -> tuple[Any,
         image_token = str(getattr(processor, "image_token", "<image>"))
         processor.chat_template = PLAIN_IMAGE_TEMPLATE.replace("<image>", image_token)
     if examples:
-        add_stop_tokens(config, template_of(processor))
+        add_stop_tokens(config, ChatTemplate(processor.tokenizer, processor))
     return config, processor
 
 
