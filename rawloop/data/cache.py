@@ -106,13 +106,17 @@ def cached_rows(key: Any, produce: Callable[[Counter[str]], Iterable[Batch]]) ->
     return _open(built_once(short_hash([VERSION, key]), lambda folder: _build(folder, produce)))
 
 
+def cached_value(key: Any, compute: Callable[[], Any]) -> Any:
+    """As `cached_rows`, for one value that JSON can hold."""
+    return json.loads(cached_rows(["value", key], lambda counts: [{"value": [json.dumps(compute())]}])["value"][0])
+
+
 def remembered(files: Sequence[Path], question: str, answer: Callable[[], str]) -> str:
     """Return `answer()`, which is asked again only once one of the files has been written to or replaced."""
     statuses = [file.stat() for file in files]
     if any(abs(time.time() - status.st_ctime) < SETTLED_SECONDS for status in statuses):
         return answer()
-    key = [question, [*map(os.path.realpath, files)], [*map(stamp, statuses)]]
-    return cached_rows(key, lambda counts: [{"answer": [answer()]}])["answer"][0]
+    return cached_value([question, [*map(os.path.realpath, files)], [*map(stamp, statuses)]], answer)
 
 
 def built_once(name: str, write: Callable[[Path], dict[str, Any] | None]) -> Path:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from itertools import chain
 from typing import Any
 
-from rawloop.data.cache import Columns, cached_rows
+from rawloop.data.cache import cached_value
 from rawloop.data.columns import Column, loosely
 from rawloop.data.progress import progress
 from rawloop.data.records import Source, field_paths, is_filled, source_key, source_parts
@@ -36,10 +36,8 @@ class Fields:
 def fields_of(source: Source, columns: Sequence[Column] = ()) -> Fields:
     """A table's header is the row that names these `columns`, if there is one."""
     key = ["fields", source_key(source), [*map(asdict, columns)]]
-    found = cached_rows(key, lambda counts: _scan(source, columns))
-    names, marks = (list(found["name"]), list(found["marks"])) if found.columns else ([], [])
-    having = [{loosely(name) for name, row in zip(names, marks, strict=True) if row[at]} for at in range(4)]
-    return Fields(names, set(map(loosely, names)), *having)
+    found = cached_value(key, lambda: _scan(source, columns))
+    return Fields(found["anywhere"], **{kind: set(map(loosely, names)) for kind, names in found.items()})
 
 
 def _records(source: Source, columns: Sequence[Column]) -> Iterator[tuple[str, Any]]:
@@ -52,7 +50,7 @@ def _records(source: Source, columns: Sequence[Column]) -> Iterator[tuple[str, A
             raise UsageError(f"{origin} is empty.")
 
 
-def _scan(source: Source, columns: Sequence[Column]) -> Iterator[Columns]:
+def _scan(source: Source, columns: Sequence[Column]) -> dict[str, list[str]]:
     shapes: dict[tuple[object, ...], list[str]] = {}
     seen: Counter[tuple[object, ...]] = Counter()
     filled: set[str] = set()
@@ -76,8 +74,6 @@ def _scan(source: Source, columns: Sequence[Column]) -> Iterator[Columns]:
     records = Counter[str]()
     for shape, names in shapes.items():
         records.update(dict.fromkeys(names, seen[shape]))
-    marks = [
-        [int(count == seen.total()), *(int(name in kind) for kind in (filled, lists, chats))]
-        for name, count in records.items()
-    ]
-    yield {"name": [name.encode(errors="replace").decode() for name in records], "marks": marks}
+    found = {"everywhere": {name for name, count in records.items() if count == seen.total()}}
+    found |= {"anywhere": set(records), "filled": filled, "lists": lists, "chats": chats}
+    return {kind: [name for name in records if name in names] for kind, names in found.items()}

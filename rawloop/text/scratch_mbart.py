@@ -2,14 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
 
-from rawloop.data.cache import Columns, Rows, cached_rows
+from rawloop.data.cache import Rows, cached_value
 from rawloop.data.long_texts import within_reach
 from rawloop.data.prepare import in_pieces, spread
 from rawloop.models.loading import scratch_heads
@@ -19,28 +18,23 @@ TOKENIZER_SAMPLE_ROWS = 100_000
 
 def train_tokenizer(texts: Rows, vocab_size: int) -> Any:
     """Return an mBART-50 tokenizer for these texts. The same texts always give the same one."""
-
-    def learn(counts: Counter[str]) -> Iterator[Columns]:
-        # mBART tokenizes with a unigram model, whose trainer gives another result each time. BPE's does not, so it
-        # picks the pieces, and their frequencies become the unigram scores.
-        sample = within_reach(chain.from_iterable(spread(texts, TOKENIZER_SAMPLE_ROWS).values()), 0)
-        bpe = Tokenizer(models.BPE())
-        bpe.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()])
-        bpe.train_from_iterator(
-            sample, trainers.BpeTrainer(vocab_size=vocab_size, min_frequency=2, show_progress=False)
-        )
-        uses: Counter[int] = Counter()
-        for piece in in_pieces(sample, len):
-            uses.update(chain.from_iterable(row.ids for row in bpe.encode_batch_fast(piece)))
-        pieces = {piece: uses[index] for piece, index in sorted(bpe.get_vocab().items(), key=lambda item: item[1])}
-        pieces = {piece: count for piece, count in pieces.items() if count or len(piece) == 1}
-        yield {"piece": list(pieces), "uses": [[count + 1] for count in pieces.values()]}
-
-    learnt = cached_rows(["mbart pieces", texts.digest, vocab_size], learn)
-    total = int(learnt["uses"].values.sum())
-    scored = [(learnt["piece"][row], math.log(learnt["uses"][row][0] / total)) for row in range(len(learnt))]
+    uses = cached_value(["mbart pieces", texts.digest, vocab_size], lambda: _count_pieces(texts, vocab_size))
+    total = sum(uses.values())
+    scored = [(piece, math.log(count / total)) for piece, count in uses.items()]
     # The class replaces the first three entries by its own special tokens.
     return MBart50Tokenizer(vocab=[("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0), *scored])
+
+
+def _count_pieces(texts: Rows, vocab_size: int) -> dict[str, int]:
+    # mBART tokenizes with a unigram model, whose trainer gives another result each time. BPE's does not, so it
+    # picks the pieces, and their frequencies become the unigram scores.
+    sample = within_reach(chain.from_iterable(spread(texts, TOKENIZER_SAMPLE_ROWS).values()), 0)
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()])
+    bpe.train_from_iterator(sample, trainers.BpeTrainer(vocab_size=vocab_size, min_frequency=2, show_progress=False))
+    uses = Counter(token for some in in_pieces(sample, len) for row in bpe.encode_batch_fast(some) for token in row.ids)
+    pieces = sorted(bpe.get_vocab().items(), key=lambda item: item[1])
+    return {piece: uses[token] + 1 for piece, token in pieces if uses[token] or len(piece) == 1}
 
 
 def compact_mbart(vocab_size: int, *, width: int, layers: int, dropout: float, max_length: int) -> Any:
