@@ -16,7 +16,7 @@ from rawloop.data.conll import holds_conll, read_conll
 from rawloop.data.files import DATA_SUFFIXES, find_files, read_lines, suffix_of
 from rawloop.data.json_files import holds_json, read_json
 from rawloop.data.progress import progress
-from rawloop.data.tables import MAX_NAMED_UNUSED, first_row, has_header, read_table
+from rawloop.data.tables import MAX_NAMED_UNUSED, first_row, read_table
 from rawloop.data.tmx import read_tmx
 from rawloop.errors import UsageError, import_extra
 
@@ -136,16 +136,13 @@ def is_filled(value: Any) -> bool:
     return value is not None and (not isinstance(value, str | list | dict) or len(value) > 0)
 
 
-def is_plain_text(path: Path, encoding: str | None) -> bool:
-    """Whether a file holds prose, and neither JSON nor a table with a header."""
-    return suffix_of(path) in (".txt", ".md", "") and not holds_json(path, encoding) and not has_header(path, encoding)
-
-
 def source_parts(source: Source) -> Iterator[tuple[Path, Iterator[tuple[str, Any]] | None]]:
     """Yield each file with its structured records, or with None if it is a table."""
     if source.records is not None or source.is_dataset:
-        records = _dataset_records(source) if source.is_dataset else source.records
-        yield Path(source.path), _numbered(source.path, records or ())
+        records: Iterable[Any] = source.records or ()
+        if source.is_dataset:  # few rows at once, as they may hold pictures
+            records = arrow_records(_load_dataset(source).with_format("arrow").iter(64))
+        yield Path(source.path), _numbered(source.path, records)
         return
     if any(option is not None for option in (source.dataset_config, source.split, source.revision)):
         raise UsageError(f"--{source.flag}: {source.path} is a plain file, with no dataset config, split or revision.")
@@ -263,10 +260,6 @@ def _follow(record: Any, keys: Keys, where: str) -> Any:
     else:
         return record
     raise UsageError(f"{where}: no field {'.'.join(map(str, keys))!r}, which the first record has.")
-
-
-def _dataset_records(source: Source) -> Iterator[Any]:
-    return arrow_records(_load_dataset(source).with_format("arrow").iter(64))  # few at once, as rows may hold pictures
 
 
 def _load_dataset(source: Source) -> Any:

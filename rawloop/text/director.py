@@ -7,12 +7,11 @@ from typing import Any
 
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from rawloop.data.cache import Rows
 from rawloop.data.columns import Column
 from rawloop.data.prepare import as_text, converted_rows
 from rawloop.data.records import Source
 from rawloop.models.loading import load_named, positions_of
-from rawloop.run.datasets import Dataset, datasets_of, each, mix_splits
+from rawloop.run.datasets import datasets_of, each, mix_splits
 from rawloop.run.flags import SampleFlags, TrainingFlags
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer
@@ -42,29 +41,24 @@ class DirectorFlags(SampleFlags, TrainingFlags):
 def load_data(args: DirectorFlags) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation rows (either may be None), the tokenizer and the model's config."""
     datasets = datasets_of(args, ("text_column", "label_column"), sample=reviews.numbered_texts)
-
-    def read(dataset: Dataset) -> list[Split | None]:
-        columns = dataset.flags.text_column, dataset.flags.label_column
-        return [("text", _read(source, *columns, args.label_names)) if source else None for source in dataset.sources]
-
-    splits = each(read, datasets)
+    splits = each(lambda one: [source and _read(source, one.flags) for source in one.sources], datasets)
     config, tokenizer = config_and_tokenizer(args, training_texts(splits), decoder=True)
     encoding = encoding_for(args, tokenizer, config, max_length=longest_row(args, config))
     tokens = each(partial(tokenize_both, tokenizer, config, encoding), splits)
     return *mix_splits(args, datasets, tokens), tokenizer, config
 
 
-def _read(source: Source, text_column: str | None, label_column: str | None, label_names: tuple[str, ...]) -> Rows:
+def _read(source: Source, flags: DirectorFlags) -> Split:
     def convert(record: dict[str, Any], where: str) -> dict[str, Any] | str:
         text, label = as_text(record["text"], "text", where), as_label(record["label"], where)
         if not text or not label:
             return "dropped for an empty text or label"
-        number = class_number(label, label_names or ("0", "1"), where)
+        number = class_number(label, flags.label_names or ("0", "1"), where)
         return {"example": dumps(completing(text)), "class": [number]}
 
-    columns = {"text": Column("text_column", text_column, ("text", "document", "sentence"))}
-    columns["label"] = Column("label_column", label_column, ("label", "class"))
-    return converted_rows(source, columns, convert, ["director", label_names])
+    columns = {"text": Column("text_column", flags.text_column, ("text", "document", "sentence"))}
+    columns["label"] = Column("label_column", flags.label_column, ("label", "class"))
+    return "text", converted_rows(source, columns, convert, ["director", flags.label_names])
 
 
 def load_judge(name: str) -> Callable[[str], float]:

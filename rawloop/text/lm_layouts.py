@@ -11,9 +11,11 @@ from rawloop.data.cache import BRANCHES, Columns, Rows, cached_rows
 from rawloop.data.columns import Column, loosely
 from rawloop.data.fields import fields_of
 from rawloop.data.files import MAX_RECORD_CHARS, find_files, read_lines, suffix_of
+from rawloop.data.json_files import holds_json
 from rawloop.data.prepare import as_list, as_number, as_text, converted_rows
 from rawloop.data.progress import progress
-from rawloop.data.records import Source, is_filled, is_plain_text, source_key
+from rawloop.data.records import Source, is_filled, source_key
+from rawloop.data.tables import has_header
 from rawloop.data.templates import fill, parse_filter, template_fields
 from rawloop.errors import UsageError
 from rawloop.loss import IGNORE
@@ -165,7 +167,8 @@ def _is_prose(source: Source, asked: str) -> bool:
     files = find_files(source.path, source.flag)
     if not all(suffix_of(path) in (".txt", ".md", "") for path in files):
         return False
-    if source.header is None and all(is_plain_text(path, source.encoding) for path in files):
+    have_fields = (holds_json(path, source.encoding) or has_header(path, source.encoding) for path in files)
+    if source.header is None and not any(have_fields):
         return True
     fields = fields_of(source)
     is_blocks = asked == "blocks" or layout_of(fields) == "blocks"

@@ -131,10 +131,6 @@ def _chat_pair(form: Form, record: dict[str, Any], where: str, *, has_prompts: b
     return as_row(Example(chosen[:shared], chats, is_chat=True, extras=extras), where)
 
 
-def _split(tokens: np.ndarray, parts: np.ndarray) -> list[np.ndarray]:
-    return np.split(tokens, np.cumsum(parts)[:2])
-
-
 def pair_sizes(data: Rows, model: Any) -> np.ndarray:
     """Return the most tokens that each pair can take in a forward of this model, for cutting a step.
 
@@ -163,10 +159,10 @@ def _pack_for_scores(data: Rows, rows: Sequence[int]) -> Packed:
     """A reward model is used on a conversation that is rendered once, so that is what it is trained on."""
     pairs = []
     for row in rows:
-        tokens, parts = (
-            ("rendered_ids", "rendered_parts") if len(data["rendered_parts"][row]) else ("input_ids", "parts")
-        )
-        pairs.append(_split(data[tokens][row], data[parts][row]))
+        if len(parts := data["rendered_parts"][row]):
+            pairs.append(np.split(data["rendered_ids"][row], np.cumsum(parts)[:2]))
+        else:
+            pairs.append(np.split(data["input_ids"][row], np.cumsum(data["parts"][row])[:2]))
     # One more token after each answer makes its last token predict a target, and only those targets are kept.
     answers = [[np.append(answer, 0) for answer in pair[1:]] for pair in pairs]
     batch = pack_continuations([pair[0] for pair in pairs], answers, rows)

@@ -144,9 +144,8 @@ def read_clip(clips: Rows, draw: Draw, form: ClipFormat, cache: Path | None) -> 
     # The VAE is causal, so the latents of fewer frames are the start of those of more.
     count = (draw.frames - 1) // form.frames_per_latent + 1
     videos = load_file(_clip_file(cache, clips, draw.row, form))
-    return {name: video[:, :count] for name, video in videos.items() if name != CHECKSUM} | {
-        "text": read_text(caption, form.text_length, cache)
-    }
+    latents = {name: video[:, :count] for name, video in videos.items() if name != CHECKSUM}
+    return latents | {"text": read_text(caption, form.text_length, cache)}
 
 
 def read_text(caption: str, length: int, cache: Path) -> Tensor:
@@ -178,11 +177,8 @@ def fill_cache(
     """Encode each clip and caption that the cache lacks, and return its folder. The encoders are loaded only then."""
     settings = [args.target_height, args.target_width, args.max_text_seq_length, args.sample_accelerate_factor, dtype]
     settings += [args.use_trajectories, args.point_keep_ratio, args.dot_radius]
-    cache = (
-        cache_dir() / f"latents-{short_hash([_encoder_version(str(args.model_name_or_path), args.revision), settings])}"
-    )
-
-    form = clip_format(args, rules)
+    encoders = _encoder_version(str(args.model_name_or_path), args.revision)
+    cache, form = cache_dir() / f"latents-{short_hash([encoders, settings])}", clip_format(args, rules)
 
     def latents(clips: Rows, row: int, pipeline: Any) -> dict[str, Tensor]:
         whole = Draw(row, most_frames(clips, row, form), form.stride, level=1.0, seed=0)

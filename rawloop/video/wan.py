@@ -70,9 +70,8 @@ def read_rules(args: VideoFlags) -> Rules:
     in_time, in_space = vae.get("scale_factor_temporal") or 4, vae.get("scale_factor_spatial") or 8
     for count in args.train_frame_num_range:
         if count <= 1 or count % in_time != 1:
-            valid = ", ".join(
-                str(in_time * latents + 1) for latents in range(max(1, count // in_time - 1), count // in_time + 4)
-            )
+            nearby = range(max(1, count // in_time - 1), count // in_time + 4)
+            valid = ", ".join(str(in_time * latents + 1) for latents in nearby)
             raise UsageError(f"--train_frame_num_range: this VAE takes {in_time}N+1 frames, not {count}: {valid}, ...")
     sizes = {"target_height": args.target_height, "target_width": args.target_width}
     for (name, size), patch in zip(sizes.items(), transformer["patch_size"][1:], strict=True):
@@ -116,7 +115,8 @@ def load_encoders(args: VideoFlags, device: torch.device, dtype: torch.dtype, *,
 
     config = load_part(diffusers.FlowMatchEulerDiscreteScheduler, args, "scheduler", "load_config")
     vae = load_part(diffusers.AutoencoderKLWan, args, "vae", torch_dtype=torch.float32, use_safetensors=True)
-    options: dict[str, Any] = {"dtype": _text_dtype(dtype), **WITHOUT_HUB_KERNELS}
+    text_dtype = torch.float32 if dtype == torch.float16 else dtype  # T5 overflows in fp16
+    options: dict[str, Any] = {"dtype": text_dtype, **WITHOUT_HUB_KERNELS}
     text_encoder = load_part(UMT5EncoderModel, args, "text_encoder", **options) if text else None
     pipeline: Any = diffusers.WanImageToVideoPipeline(
         tokenizer=load_part(AutoTokenizer, args, "tokenizer") if text else None,
@@ -127,10 +127,6 @@ def load_encoders(args: VideoFlags, device: torch.device, dtype: torch.dtype, *,
     )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
-
-
-def _text_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype == torch.float16 else dtype  # T5 overflows in fp16
 
 
 @torch.no_grad()
