@@ -5,8 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from rawloop.checkpoint.manifest import read_manifest
 from rawloop.data.cache import Columns
+from rawloop.errors import UsageError
+from rawloop.models.loading import positions_of
+from rawloop.models.rope import rope_by_mask
 from rawloop.text.chat.control import control_strings
 
 
@@ -61,3 +66,24 @@ def framed(
         return [*map(frame, texts)], tokenizer
     whole = [frame(strings.protect(text) if frame_has_some else text) for text in texts]
     return whole, strings.choose(whole, Counter(), as_text=True, format=bare_frame)
+
+
+def padded(
+    texts: Sequence[str], model: Any, tokenizer: Any, prefix: str, control: str | None, *, end: str = "", **options: Any
+) -> Any:
+    """Return a batch for the model, with `prefix` before each text and `end` after each that lacks it."""
+
+    def frame(text: str) -> str:
+        return prefix + text + ("" if text.rstrip().endswith(end) else end)
+
+    texts, reader = framed(texts, tokenizer, frame, control=control)
+    inputs = reader(texts, padding=True, padding_side="right", return_tensors="pt", verbose=False, **options)
+    if (length := inputs["input_ids"].shape[1]) > positions_of(model.config):
+        raise UsageError(f"An input has {length} tokens, but this model reads only {positions_of(model.config)}.")
+    return inputs.to(model.device)
+
+
+def logits_of(model: Any, inputs: Any) -> Tensor:
+    """Return the logits of a `padded` batch, in which each row gets what it would get alone."""
+    with rope_by_mask(model, inputs["attention_mask"]):
+        return model(**inputs).logits

@@ -13,7 +13,7 @@ from rawloop.data.fields import fields_of
 from rawloop.data.mixing import MixedRows, map_sources
 from rawloop.errors import UsageError
 from rawloop.run.datasets import Dataset, datasets_of, each, mix_splits
-from rawloop.run.flags import RecipeFlags, refuse_unused
+from rawloop.run.flags import RecipeFlags, SampleFlags, refuse_unused
 from rawloop.run.models import length_limit
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import config_and_tokenizer
@@ -23,6 +23,7 @@ from rawloop.text.chat.flags import set_template
 from rawloop.text.chat.recognition import chat_field
 from rawloop.text.lm_layouts import LayoutFlags, read_examples
 from rawloop.text.preview import preview as preview
+from rawloop.text.row_fields import with_fields
 from rawloop.text.tokenizing import Split, encoding_for, layouts_in, tokenize_both, training_texts
 
 DEFAULT_MAX_LENGTH, DEFAULT_SCRATCH_MAX_LENGTH = 1024, 256
@@ -69,7 +70,10 @@ def load_data(
     set_template(args, tokenizer, config, has_chats="messages" in layouts, has_prompts=has_prompts)
     encodings = each(lambda dataset: language_encoding(dataset.flags, tokenizer, config), datasets)
     tokens = each(partial(tokenize_both, tokenizer, config), encodings, splits)
-    return *mix_splits(args, datasets, tokens), tokenizer, config
+    train, valid = mix_splits(args, datasets, tokens)
+    if valid and args.do_eval and isinstance(args, SampleFlags):
+        valid = with_fields(valid, datasets)
+    return train, valid, tokenizer, config
 
 
 def language_encoding(args: LanguageDataFlags, tokenizer: Any, config: Any) -> Encoding:

@@ -7,14 +7,14 @@ from functools import partial
 from itertools import compress
 from typing import Any, Literal
 
-from rawloop.data.cache import BRANCHES, Columns, Rows, cached_rows
+from rawloop.data.cache import BRANCHES, WHERE, Columns, Rows, cached_rows
 from rawloop.data.columns import Column, loosely
 from rawloop.data.fields import fields_of
 from rawloop.data.files import MAX_RECORD_CHARS, find_files, read_lines, suffix_of
 from rawloop.data.json_files import holds_json
 from rawloop.data.prepare import as_list, as_number, as_text, converted_rows
 from rawloop.data.progress import progress
-from rawloop.data.records import Source, is_filled, source_key
+from rawloop.data.records import Source, is_filled, source_key, source_names
 from rawloop.data.tables import has_header
 from rawloop.data.templates import fill, parse_filter, template_fields
 from rawloop.errors import UsageError
@@ -84,7 +84,7 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
         refuse_unused(args, "unless rows have a prompt and a completion", "apply_chat_template")
     if numbers and layout == "blocks":
         raise UsageError(f"Texts are joined into blocks, which have no {numbers[0]}. Keep them apart: --layout text.")
-    if taken := set(numbers) & {"example", "input_ids", "labels", "targets", BRANCHES}:
+    if taken := set(numbers) & {"example", "input_ids", "labels", "targets", "fields", BRANCHES}:
         raise UsageError(f"The field {min(taken)} cannot be kept, because rawloop makes a column of that name.")
     if is_prose:
         pieces = progress(_plain_pieces(source), "reading", unit="pieces of text")
@@ -146,10 +146,11 @@ def read_examples(source: Source, args: LayoutFlags, numbers: Sequence[str] = ()
             return "dropped for an empty prompt"
         example = convert(record, where)
         kept = {name: as_number(record[name], name, where) for name in numbers}
-        return as_row(example, where) | kept if example else "dropped for an empty text"
+        place = {WHERE: where.encode(errors="replace").decode()}
+        return as_row(example, where) | kept | place if example else "dropped for an empty text"
 
     flags = [args.layout, formats, args.turn_markers, args.reply_marker, args.row_filter, args.label_names]
-    key = [layout, numbers, flags, form and asdict(form), guard and guard.strings]
+    key = [layout, numbers, flags, form and asdict(form), guard and guard.strings, source_names(source)]
     return layout, converted_rows(source, columns, row_of, key)
 
 

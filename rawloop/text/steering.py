@@ -8,9 +8,18 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import LogitsProcessor, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LogitsProcessor,
+    LogitsProcessorList,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
+from rawloop.errors import UsageError
 from rawloop.models.decoder import cache_of
+from rawloop.models.loading import load_named
 from rawloop.models.rope import rope_reach
 from rawloop.sampling.padded_cache import has_good_cache
 from rawloop.sampling.stock_generate import continue_prompts
@@ -106,3 +115,23 @@ def dexperts_decoding(
     processor = _DExperts([expert, anti_expert], alpha, limits)
     with model.register_forward_pre_hook(processor.remember, with_kwargs=True):
         yield LogitsProcessorList([processor])
+
+
+def load_expert(name: str, flag: str, model: Any, tokenizer: Any) -> Any:
+    """Return an expert or an anti-expert for this base model. One with another vocabulary is refused."""
+    expert = load_named(AutoModelForCausalLM, name, flag).to(model.device)
+    same_tokens = load_named(AutoTokenizer, name, flag).get_vocab() == tokenizer.get_vocab()
+    if not same_tokens or expert.config.vocab_size != model.config.vocab_size:
+        raise UsageError(f"--{flag}: its vocabulary is not the base model's. All three must share one.")
+    return expert
+
+
+def continue_with_experts(
+    model: Any, expert: Any, anti_expert: Any, prompts: Sequence[Sequence[int]], **options: Any
+) -> list[list[int]]:
+    """As `continue_prompts`, steered by DExperts. The options include its `alpha`, `top_k` and `top_p`."""
+    steering = {name: options.pop(name) for name in ("alpha", "top_k", "top_p")}
+    if options.get("do_sample"):  # the processor applies these limits itself, to the base model's scores
+        options |= {"top_k": 0, "top_p": 1.0}
+    with dexperts_decoding(model, expert, anti_expert, **steering) as processors:
+        return continue_prompts(model, prompts, logits_processor=processors, num_beams=1, **options)
