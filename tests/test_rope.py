@@ -11,12 +11,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 from launch import CAUSAL_LM, on_ranks, read_jsonl, train
+from replaying import replay_traces
 from tiny import save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
 from rawloop.models.xla_buckets import padded_logits
-from rawloop.sampling import sampler as replies
-from rawloop.sampling.padded_cache import UncachedDecoder
 from rawloop.text import (
     Sampler,
     continue_prompts,
@@ -157,11 +156,11 @@ def drawn_alone(alone, context, seed, count):
 
 
 @both_kinds
-@pytest.mark.parametrize("decoder", ["shared", "cached", "uncached"])
+@pytest.mark.parametrize("decoder", ["paged", "replayed", "uncached"])
 def test_replies_that_outgrow_the_limit_are_those_drawn_alone(kind, decoder, monkeypatch):
-    model, alone = model_and_alone(kind, decoder == "shared")
-    if decoder == "uncached":
-        monkeypatch.setattr(replies, "padded_decoder", lambda model, _: UncachedDecoder(model))
+    model, alone = model_and_alone(kind, decoder != "uncached")
+    if decoder == "replayed":
+        replay_traces(monkeypatch)
     prompts, seeds = [tokens(size, size) for size in (3, 17, LIMIT, 30, 20)], [[at] for at in range(5)]
     expected = [[drawn_alone(alone, prompts[at], [at, number], 10) for number in range(2)] for at in range(5)]
     assert max(map(len, expected[1] + expected[4])) == 10

@@ -5,6 +5,7 @@ import second_device
 import torch
 import transformers
 from edits import after, edited, wrap
+from family_cases import HYBRIDS
 from launch import CAUSAL_LM, GENERATE, as_argv, logged, on_ranks, train, weights
 from recipe_cases import RECIPES, exact_flags, recipe
 from tiny import tiny_config
@@ -51,24 +52,21 @@ def test_steered_generation_equals_the_cpus(translate_flags, tmp_path):
 
 
 def sample_on_the_device(family):
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, 20)).eval()
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, 20, **HYBRIDS.get(family, {}))).eval()
     model.generation_config.eos_token_id = [2, 3]
     use_row_attention(model)
     inputs, options = ([[5, 6, 7], [4]], [[0], [1]]), {"count": 4, "max_new_tokens": 12}
     expected = sample_groups(model, *inputs, **options)
     assert len({len(reply) for group in expected for reply in group}) > 2  # so rows leave the batch on the way
     model.register_forward_pre_hook(lambda *_: print("a forward begins"))
-    model.register_forward_hook(lambda *_: print("a forward ends"))
     with second_device.switched_on() as device:
         assert sample_groups(model.to(device), *inputs, **options) == expected
 
 
-@pytest.mark.parametrize("family", ["llama", "bloom"])  # with a cache of our own, and with transformers'
+@pytest.mark.parametrize("family", ["llama", "lfm2"])  # with keys alone, and with states
 def test_sampling_waits_once_in_eight_tokens(family):
     forwards = on_ranks(1, sample_on_the_device, family).split("a forward begins")[1:]
-    if family == "bloom":  # transformers may read its mask, so only what follows the forward is ours
-        forwards = [forward.partition("a forward ends")[2] for forward in forwards]
-    assert [forward.count("host waits") for forward in forwards] == [1, *[0] * 7, 1, 0, 0, 1]
+    assert [forward.count("host waits") for forward in forwards] == [1, 1, *[0] * 7, 1, 0, 0, 1]
 
 
 def probe_with_a_device_at_hand():
