@@ -5,8 +5,11 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer
+
 from rawloop.data.files import read_text
 from rawloop.errors import UsageError, say
+from rawloop.models.loading import load_named
 from rawloop.run.flags import RecipeFlags, refuse_unused
 from rawloop.run.settings import flag
 from rawloop.run.tokenizer import early_tokenizer
@@ -16,7 +19,7 @@ from rawloop.text.chat.template import DEFAULT_DATE, PLAIN_TEMPLATE, ChatTemplat
 
 @dataclass
 class TemplateFlags(RecipeFlags):
-    chat_template: str | None = flag(None, "A Jinja file to use instead of the tokenizer's template.")
+    chat_template: str | None = flag(None, "A Jinja file, or another model, whose template replaces the tokenizer's.")
     chat_date: str = flag(DEFAULT_DATE, "What a chat template prints as today's date, as YYYY-MM-DD.", fixed=True)
     # Not fixed, because all that it changes is the rows' tokens, which are compared on resuming.
     apply_chat_template: bool | None = flag(
@@ -45,13 +48,24 @@ def set_template(args: TemplateFlags, tokenizer: Any, config: Any, *, has_chats:
     if not has_chats:
         return refuse_unused(args, "unless rows are chats", "chat_template", "chat_date")
     if args.chat_template:
-        tokenizer.chat_template = read_text(Path(args.chat_template).expanduser())
+        _take_template(args.chat_template, tokenizer)
     elif not tokenizer.chat_template:
         say("The tokenizer has no chat template: using a plain one, which is saved with the model.")
         tokenizer.chat_template = PLAIN_TEMPLATE
     add_stop_tokens(config, ChatTemplate(tokenizer))
     if "strftime_now" in str(tokenizer.chat_template):
         say(f"The chat template prints today's date. It is {args.chat_date} for the whole run: see --chat_date.")
+
+
+def _take_template(name: str, tokenizer: Any) -> None:
+    path = Path(name).expanduser()
+    if path.suffix in (".jinja", ".j2") or (path.exists() and not path.is_dir()):
+        tokenizer.chat_template = read_text(path)
+        return
+    other = load_named(AutoTokenizer, name, "chat_template")
+    if not other.chat_template:
+        raise UsageError(f"--chat_template: {name} has no chat template.")
+    tokenizer.chat_template, tokenizer.response_template = other.chat_template, vars(other).get("response_template")
 
 
 def add_stop_tokens(config: Any, template: ChatTemplate) -> None:

@@ -7,8 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from rawloop.errors import UsageError
-from rawloop.text.chat.template import ASK, REPLY, ChatTemplate
-from rawloop.trees import shared_start
+from rawloop.text.chat.template import ASK, REPLY, ChatTemplate, shared_text
 
 Tags = Sequence[tuple[str, str]]  # the texts that open and close a thought
 # A model may write these although its template never does. They also serve where the template is not known.
@@ -17,6 +16,7 @@ USUAL_TAGS = (
     ("[THINK]", "[/THINK]"),
     ("<|channel>", "<channel|>"),
     ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),  # before a call
 )
 THOUGHT = "Zqthought"
 
@@ -73,8 +73,7 @@ def _written_tags(template: ChatTemplate) -> Tags:
         if found := re.match(rf"(.*){THOUGHT}\s*(\S.*?)\s*{REPLY['content']}", text, re.DOTALL):
             before, closing = found[1].rstrip(), found[2]
             # The opening is all that follows the generation prompt, or else the tag that ends that prompt.
-            shared = before[: shared_start(template.render([ASK], thinking, ask=True), before)]
-            start = len(re.sub(r"<[^<>\s]*\Z", "", shared))  # `<think>` and `</think>` do not share their `<`
+            start = len(shared_text(before, template.render([ASK], thinking, ask=True)))
             opening = before[start:].strip() or before[max(map(before.rfind, "<[\n◁")) :].strip()
             return [(opening, closing)]
     return []

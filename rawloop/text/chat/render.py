@@ -9,12 +9,13 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from rawloop.errors import UsageError
 from rawloop.text.chat.control import ANCHOR, AS_TEXT, AS_TOKENS
 from rawloop.text.chat.messages import Extras, Messages, opening
 from rawloop.text.chat.omissions import check_calls, check_extras, lost_from_context, lost_from_reply, unknown_in
-from rawloop.text.chat.template import ASK, CALL, REPLY, ChatTemplate
+from rawloop.text.chat.template import ASK, CALL, REPLY, ChatTemplate, shared_text
 from rawloop.trees import shared_start
 
 # Rendering the whole history for each reply is quadratic. With more replies than this, only recent turns are rendered.
@@ -115,6 +116,17 @@ def stop_tokens(template: ChatTemplate) -> list[int]:
     return template.stops
 
 
+def written_answer(reply: dict[str, Any], template: ChatTemplate) -> tuple[str, str, str]:
+    """Return what the model would write for a made-up reply before its text or calls, for those, and up to its stop."""
+
+    def written(message: dict[str, Any]) -> str:
+        turn = render_turn([ASK, message], template, {})
+        return turn.text[turn.start :].rpartition(template.tokenizer.decode(turn.tokens[turn.reply][-1:]))[0]
+
+    text = written(reply)
+    return text.partition(reply["content"] or text.removeprefix(shared_text(text, written(REPLY))).strip("\n"))
+
+
 def _encode(
     messages: Messages, replies: list[int], template: ChatTemplate, extras: Extras, *, whole: bool
 ) -> Chat | None:
@@ -180,9 +192,7 @@ def render_turn(messages: Messages, template: ChatTemplate, extras: Extras) -> T
             template.render(turns, extras, ask=turns is marked).rpartition(ANCHOR)[2]
             for turns in (marked, [*marked, reply])
         )
-        shared = shared_start(asked, told)
-        if shared < len(asked):  # `<think>` and `<tool_call>` do not share their `<`
-            shared = len(re.sub(r"<[^<>\s]*\Z", "", asked[:shared]))
+        shared = len(asked if told.startswith(asked) else shared_text(asked, told))
         start = max(len(prompt) - len(asked) + shared, 0)
         text = prompt[:start] + told[shared:]
     end = len(text.removesuffix(template.after_last_turn))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import product
@@ -27,13 +28,22 @@ DEFAULT_DATE = "2026-01-01"
 SYSTEM, ASK, REPLY, RESULT = (
     {"role": role, "content": f"Zq{role}"} for role in ("system", "user", "assistant", "tool")
 )
-FUNCTION = {"name": "zqname", "arguments": {"zqkey": "zqvalue"}}
-CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "c00000000", "type": "function", "function": FUNCTION}],
-}
 RESULT = RESULT | {"name": "zqname", "tool_call_id": "c00000000"}
+
+
+def calling(names: Sequence[str], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return a made-up reply that calls each of these tools."""
+    functions = ({"name": name, "arguments": arguments} for name in names)
+    calls = [{"id": f"c{at:08}", "type": "function", "function": function} for at, function in enumerate(functions)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+CALL = calling(["zqname"], {"zqkey": "zqvalue"})
+
+
+def shared_text(first: str, second: str) -> str:
+    """Return the start that two texts share, without half a tag: `<think>` and `<tool_call>` do not share their `<`."""
+    return re.sub(r"<[^<>\s]*\Z", "", first[: shared_start(first, second)])
 
 
 class ChatTemplate:

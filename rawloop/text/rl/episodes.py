@@ -32,7 +32,7 @@ from rawloop.text.lm_data import DEFAULT_MAX_LENGTH
 from rawloop.text.rl import rewards
 from rawloop.text.rl.tool_calls import ToolWatch as ToolWatch
 from rawloop.text.rl.tool_calls import run_call
-from rawloop.text.rl.tools import Call, Tool, call_reader, describe
+from rawloop.text.rl.tools import Call, Reader, Tool, call_reader, describe
 from rawloop.text.rl.workers import Timer, side_by_side
 
 TOKENS_IN_A_TAG = 64  # at most, even byte by byte
@@ -73,9 +73,9 @@ class EpisodeFlags(prompts.PromptFlags):
 
 
 def load_data(
-    args: EpisodeFlags, *, tools: Sequence[Tool], reward: OfMessages | None = None
+    args: EpisodeFlags, *, tools: Sequence[Tool], reward: OfMessages | None = None, read_calls: Reader | None = None
 ) -> tuple[Any, Any, Any, Any]:
-    """As `prompts.load_data`, for prompts that are chats and show these tools."""
+    """As `prompts.load_data`, for prompts that are chats and show these tools. See `play` for `read_calls`."""
     if not tools:
         refuse_unused(args, "while the recipe has no tools", "tool_timeout", "tool_threads")
     options: dict[str, Any] = {
@@ -83,6 +83,8 @@ def load_data(
         "tools": describe(tools),
         "sample": guessing.games,
     }
+    if read_calls:
+        options["read_calls"] = read_calls
     if reward:
         options["reward"] = lambda _, row: reward(_copied(EMPTY_CHAT), row | {"rng": random.Random(0)})
     if not (args.has_data() or args.eval_data_path or args.model_name_or_path or args.tokenizer_name):
@@ -131,6 +133,7 @@ def play(
     max_length: int,
     tool_timeout: float,
     tool_threads: int,
+    read_calls: Reader | None = None,
     reward_threads: int = 1,
     waiting: Timer = nullcontext,
     **sampling: Any,
@@ -138,9 +141,10 @@ def play(
     """Return for each row a group of `count` scored episodes, or else the `RewardError` of a function that failed.
 
     The error is not raised, because under FSDP the other ranks still need this one. `sampling` goes to the `Sampler`.
+    `read_calls` replaces the reader that suits the template: it returns the calls in a reply's text.
     """
     tokenizer, by_name = template.tokenizer, {tool.__name__: tool for tool in tools}
-    read_calls = call_reader(template, describe(tools)) if tools else lambda _: []
+    read = call_reader(template, describe(tools), read_calls) if tools else lambda _: []
     starts, tags = [data["input_ids"][row] for row in rows], tags_of(tokenizer)
     sampler = Sampler(model, starts, seeds, count=count, max_length=max_length, tokenizer=tokenizer, **sampling)
     groups = [
@@ -149,14 +153,15 @@ def play(
     failures: dict[int, rewards.RewardError] = {}
     scores: list[tuple[Reply, Callable[[], Any]]] = []
 
+    def said(reply: Reply) -> list[int]:
+        return reply.tokens[:-1] if reply.tokens[-1] in sampler.stop_tokens else reply.tokens
+
     def note(episode: _Episode, reply: Reply) -> list[Call]:
         """Add a reply to its episode, and return its calls."""
-        said = reply.tokens[:-1] if reply.tokens[-1] in sampler.stop_tokens else reply.tokens
-        text = read_reply(tokenizer.decode(said), tokenizer.decode(reply.context[-TOKENS_IN_A_TAG:]), tags)
-        calls = read_calls(text)
+        text = read_reply(tokenizer.decode(said(reply)), tokenizer.decode(reply.context[-TOKENS_IN_A_TAG:]), tags)
+        calls = read(text)
         valid = [{"type": "function", "function": call} for call in calls if isinstance(call, dict)]
         episode.messages.append({"role": "assistant", "content": text} | ({"tool_calls": valid} if valid else {}))
-        episode.transcript.add_reply(said, text)
         _add_targets(episode.tokens, reply)
         episode.logprobs += reply.logprobs
         counts = {"length": len(reply.tokens), "turns": 1, "cut_replies": reply.is_cut, "tool_calls": len(calls)}
@@ -176,7 +181,9 @@ def play(
     def go_on(episode: _Episode, reply: Reply, has_calls: bool, new: Messages) -> None:
         if new and reply.turn + 1 < max_turns:
             new = [turn | {"content": as_plain(both_ends(turn["content"], max_length))} for turn in new]
-            episode.transcript.add(new)
+            episode.transcript.add(
+                said(reply), episode.messages[-1]["content"], [turn["name"] for turn in new] if has_calls else [], new
+            )
             if len(context := episode.transcript.context()) < max_length:
                 episode.messages += new
                 return sampler.go_on(reply, context)
