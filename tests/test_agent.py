@@ -10,6 +10,7 @@ import transformers
 from chat_cases import TRL
 from edits import after, before, edited, prelude, with_diffs
 from launch import AGENT, ROOT, logged, read_jsonl, refused, train, weights
+from parrot import save_parrot, template_named
 from plain_sampling import draw_plainly
 from text_cases import ENVIRONMENT
 from tiny import WORDS, byte_tokenizer, random_pairs, save_tiny, write_jsonl
@@ -17,6 +18,7 @@ from tiny import WORDS, byte_tokenizer, random_pairs, save_tiny, write_jsonl
 import rawloop as rl
 
 PAGE = (ROOT / "docs" / "agents.md").read_text(encoding="utf-8")
+TOOLS, _, OWN_READER = PAGE.partition("### A reader of your own")
 ROWS = [{"question": pair["zh"], "wanted": WORDS[at][0]} for at, pair in enumerate(random_pairs(9, 8))]
 
 
@@ -134,7 +136,7 @@ model.lm_head.register_forward_hook(lambda _, inputs, logits: logits.index_fill(
 
 @pytest.mark.skipif(not TRL, reason="needs trl's templates")
 def test_the_documented_calculator_is_called(flags, tmp_path):
-    (tmp_path / AGENT.name).write_text(with_diffs(AGENT.read_text(encoding="utf-8"), PAGE), encoding="utf-8")
+    (tmp_path / AGENT.name).write_text(with_diffs(AGENT.read_text(encoding="utf-8"), TOOLS), encoding="utf-8")
     script = edited(tmp_path / AGENT.name, tmp_path, after("watch_signals", SAYS))
     template = tmp_path / "qwen.jinja"
     template.write_text((TRL / "qwen2_5.jinja").read_text(encoding="utf-8").replace("<|im_end|>", "</s>"), "utf-8")
@@ -149,6 +151,72 @@ def test_the_documented_calculator_is_called(flags, tmp_path):
     (episode,) = read_jsonl(tmp_path / "run/predictions.jsonl")
     assert episode["messages"][2] == {"role": "tool", "name": "calculate", "content": "42"}
     assert "One of + - * /" in episode["prompt"] and (episode["tool_calls"], episode["tool_errors"]) == (1, 0)
+
+
+def evaluation_of(model, tmp_path, row):
+    flags = {"model_name_or_path": model, "eval_data_path": write_jsonl(tmp_path / "one.jsonl", [row]), "max_turns": 2}
+    return flags | {"do_train": False, "output_dir": tmp_path / "run", "max_length": 2000, "mixed_precision": "no"}
+
+
+def test_the_documented_reader_reads_mistrals_calls_under_another_models_template(tmp_path):
+    call = '[TOOL_CALLS]calculate[ARGS]{"a": 6, "operation": "*", "b": 7}'
+    model = save_parrot(tmp_path / "model", [call], None, special=["</s>"])
+    other = save_parrot(tmp_path / "other", ["No."], template_named("mistral_medium_3_5"))
+    flags = evaluation_of(model, tmp_path, {"question": "6 times 7?", "answer": 42}) | {"chat_template": other}
+    (script := tmp_path / AGENT.name).write_text(with_diffs(AGENT.read_text(encoding="utf-8"), TOOLS), encoding="utf-8")
+    assert "give read_calls" in refused(script, flags)
+    assert "has no chat template" in refused(script, flags | {"chat_template": model})
+    script.write_text(with_diffs(script.read_text(encoding="utf-8"), OWN_READER), encoding="utf-8")
+    train(script, flags)
+    (episode,) = read_jsonl(tmp_path / "run/predictions.jsonl")
+    assert episode["messages"][2] == {"role": "tool", "name": "calculate", "content": "42"}
+
+
+@pytest.mark.parametrize(
+    ("name", "pieces", "special"),
+    [
+        (
+            "qwen3_5_think",
+            [
+                "Hm.</think>",
+                "<tool_call><function=calculate><parameter=a>6</parameter><parameter=operation>*</parameter>"
+                "<parameter=b>7.5</parameter></function></tool_call>",
+            ],
+            ["<|im_end|>"],
+        ),
+        (
+            "gemma4",
+            ['<|tool_call>call:calculate{a:6,b:7.5,operation:<|"|>*<|"|>}<tool_call|>'],
+            ["<|tool_response>", "<turn|>"],
+        ),
+        (
+            "gptoss",
+            [' to=functions.calculate<|channel|>commentary json<|message|>{"a": 6, "operation": "*", "b": 7.5}'],
+            ["<|call|>", "<|return|>", "<|end|>"],
+        ),
+    ],
+)
+def test_the_most_tuned_models_see_a_tool_and_stop_at_their_call(name, pieces, special, tmp_path):
+    model = save_parrot(tmp_path / "model", pieces, template_named(name), special=special)
+    flags = evaluation_of(model, tmp_path, {"question": "6 times 7.5?", "answer": 45})
+    (script := tmp_path / AGENT.name).write_text(with_diffs(AGENT.read_text(encoding="utf-8"), TOOLS), encoding="utf-8")
+    assert "Calculate with two numbers." in train(script, flags | {"preview": True})
+    train(script, flags)
+    (episode,) = read_jsonl(tmp_path / "run/predictions.jsonl")
+    assert episode["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"a": 6, "operation": "*", "b": 7.5}
+    assert episode["messages"][2]["content"] == "45" and episode["cut_replies"] == 0
+
+
+def test_gemma_4s_second_turn_does_not_see_its_first_thought(tmp_path):
+    pieces = ["<|channel>", "thought\nA first try gives 12.", "<channel|>", "It is 15."]
+    model = save_parrot(tmp_path / "model", pieces, template_named("gemma4"), special=["<turn|>"])
+    show = 'print(repr(tokenizer.decode(groups[0][0]["tokens"][-1][0])))'
+    script = edited(AGENT, tmp_path, before("score", show, within="evaluate"))
+    output = train(script, evaluation_of(model, tmp_path, {"question": "Half a dozen?", "answer": "6"}))
+    (episode,) = read_jsonl(tmp_path / "run/predictions.jsonl")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    context = tokenizer.apply_chat_template(episode["messages"][:3], tokenize=False, add_generation_prompt=True)
+    assert "first try" not in context and repr(context + "".join(pieces) + "<turn|>") in output
 
 
 def test_the_documented_sampler_runs(flags, capsys):

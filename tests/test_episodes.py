@@ -4,6 +4,7 @@ import copy
 import json
 import threading
 from collections import Counter
+from datetime import date
 
 import pytest
 import torch
@@ -46,7 +47,11 @@ def play(tmp_path):
         data, _, tokenizer, config = episodes.load_data(args := episodes.EpisodeFlags(**flags), tools=tools)
         use_row_attention(model := transformers.AutoModelForCausalLM.from_config(config).eval())
         replies = [tokenizer.encode(one, add_special_tokens=False) if isinstance(one, str) else one for one in replies]
-        script, fed = iter([token for reply in replies for token in (*reply, config.eos_token_id[0])]), []
+
+        def stop_after(reply):
+            return [] if reply[-1] in config.eos_token_id else config.eos_token_id[:1]
+
+        script, fed = iter([token for reply in replies for token in (*reply, *stop_after(reply))]), []
         model.lm_head.register_forward_hook(lambda *given: given[2].index_fill(-1, torch.tensor(next(script)), 1e4))
         model.get_input_embeddings().register_forward_hook(lambda *given: fed.append(given[1][0].numel()))
         options = {"tools": tools, "respond": respond, "reward": lambda messages, row: len(messages), "count": count}
@@ -83,6 +88,46 @@ def test_a_call_is_run_and_each_reply_has_the_context_that_transformers_renders(
     assert fed == len(tokens) - 1  # the second turn went on from the cache
 
 
+XML = (
+    "Hm.\n</think>\n{}<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n</function>\n</tool_call>{}"
+)
+CALLS_AND_ANSWERS = {
+    "qwen3_5_think": (XML.format("\n", "<|im_end|>"), "So.\n</think>\n\n4 m.<|im_end|>"),
+    "nemotron_3_nano": (XML.format("", "\n<|im_end|>"), "So.\n</think>\n4 m.<|im_end|>"),
+    "gemma4": (
+        '<|channel>thought\nHm.\n<channel|><|tool_call>call:tide{port:<|"|>Brest<|"|>}<tool_call|><|tool_response>',
+        "<|channel>thought\nSo.\n<channel|>4 m.<turn|>",
+    ),
+    "gptoss": (
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant to=functions.tide<|channel|>commentary json"
+        '<|message|>{"port": "Brest"}<|call|>',
+        "<|channel|>analysis<|message|>So.<|end|><|start|>assistant<|channel|>final<|message|>4 m.<|return|>",
+    ),
+    "lfm2_2_5_v3": (
+        "Hm.</think><|tool_call_start|>[tide(port='Brest')]<|tool_call_end|><|im_end|>",
+        "So.</think>4 m.<|im_end|>",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS_AND_ANSWERS)
+def test_the_most_tuned_models_stop_after_a_call_and_go_on_as_transformers_renders_it(name, play):
+    replies = [*CALLS_AND_ANSWERS[name], CALLS_AND_ANSWERS[name][1]]
+    options = {"respond": lambda m, row: "Sure?" if len(m) == 4 else None, "chat_date": date.today().isoformat()}
+    (episode,), tokenizer, _ = play(name, replies, **options)
+    calls = [{"type": "function", "function": {"name": "tide", "arguments": {"port": "Brest"}}}]
+    history = [
+        ASK,
+        {"role": "assistant", "content": "", "tool_calls": calls, "reasoning_content": "Hm.", "thinking": "Hm."},
+        {"role": "tool", "content": "4 m"},
+        {"role": "assistant", "content": "4 m.", "reasoning_content": "So.", "thinking": "So."},
+        {"role": "user", "content": "Sure?"},
+    ]
+    contexts = [asked(tokenizer, history[:size], tools=[tide]) for size in (1, 3, 5)]
+    assert trained(episode, tokenizer) == [*zip(contexts, replies, strict=True)]
+    assert episode["messages"][1]["tool_calls"] == calls and episode["tool_errors"] == 0
+
+
 def test_a_reply_keeps_tokens_that_the_tokenizer_would_not_give(play):
     spelt = tokenizer_for("llama3_1").convert_tokens_to_ids([*"ĠbaĠ"])  # and the template would trim its spaces
     (episode,), tokenizer, _ = play("llama3_1", [spelt, "be"], respond=lambda m, row: "More." if len(m) == 2 else None)
@@ -111,7 +156,7 @@ def test_reasoning_stays_during_calls_and_is_dropped_where_the_template_drops_it
 def test_a_bad_call_becomes_an_error_message_and_a_result_stays_text(name, play):
     cases = {
         ("tide", '{"port": }'): "not valid JSON",
-        ("tide", '{"port": "\\ud800"}'): "not valid JSON",
+        ("tide", '{"port": "\\ud800"}'): "malformed",
         ("tide", "[1]"): "must be an object",
         ("wind", "{}"): "no tool named 'wind'. The tools are tide.",
         ("tide", '{"town": 1}'): "TypeError",
@@ -231,6 +276,10 @@ def test_tools_and_templates_that_do_not_suit_are_refused():
     ):
         with pytest.raises(UsageError, match=named):
             tools.describe(given)
-    for name, named in (("smollm2", "cannot show tools"), ("qwen3_coder", "cannot be read back")):
+    for name, named in (
+        ("smollm2", "cannot show tools"),
+        ("mistral_nemo", "cannot be read back"),
+        ("smollm3", "no calls"),
+    ):
         with pytest.raises(UsageError, match=named):
             tools.call_reader(ChatTemplate(tokenizer_for(name)), tools.describe([tide]))

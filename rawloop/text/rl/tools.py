@@ -105,7 +105,7 @@ def _readers(template: ChatTemplate, schemas: list[dict[str, Any]]) -> Iterator[
 
 
 def _by_response_template(template: ChatTemplate, schemas: list[dict[str, Any]], rules: dict[str, Any]) -> Reader:
-    """Return a reader that uses transformers' parser, which also gives each argument the type that its tool asks for."""
+    """Return a reader that uses transformers' parser, which gives each argument the type that its tool asks for."""
     stop = template.tokenizer.decode(stop_tokens(template)[-1:])
     tags = re.fullmatch(r"(<[^<>\s]+>?).*(<[^<>\s]+>)", written_answer(CALL, template)[1], re.DOTALL)
 
