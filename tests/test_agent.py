@@ -162,7 +162,9 @@ def test_the_documented_reader_reads_mistrals_calls_under_another_models_templat
     call = '[TOOL_CALLS]calculate[ARGS]{"a": 6, "operation": "*", "b": 7}'
     model = save_parrot(tmp_path / "model", [call], None, special=["</s>"])
     other = save_parrot(tmp_path / "other", ["No."], template_named("mistral_medium_3_5"))
-    flags = evaluation_of(model, tmp_path, {"question": "6 times 7?", "answer": 42}) | {"chat_template": other}
+    flags = evaluation_of(model, tmp_path, {"system": "Be brief.", "question": "6 times 7?", "answer": 42}) | {
+        "chat_template": other
+    }
     (script := tmp_path / AGENT.name).write_text(with_diffs(AGENT.read_text(encoding="utf-8"), TOOLS), encoding="utf-8")
     assert "give read_calls" in refused(script, flags)
     assert "has no chat template" in refused(script, flags | {"chat_template": model})
@@ -209,7 +211,7 @@ def test_the_most_tuned_models_see_a_tool_and_stop_at_their_call(name, pieces, s
 
 def test_gemma_4s_second_turn_does_not_see_its_first_thought(tmp_path):
     pieces = ["<|channel>", "thought\nA first try gives 12.", "<channel|>", "It is 15."]
-    model = save_parrot(tmp_path / "model", pieces, template_named("gemma4"), special=["<turn|>"])
+    model = save_parrot(tmp_path / "model", pieces, template_named("gemma4"), special=["<turn|>", "<|tool_response>"])
     show = 'print(repr(tokenizer.decode(groups[0][0]["tokens"][-1][0])))'
     script = edited(AGENT, tmp_path, before("score", show, within="evaluate"))
     output = train(script, evaluation_of(model, tmp_path, {"question": "Half a dozen?", "answer": "6"}))
