@@ -20,7 +20,6 @@ from rawloop import run
 from rawloop.data.cache import Rows
 from rawloop.run import flag
 from rawloop.text import (
-    continue_prompts,
     hidden_and_router_loss,
     lm_data,
     may_skip_weights,
@@ -28,6 +27,7 @@ from rawloop.text import (
     sample_replies,
     use_row_attention,
 )
+from rawloop.text.continuations import sample_continuations
 
 
 @dataclass
@@ -54,19 +54,19 @@ class Loss(nn.Module):
         return rl.sum_by_row(rl.map_logits(loss_of, hidden, self.head), batch)
 
     def generate(self, prompts: list[list[int]], **options: Any) -> list[list[int]]:
-        return continue_prompts(self.model, prompts, **options)
+        return sample_continuations(self.model, prompts, **options)
 
 
 @torch.no_grad()
 def evaluate(objective: Loss, valid: Rows, tokenizer: Any, args: Args, device: Any, dtype: Any) -> tuple[Any, ...]:
     """Return the metrics, the predictions in input order, and a few samples. Every rank must call it."""
-    stops = objective.model.generation_config.eos_token_id
+    generate, stops = partial(objective.generate, synced=args.fsdp), objective.model.generation_config.eos_token_id
     losses: dict[int, float] = {}
     objective.eval()
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         for rows in run.eval_batches(args, valid["input_ids"].lengths()):
             losses.update(zip(rows, objective(rl.pack(valid, rows).to(device)).tolist(), strict=True))
-        samples = sample_replies(objective.generate, valid, tokenizer, stops=stops, **args.sampling())
+        samples = sample_replies(generate, valid, tokenizer, stops=stops, **args.sampling())
     objective.train()
     metrics, predictions = lm_data.score(rl.gather_in_order(losses), valid["targets"].scalars().tolist())
     return metrics, predictions, samples

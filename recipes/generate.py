@@ -6,7 +6,7 @@ python recipes/generate.py --model_name_or_path runs/NAME/model --data_path text
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,14 +21,15 @@ from rawloop.data.prepare import read_texts
 from rawloop.data.templates import fill
 from rawloop.folders import write_atomically
 from rawloop.models.decoder import generating
-from rawloop.models.rope import rope_by_mask
-from rawloop.run import clean_exit, flag, json_line, load_named, parse_settings, positions_of, refuse_unused
+from rawloop.models.probes import try_row_attention
+from rawloop.run import clean_exit, flag, json_line, load_named, parse_settings, refuse_unused
 from rawloop.text import continue_prompts, prompt_tokens
-from rawloop.text.inputs import framed, trained_control
-from rawloop.text.steering import HEAD_NAME, dexperts_decoding, director_decoding, director_head
+from rawloop.text.continuations import sample_continuations
+from rawloop.text.inputs import framed, logits_of, padded, trained_control
+from rawloop.text.steering import HEAD_NAME, continue_steered, continue_with_experts, director_head, load_expert
 from rawloop.text.tagging import named_spans
 
-Answer = Callable[[list[str]], list[dict[str, Any]]]
+Results = list[dict[str, Any]]  # one for each input
 CAUSAL_FLAGS = ("chat", "control_code", "expert_path", "director_class")
 DECODING_FLAGS = ("max_new_tokens", "num_samples", "do_sample", "num_beams", "repetition_penalty")
 
@@ -37,18 +38,14 @@ DECODING_FLAGS = ("max_new_tokens", "num_samples", "do_sample", "num_beams", "re
 class Args:
     model_name_or_path: str | None = flag(None, "A run's model/ or adapter/, a checkpoint or a hub name.")
     revision: str | None = flag(None, "The model's branch, tag or commit on the hub.")
-    prompt: tuple[str, ...] = flag(
-        (), r"One or more inputs. In a prompt to continue, \n is a line break.", commas=False
-    )
+    prompt: tuple[str, ...] = flag((), r"The inputs. In a prompt to continue, \n is a line break.", commas=False)
     data_path: str | None = flag(None, "Inputs from a file: a column of a table or of JSON, or else one a line.")
     text_column: str | None = flag(None, "That column. By default prompt, text or source.")
     encoding: str | None = flag(None, "For files that are neither UTF-8 nor UTF-16: gb18030, cp949, ...")
     output_path: str | None = flag(None, "A new file for the results, as JSON Lines. By default they are printed.")
     source_prefix: str = flag("", "Put before each input, as T5 needs. By default the one that it was trained with.")
     chat: bool = flag(False, "Send each input as a user's message, through the chat template.")
-    control_strings: Literal["auto", "text", "tokens"] | None = flag(
-        None, "What a special token's string in an input is. By default as in the model's training."
-    )
+    control_strings: Literal["auto", "text", "tokens"] | None = flag(None, "What </s> is. By default as in training.")
     batch_size: int = flag(16, "Inputs at a time.", low=1)
     seed: int = flag(42, "For sampling.", low=0)
 
@@ -74,6 +71,8 @@ class Args:
             raise UsageError("Give --model_name_or_path, and either --prompt or --data_path.")
         if (self.expert_path is None) != (self.anti_expert_path is None):
             raise UsageError("--expert_path and --anti_expert_path go together. Give both.")
+        if not ("{label}" in self.control_format and "{text}" in self.control_format):
+            raise UsageError("--control_format must hold {label} and {text}.")
         if self.output_path and Path(self.output_path).expanduser().exists():
             raise UsageError(f"--output_path: {self.output_path} exists, and will not be overwritten.")
         if self.expert_path:
@@ -92,44 +91,31 @@ class Args:
 
 
 def decoding_options(args: Args) -> dict[str, Any]:
-    options = {"do_sample": args.do_sample, "repetition_penalty": args.repetition_penalty, "num_beams": args.num_beams}
-    if args.do_sample:
-        options |= {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p}
-    if args.expert_path:  # its processor applies the limits itself, to the base model's scores
-        options |= {"num_beams": 1} | ({"top_k": 0, "top_p": 1.0} if args.do_sample else {})
-    return {name: value for name, value in options.items() if value is not None}
+    draw = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p} if args.do_sample else {}
+    return {"do_sample": args.do_sample, "repetition_penalty": args.repetition_penalty, **draw}
 
 
-def steering(args: Args, model: Any, tokenizer: Any) -> Callable[[], AbstractContextManager[Any]]:
-    """Return what to open around each call of `generate`; it yields the logits processors, if any."""
+def generator(args: Args, model: Any, tokenizer: Any) -> Callable[..., list[list[int]]]:
+    """Return what continues prompts. That is rawloop's own sampler, unless beams or steering need transformers'."""
+    options, beams = decoding_options(args), args.num_beams or model.generation_config.num_beams or 1
     if args.director_class is not None:
         head, trained = director_head(model, args.model_name_or_path)
         if not trained:
-            raise UsageError(
-                f"--director_class: {args.model_name_or_path} is not a folder with {HEAD_NAME}.safetensors."
-            )
-        options: dict[str, Any] = {"toward": args.director_class, "gamma": args.director_gamma_generate}
-        return partial(director_decoding, model, head.to(model.device), **options)
-    if args.expert_path is None:
-        return nullcontext
-    experts = []
-    for name, path in (("expert_path", args.expert_path), ("anti_expert_path", str(args.anti_expert_path))):
-        expert = load_named(transformers.AutoModelForCausalLM, path, name).to(model.device)
-        same_tokens = load_named(AutoTokenizer, path, name).get_vocab() == tokenizer.get_vocab()
-        if not same_tokens or expert.config.vocab_size != model.config.vocab_size:
-            raise UsageError(f"--{name}: its vocabulary is not the base model's. All three must share one.")
-        experts.append(expert)
-    return partial(dexperts_decoding, model, *experts, alpha=args.dexperts_alpha, top_k=args.top_k, top_p=args.top_p)
+            raise UsageError(f"--director_class: {args.model_name_or_path} has no {HEAD_NAME}.safetensors.")
+        options |= {"toward": args.director_class, "gamma": args.director_gamma_generate, "num_beams": beams}
+        return partial(continue_steered, model, head.to(model.device), **options)
+    if args.expert_path and args.anti_expert_path:
+        expert = load_expert(args.expert_path, "expert_path", model, tokenizer)
+        anti_expert = load_expert(args.anti_expert_path, "anti_expert_path", model, tokenizer)
+        options |= {"alpha": args.dexperts_alpha, "top_k": args.top_k, "top_p": args.top_p}
+        return partial(continue_with_experts, model, expert, anti_expert, **options)
+    if beams > 1:
+        return partial(continue_prompts, model, num_beams=beams, **options)
+    try_row_attention(model)  # with it, the sampler is quicker
+    return partial(sample_continuations, model, **options)
 
 
-def continuation(args: Args, model: Any, tokenizer: Any) -> Answer:
-    if args.chat and not tokenizer.chat_template:
-        raise UsageError("--chat: this model's tokenizer has no chat template.")
-    if args.control_code is not None and not ("{label}" in args.control_format and "{text}" in args.control_format):
-        raise UsageError("--control_format must hold {label} and {text}.")
-    steer = steering(args, model, tokenizer)
-    options = decoding_options(args) | {"max_new_tokens": args.max_new_tokens or 64}
-
+def continuation(args: Args, model: Any, tokenizer: Any, texts: list[str], *, generate: Any) -> Results:
     def frame(text: str) -> str:
         text = args.source_prefix + text
         if args.control_code is not None:
@@ -143,77 +129,44 @@ def continuation(args: Args, model: Any, tokenizer: Any) -> Answer:
         (text,), reader = framed([text], tokenizer, frame, control=args.control_strings, is_prompt=not args.chat)
         return reader(text, add_special_tokens=False)["input_ids"] if args.chat else prompt_tokens(text, reader)
 
-    def answer(texts: list[str]) -> list[dict[str, Any]]:
-        with steer() as processors:
-            replies = continue_prompts(model, [*map(tokens_of, texts)], logits_processor=processors, **options)
-        return [{"text": text} for text in tokenizer.batch_decode(replies, skip_special_tokens=True)]
-
-    return answer
+    if args.chat and not tokenizer.chat_template:
+        raise UsageError("--chat: this model's tokenizer has no chat template.")
+    replies = generate([*map(tokens_of, texts)], max_new_tokens=args.max_new_tokens or 64)
+    return [{"text": text} for text in tokenizer.batch_decode(replies, skip_special_tokens=True)]
 
 
-def translation(args: Args, model: Any, tokenizer: Any) -> Answer:
-    options = decoding_options(args)
-    if args.max_new_tokens:
-        options |= {"max_new_tokens": args.max_new_tokens, "max_length": None}
-
-    def answer(texts: list[str]) -> list[dict[str, Any]]:
-        with generating(model):
-            generated = model.generate(**padded(args, texts, model, tokenizer), **options)
-        return [{"text": text.strip()} for text in tokenizer.batch_decode(generated, skip_special_tokens=True)]
-
-    return answer
+def translation(args: Args, model: Any, tokenizer: Any, texts: list[str]) -> Results:
+    limits = {"max_new_tokens": args.max_new_tokens, "max_length": None} if args.max_new_tokens else {}
+    beams = args.num_beams or model.generation_config.num_beams or 1
+    inputs = padded(texts, model, tokenizer, args.source_prefix, args.control_strings)
+    with generating(model):
+        generated = model.generate(**inputs, num_beams=beams, **decoding_options(args), **limits)
+    return [{"text": text.strip()} for text in tokenizer.batch_decode(generated, skip_special_tokens=True)]
 
 
-def classification(args: Args, model: Any, tokenizer: Any) -> Answer:
-    def answer(texts: list[str]) -> list[dict[str, Any]]:
-        logits = logits_of(model, padded(args, texts, model, tokenizer)).float()
-        has_several = model.config.problem_type == "multi_label_classification"  # then the classes do not compete
-        best = (logits.sigmoid() if has_several else logits.softmax(-1)).max(-1)
-        pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        return [{"label": model.config.id2label[label], "probability": probability} for label, probability in pairs]
-
-    return answer
+def classification(args: Args, model: Any, tokenizer: Any, texts: list[str]) -> Results:
+    logits = logits_of(model, padded(texts, model, tokenizer, args.source_prefix, args.control_strings)).float()
+    has_several = model.config.problem_type == "multi_label_classification"  # then the classes do not compete
+    best = (logits.sigmoid() if has_several else logits.softmax(-1)).max(-1)
+    pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return [{"label": model.config.id2label[label], "probability": probability} for label, probability in pairs]
 
 
-def scoring(args: Args, model: Any, tokenizer: Any) -> Answer:
+def scoring(args: Args, model: Any, tokenizer: Any, texts: list[str]) -> Results:
     """A reward model was trained on texts that end with EOS, and a decoder's tokenizer does not add one."""
     end = (tokenizer.eos_token or "") if hasattr(model, "score") else ""
-    if args.control_strings == "auto":  # a conversation comes with its template already applied
-        args = replace(args, control_strings="tokens")
-
-    def ended(text: str) -> str:
-        return text if text.rstrip().endswith(end) else text + end
-
-    def answer(texts: list[str]) -> list[dict[str, Any]]:
-        logits = logits_of(model, padded(args, texts, model, tokenizer, frame=ended))
-        return [{"score": score} for score in logits[:, 0].tolist()]
-
-    return answer
+    control = "text" if args.control_strings == "text" else "tokens"  # a chat comes with its template already applied
+    inputs = padded(texts, model, tokenizer, args.source_prefix, control, end=end)
+    return [{"score": score} for score in logits_of(model, inputs)[:, 0].tolist()]
 
 
-def tagging(args: Args, model: Any, tokenizer: Any) -> Answer:
-    def answer(texts: list[str]) -> list[dict[str, Any]]:
-        inputs = padded(args, texts, model, tokenizer, return_offsets_mapping=True, return_special_tokens_mask=True)
-        offsets, special = inputs.pop("offset_mapping").tolist(), inputs.pop("special_tokens_mask").tolist()
-        classes = logits_of(model, inputs).argmax(-1).tolist()
-        rows = zip([args.source_prefix + text for text in texts], offsets, special, classes, strict=True)
-        return [{"spans": named_spans(*row, model.config.id2label)} for row in rows]
-
-    return answer
-
-
-def padded(args: Args, texts: list[str], model: Any, tokenizer: Any, frame: Any = str, **options: Any) -> Any:
-    prefix, control = args.source_prefix, args.control_strings
-    texts, reader = framed(texts, tokenizer, lambda text: frame(prefix + text), control=control)
-    inputs = reader(texts, padding=True, padding_side="right", return_tensors="pt", verbose=False, **options)
-    if (length := inputs["input_ids"].shape[1]) > positions_of(model.config):
-        raise UsageError(f"An input has {length} tokens, but this model reads only {positions_of(model.config)}.")
-    return inputs.to(model.device)
-
-
-def logits_of(model: Any, inputs: Any) -> torch.Tensor:
-    with rope_by_mask(model, inputs["attention_mask"]):
-        return model(**inputs).logits
+def tagging(args: Args, model: Any, tokenizer: Any, texts: list[str]) -> Results:
+    wanted: dict[str, Any] = {"return_offsets_mapping": True, "return_special_tokens_mask": True}
+    inputs = padded(texts, model, tokenizer, args.source_prefix, args.control_strings, **wanted)
+    offsets, special = inputs.pop("offset_mapping").tolist(), inputs.pop("special_tokens_mask").tolist()
+    classes = logits_of(model, inputs).argmax(-1).tolist()
+    rows = zip([args.source_prefix + text for text in texts], offsets, special, classes, strict=True)
+    return [{"spans": named_spans(*row, model.config.id2label)} for row in rows]
 
 
 @torch.no_grad()
@@ -226,6 +179,7 @@ def main(args: Args) -> None:
     load = partial(load_named, name=str(args.model_name_or_path), flag="model_name_or_path", revision=args.revision)
     config = load(AutoConfig)
     architecture = "".join(config.architectures or [])
+    task: Callable[..., Results]
     if architecture.endswith("ForSequenceClassification"):
         auto_class, task = "AutoModelForSequenceClassification", scoring if config.num_labels == 1 else classification
     elif architecture.endswith("ForTokenClassification"):
@@ -236,19 +190,21 @@ def main(args: Args) -> None:
         auto_class, task = "AutoModelForCausalLM", continuation
     if task is not continuation:
         refuse_unused(args, f"on a {architecture}", *CAUSAL_FLAGS, *(() if task is translation else DECODING_FLAGS))
-    model = load(getattr(transformers, auto_class), dtype=torch.float32 if device.type == "cpu" else "auto")
+    model = load(getattr(transformers, auto_class), dtype=torch.float32 if device.type == "cpu" else "auto").to(device)
+    tokenizer = load(AutoTokenizer)
     # What the flags leave open is as the model was trained. An input may already begin with the model's own prefix.
     own_prefix = "" if args.source_prefix else getattr(config, "source_prefix", "")
     control: Any = args.control_strings or trained_control(str(args.model_name_or_path))
     args = replace(args, source_prefix=args.source_prefix or own_prefix, control_strings=control)
-    answer = task(args, model.to(device), load(AutoTokenizer))
+    if task is continuation:
+        task = partial(continuation, generate=generator(args, model, tokenizer))
     torch.manual_seed(args.seed)
 
     def lines() -> Iterator[str]:
         for start in range(0, len(inputs), args.batch_size):
             texts = inputs[start : start + args.batch_size]
             with redirect_stdout(sys.stderr):  # a note must not land among the results
-                results = answer([text.removeprefix(own_prefix) for text in texts])
+                results = task(args, model, tokenizer, [text.removeprefix(own_prefix) for text in texts])
             yield from (json_line({"input": text, **result}) for text, result in zip(texts, results, strict=True))
 
     if args.output_path:

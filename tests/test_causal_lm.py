@@ -9,7 +9,7 @@ from rawloop import UsageError
 from rawloop.data.templates import fill
 from rawloop.recipes.causal_lm import Args
 from rawloop.samples import reviews
-from rawloop.text import lm_data, lm_layouts
+from rawloop.text import lm_data, lm_layouts, sample_replies
 
 
 def marked(tokens, trained, tokenizer):
@@ -174,11 +174,49 @@ def test_a_model_that_has_memorised_four_rows_stops_by_itself(chat, gpt2_folder,
     train(CAUSAL_LM, flags | {"max_steps": 120, "learning_rate": 1e-2, "output_dir": tmp_path / "run"})
     samples = read_jsonl(tmp_path / "run" / "samples.jsonl")
     assert [(row["text"], row["stopped"]) for row in samples] == [(reply, True) for _, reply in pairs]
+    assert [(row["reference"], row["fields"]) for row in samples] == [(pairs[at][1], rows[at]) for at in range(4)]
 
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")
     inputs = tokenizer(samples[1]["prompt"], add_special_tokens=False, return_tensors="pt")
     reply = model.generate(**inputs, max_new_tokens=30)[0, inputs["input_ids"].shape[1] :]
     assert tokenizer.decode(reply) == pairs[1][1] + ("<s>" if chat else "</s>")
+
+
+def samples_of(folder, **flags):
+    _, valid, tokenizer, _ = lm_data.load_data(Args(model_name_or_path=str(folder), **flags))
+    options = {"stops": [tokenizer.eos_token_id], "prompts": (), "count": 99, "max_new_tokens": 1, "seed": 0}
+    return sample_replies(lambda starts, **_: [[5]] * len(starts), valid, tokenizer, **options)
+
+
+def test_a_sample_has_its_own_rows_fields_after_rows_are_dropped_held_out_and_mixed(gpt2_folder, tmp_path):
+    rows = [
+        {"prompt": word, "completion": f" {at}" * (at % 3 > 0), "more": {"at": at}} for at, word in enumerate(WORDS)
+    ]
+    table = tmp_path / "table.csv"
+    table.write_text("id,prompt,completion\n" + "".join(f'{at},{word},"a, {at}"\n' for at, word in enumerate(WORDS)))
+    (tmp_path / "prose.txt").write_text("ba be bi bo bu " * 20)
+    paths = {"lines": write_jsonl(tmp_path / "rows.jsonl", rows), "table": table, "prose": tmp_path / "prose.txt"}
+    datasets = {name: {"data_path": str(path)} for name, path in paths.items()}
+    samples = samples_of(gpt2_folder, datasets=datasets, eval_fraction=0.5, max_length=24)
+    assert [sample["row"] for sample in samples] == [*range(len(samples))]
+    assert {(*sample["fields"],) for sample in samples} == {(*rows[0],), ("id", "prompt", "completion"), ()}
+    for sample in (sample for sample in samples if sample["fields"]):
+        assert sample["prompt"] == "<s>" + sample["fields"]["prompt"]
+        assert sample["reference"] == sample["fields"]["completion"]
+        assert "id" in sample["fields"] or sample["fields"] in rows
+
+
+def test_a_prompt_of_one_token_shows_nothing_of_its_reply(gpt2_folder, tmp_path):
+    path = str(write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": " ba be bi bo bu"}]))
+    (sample,) = samples_of(gpt2_folder, data_path=path, eval_data_path=path, add_bos=False)
+    assert (sample["prompt"], sample["reference"]) == ("a", " ba be bi bo bu")
+
+
+def test_a_short_row_of_a_table_loses_its_fields_and_does_not_stop_the_run(gpt2_folder, tmp_path, capsys):
+    (path := tmp_path / "rows.csv").write_text("prompt,completion,note\n" + "ba,be,x\n" * 20 + "bi,bo\n")
+    samples = samples_of(gpt2_folder, data_path=str(path), eval_data_path=str(path))
+    assert [sample["fields"].get("note") for sample in samples] == ["x"] * 20 + [None]
+    assert "no fields from this row on" in capsys.readouterr().out
 
 
 def test_an_encoder_decoder_is_sent_to_its_own_recipe(translate_flags, tmp_path):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from edits import after, arguments, before, edited, with_diffs, wrap
-from launch import CAUSAL_LM, ROOT, check, logged, train
+from launch import CAUSAL_LM, ROOT, check, logged, read_jsonl, train
 from safetensors.torch import load_file
 from text_cases import ROWS
 from tiny import save_tiny, write_jsonl
@@ -18,7 +18,7 @@ from rawloop import step_rows
 PAGE = (ROOT / "docs" / "editing.md").read_text(encoding="utf-8").partition("\n## Two edits of GRPO")[0]
 PAGE = PAGE.replace('["loss"] < 3', '["loss"] < 4.2')  # an untrained model has no row as easy as that
 EDITS = {section.splitlines()[0]: section for section in PAGE.split("\n### ")[1:]}
-WEIGHTS, Z_LOSS, HEAD, LIST, MUON, EMA, METRIC, RATE = EDITS
+WEIGHTS, Z_LOSS, HEAD, LIST, MUON, EMA, METRIC, ACCURACY, RATE = EDITS
 WEIGHTED_ROWS = [row | {"weight": (1, 0.25, 0.5, 2.5)[index % 4]} for index, row in enumerate(ROWS)]
 SUMS = [{"prompt": f"{a} + {b} =", "completion": f" {a + b}"} for a in range(30) for b in range(30)]
 STEPS, BATCH, LR, DECAY, EPSILON = 4, 5, 0.02, 0.1, 1e-3  # with so large an epsilon, Adam does not blow up rounding
@@ -106,7 +106,9 @@ def test_an_edit_is_small_and_uses_only_public_names(edit):
     assert 0 < len(added) <= 15 and not re.search(r"\._[a-z]|import _|rawloop\.tasks", "\n".join(added))
 
 
-@pytest.mark.parametrize(("edit", "fsdp"), [*((edit, False) for edit in EDITS), (HEAD, True), (EMA, True)])
+@pytest.mark.parametrize(
+    ("edit", "fsdp"), [*((edit, False) for edit in EDITS if edit != ACCURACY), (HEAD, True), (EMA, True)]
+)
 def test_an_edit_equals_plain_pytorch_on_two_ranks_and_across_a_resume(edit, fsdp, flags, start, tmp_path):
     script, run = with_edit(edit, tmp_path), flags["output_dir"]
     flags |= {"fsdp": fsdp} | {Z_LOSS: {"z_loss": 0.05}, METRIC: {"metric_for_best_model": "easy_rows"}}.get(edit, {})
@@ -132,6 +134,39 @@ def test_an_edit_equals_plain_pytorch_on_two_ranks_and_across_a_resume(edit, fsd
         assert results["eval_loss"] == pytest.approx(torch.cat(each).mean().item(), rel=1e-5)
     if edit == METRIC:
         assert 0 < results["eval_easy_rows"] == sum(row.mean().item() < 4.2 for row in each) / len(each) < 1
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_accuracy_counts_each_held_out_row_once_and_chooses_the_export(fsdp, flags, tmp_path):
+    asked = ["ba", "be", "bi", "bo", "bu"]
+    taught = [{"prompt": ask, "completion": "y" if ask == "bu" else "x"} for ask in asked]
+    held = [{"prompt": ask, "completion": "x", "id": [number]} for number, ask in enumerate(asked)]
+    flags |= {"data_path": write_jsonl(tmp_path / "taught.jsonl", taught), "fsdp": fsdp, "max_new_tokens": 3}
+    flags |= {"eval_data_path": write_jsonl(tmp_path / "held.jsonl", held), "learning_rate": 0.01, "adam_epsilon": 1e-8}
+    # Accuracy rises, so asking for the lowest makes sure that the best checkpoint is not the last.
+    flags |= {"metric_for_best_model": "accuracy", "greater_is_better": False}
+    flags |= {"max_steps": 12, "eval_steps": 2, "save_steps": 2}
+    script, run = with_edit(ACCURACY, tmp_path), flags["output_dir"]
+    train(script, flags | {"stop_after_step": 8}, ranks=2)
+    train(script, flags, ranks=1 + fsdp)
+
+    def replies_of(folder):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        starts = [torch.tensor([tokenizer.encode(ask)]) for ask in asked]
+        replies = [model.generate(start, max_new_tokens=3)[0, start.shape[1] :] for start in starts]
+        return [tokenizer.decode(reply).removesuffix("</s>") for reply in replies]
+
+    samples, accuracies = read_jsonl(run / "samples.jsonl"), dict(logged(run, "eval_accuracy"))
+    assert [*accuracies] == [*range(2, 13, 2)]
+    for step, accuracy in accuracies.items():
+        replies = replies_of(run / f"checkpoint-{step}")
+        found = [(one["row"], one["text"], one["reference"], one["fields"]) for one in samples if one["step"] == step]
+        assert found == [(number, replies[number], "x", row) for number, row in enumerate(held)]
+        assert accuracy == replies.count("x") / 5
+    best = json.loads((run / "results.json").read_text())["eval_accuracy"]
+    assert best == min(accuracies.values()) == replies_of(run / "model").count("x") / 5 < accuracies[12]
+    assert [row["text"] for row in read_jsonl(run / "predictions.jsonl")] == replies_of(run / "model")
 
 
 def test_check_accepts_an_average_that_is_exported_on_purpose(flags, tmp_path):

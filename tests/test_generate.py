@@ -176,6 +176,24 @@ def test_plain_and_chat_continuations_equal_stock_generate(gpt2_folder, tmp_path
     assert "--temperature has no effect" in refused(GENERATE, flags | {"prompt": "ba", "temperature": 0.5})
 
 
+def test_draws_do_not_depend_on_the_batch_size_and_only_beams_call_stock_generate(gpt2_folder, monkeypatch, capsys):
+    monkeypatch.setattr(recipe, "ddp_setup", lambda: (0, 1, torch.device("cpu")))  # this process joins no group
+    stock, calls = transformers.GenerationMixin.generate, []
+    monkeypatch.setattr(
+        transformers.GenerationMixin, "generate", lambda *given, **more: calls.append(more) or stock(*given, **more)
+    )
+
+    def texts(**flags):
+        recipe.main(recipe.Args(str(gpt2_folder), prompt=("ba be bi", "da"), max_new_tokens=6, **flags))
+        return [json.loads(line)["text"] for line in capsys.readouterr().out.splitlines()]
+
+    drawn = texts(do_sample=True, num_samples=3)
+    assert len(set(drawn)) == 6 and drawn == texts(do_sample=True, num_samples=3, batch_size=4)
+    assert drawn != texts(do_sample=True, num_samples=3, seed=1)
+    assert texts(do_sample=True, top_k=1) == texts() != texts(repetition_penalty=9.0) and not calls
+    assert len(texts(num_beams=2)) == 2 and {options["num_beams"] for options in calls} == {2}
+
+
 def test_a_loaded_model_fetches_no_kernels(gpt2_folder):
     assert not load_named(transformers.AutoModelForCausalLM, str(gpt2_folder), "expert_path").train().use_kernels
 
@@ -228,6 +246,7 @@ def stops_read(folder, **flags):
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note), pytest.MonkeyPatch.context() as patch:
         patch.setattr(recipe, "ddp_setup", lambda: (0, 1, torch.device("cpu")))  # this process joins no group
+        patch.setattr(recipe, "try_row_attention", lambda model: None)  # its probes would be read first
         recipe.main(recipe.Args(str(folder), prompt=("ba </s> be",), **flags))
     return read[0].count(transformers.AutoTokenizer.from_pretrained(folder).eos_token_id)
 
