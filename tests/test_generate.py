@@ -246,9 +246,9 @@ def stops_read(folder, **flags):
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note), pytest.MonkeyPatch.context() as patch:
         patch.setattr(recipe, "ddp_setup", lambda: (0, 1, torch.device("cpu")))  # this process joins no group
-        patch.setattr(recipe, "try_row_attention", lambda model: None)  # its probes would be read first
         recipe.main(recipe.Args(str(folder), prompt=("ba </s> be",), **flags))
-    return read[0].count(transformers.AutoTokenizer.from_pretrained(folder).eos_token_id)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return next(row for row in read if "ba" in tokenizer.decode(row)).count(tokenizer.eos_token_id)  # others are probes
 
 
 def test_a_special_tokens_string_in_a_prompt_is_read_as_in_training(tmp_path):
