@@ -1,7 +1,7 @@
 """rawloop list                                  the recipes and presets
 rawloop copy NAME [DIR]                       put one in DIR, to edit
 rawloop check [--only CHECK] SCRIPT [flags]   test a recipe, or your copy of one, on your model and data
-rawloop plot RUN [RUN ...] [--output FILE]    draw the loss, evaluation and rate curves of runs"""
+rawloop plot RUN [RUN ...] [--output FILE]    compare runs: their settings, results and curves"""
 
 import argparse
 import ast

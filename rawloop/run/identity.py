@@ -25,7 +25,7 @@ from rawloop.export.privacy import unhashed
 from rawloop.models.named_models import CONTENTS, describe_models, refuse_other_model, with_plain_paths
 from rawloop.run.flags import RunFlags
 from rawloop.run.lock import lock_folder
-from rawloop.run.released import is_of_another_release, names_the_same_data, newest_saved, run_file_of, version_of
+from rawloop.run.released import is_of_another_release, names_the_same_data, newest_saved, run_file_in, version_of
 from rawloop.run.script import describe_script, is_edited
 from rawloop.run.settings import Settings, values_of
 from rawloop.version import __version__
@@ -158,7 +158,7 @@ def continued_run(args: RunFlags) -> Path | None:
         found = (
             path
             for path in alike
-            if names_the_same_data(path, args) and run_file_of(path).get("run_name") == args.run_name
+            if names_the_same_data(path, args) and run_file_in(path.parent).get("run_name") == args.run_name
         )
     is_asked = args.resume_edited or not args.do_train
     for path in found:
@@ -229,7 +229,7 @@ def _plain_fields(args: Settings) -> dict[str, Any]:
 def _saved_settings(saved: Path) -> dict[str, Any]:
     settings = (read_manifest(saved) or {}).get("settings") or {}
     if "script" not in settings:  # then its plain fields are not there either
-        settings = _comparable(run_file_of(saved)) | settings
+        settings = _comparable(run_file_in(saved.parent)) | settings
     return with_plain_paths(settings)
 
 
@@ -273,7 +273,7 @@ def _may_have_these_rows(saved: Path, args: Settings, settings: Mapping[str, Any
         return True
     if not is_of_another_release(saved):
         return False
-    if run_file_of(saved):
+    if run_file_in(saved.parent):
         return names_the_same_data(saved, args)
     # With no record of its files, all that is known is how many rows they had.
     then, now = (str(one.get("data_path")).partition(",")[0] for one in (_saved_settings(saved), settings))

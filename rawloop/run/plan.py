@@ -51,7 +51,7 @@ from rawloop.run.identity import (
 )
 from rawloop.run.lock import lock_folder, unlock_folder
 from rawloop.run.lora_flags import LoraFlags, trains_adapters
-from rawloop.run.released import newest_saved, run_file_of
+from rawloop.run.released import newest_saved, run_file_in
 
 DEFAULT_EPOCHS = 3
 
@@ -188,7 +188,7 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
     earlier_total = saved.get("total_steps", total)
     if previous and FIRST_READING in settings:
         length = {"max_steps": None, "num_train_epochs": args.num_train_epochs}
-        if args.max_steps is None and length.items() <= run_file_of(previous).items():
+        if args.max_steps is None and length.items() <= run_file_in(previous.parent).items():
             total = max(total, earlier_total)  # the same epochs may now hold fewer rows
     if total < earlier_total:
         raise UsageError(

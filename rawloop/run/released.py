@@ -29,8 +29,8 @@ def is_of_another_release(saved: Path) -> bool:
     return version_of(saved) != __version__
 
 
-def run_file_of(saved: Path) -> dict[str, Any]:
-    path = saved.with_name(RUN_FILE)
+def run_file_in(folder: Path) -> dict[str, Any]:
+    path = folder / RUN_FILE
     try:
         return dict(yaml.safe_load(path.read_bytes())) if path.is_file() else {}
     except (yaml.YAMLError, TypeError, ValueError):
@@ -40,7 +40,7 @@ def run_file_of(saved: Path) -> dict[str, Any]:
 def names_the_same_data(saved: Path, args: Settings) -> bool:
     """Whether the run was given the same files and columns, by a recipe that has the same flags for them."""
     now = json.loads(json.dumps(dataclasses.asdict(args), default=str))
-    before = {name: value for name, value in run_file_of(saved).items() if name.endswith(DATA_FLAGS)}
+    before = {name: value for name, value in run_file_in(saved.parent).items() if name.endswith(DATA_FLAGS)}
     return bool(before) and all(name in now and _plain(now[name]) == _plain(value) for name, value in before.items())
 
 
