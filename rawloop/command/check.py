@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
 from rawloop.command.trials import (
     TrialFailed,
@@ -23,6 +22,7 @@ from rawloop.command.trials import (
     weight_distance,
 )
 from rawloop.errors import UsageError, say
+from rawloop.run.released import run_file_in
 
 Trial = Callable[..., Path]
 SAVE_EVERY, STOP, TOTAL = 2, 3, 6
@@ -72,10 +72,10 @@ def check_gradients(trial: Trial) -> tuple[bool, str]:
 
 
 def check_micro_batches(trial: Trial) -> tuple[bool, str]:
-    whole = trial("whole", accumulates=True, **WITHOUT_DROPOUT)
+    whole = trial("whole", **WITHOUT_DROPOUT)
     if not (calls := _total(whole, "micro_batches")):  # the script does not count them
         return _compare(whole, trial("cut", per_device_train_batch_size=2, **WITHOUT_DROPOUT))
-    size = yaml.safe_load((whole / "run.yaml").read_text(encoding="utf-8")).get("per_device_train_batch_size", 1)
+    size = run_file_in(whole).get("per_device_train_batch_size", 1)
     for other_size in [2, 1] if size > 2 else [3 - size]:
         cut = trial(f"cut-{other_size}", per_device_train_batch_size=other_size, **WITHOUT_DROPOUT)
         if (other_calls := _total(cut, "micro_batches")) != calls:
@@ -105,10 +105,8 @@ def check_resume(trial: Trial) -> tuple[bool, str]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     trial("broken", again=True)
     # Starting over would end with the same weights, but its first lines would hold other timings.
-    lines = training_lines(broken)
-    if lines[: len(before)] != before or [line["step"] for line in lines[len(before) :]] != [
-        *range(stop + 1, TOTAL + 1)
-    ]:
+    kept, added = training_lines(broken)[: len(before)], training_lines(broken)[len(before) :]
+    if kept != before or [line["step"] for line in added] != [*range(stop + 1, TOTAL + 1)]:
         return False, f"the run did not stop after step {stop} and continue from there"
     exact = not torch.accelerator.is_available()
     passed, detail = _compare(unbroken, broken, after=stop - len(before), exact=exact)
@@ -168,31 +166,26 @@ def check_script(script: Path, user_flags: list[str], names: list[str]) -> bool:
         raise UsageError(f"{script.name} cannot be checked, because its --help does not list {', '.join(lacking)}.")
     xla = bool(re.search(rb"^\s*(import|from) torch_xla", script.read_bytes(), re.MULTILINE))
     can_cut = "global_batch_size" in known and b"lomo_backward" not in script.read_bytes()
-    one_forward = "gradient_accumulation_steps" not in known and not can_cut
+    accumulates = "gradient_accumulation_steps" in known
+    one_batch = {} if accumulates else {"per_device_train_batch_size": CONTROLLED["global_batch_size"]}
     failures = 0
     with tempfile.TemporaryDirectory(prefix="rawloop-check-") as scratch:
         done: set[str] = set()
 
-        def trial(
-            name: str, *, ranks: int = 1, again: bool = False, accumulates: bool = False, **settings: Any
-        ) -> Path:
-            if accumulates and one_forward:
-                raise CannotApply("the script has no --gradient_accumulation_steps, so a step is one forward")
+        def trial(name: str, *, ranks: int = 1, again: bool = False, **settings: Any) -> Path:
             if lacking := sorted(settings.keys() - known - OPTIONAL_FLAGS):
                 raise CannotApply(f"the script has no --{lacking[0]}")
             if again or name not in done:
-                controlled = {flag: value for flag, value in CONTROLLED.items() if flag in known}
-                if "gradient_accumulation_steps" not in known and "per_device_train_batch_size" in known:
-                    controlled["per_device_train_batch_size"] = CONTROLLED["global_batch_size"]
-                controlled |= {flag: value for flag, value in settings.items() if flag in known}
-                controlled["output_dir"] = Path(scratch, name)
-                run_recipe(script, user_flags, controlled, ranks, xla=xla)
+                settings = CONTROLLED | one_batch | settings | {"output_dir": Path(scratch, name)}
+                run_recipe(script, user_flags, {key: settings[key] for key in settings if key in known}, ranks, xla=xla)
                 done.add(name)
             return Path(scratch, name)
 
         for name in names:
             check, usual_cause = CHECKS[name]
             try:
+                if check is check_micro_batches and not (accumulates or can_cut):
+                    raise CannotApply("the script has no --gradient_accumulation_steps, so a step is one forward")
                 passed, detail = check(trial)
             except CannotApply as reason:
                 print(f"skip  {name}: {reason}", flush=True)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -36,11 +35,7 @@ def without(flags: list[str], names: set[str]) -> list[str]:
     for index, word in enumerate(flags):
         if word.startswith("--"):
             name = word[2:].partition("=")[0].replace("-", "_")
-            dropping = (
-                name in names
-                or ALIASES.get(name) in names
-                or (name in ("bf16", "fp16", "mixed_precision") and "dtype" in names)
-            )
+            dropping = not names.isdisjoint([name, ALIASES.get(name)])
         if not dropping or (index == len(flags) - 1 and word.endswith((".yaml", ".yml")) and word[:2] != "--"):
             kept.append(word)
     return kept
@@ -52,25 +47,17 @@ def run_recipe(script: Path, user_flags: list[str], settings: dict[str, Any], ra
     # XLA has devices in place of ranks, and only its CPU backend lets their number be chosen.
     env = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "CPU_NUM_DEVICES": str(ranks)} if xla else {}
     if ranks > 1 and not xla:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-        launcher += [f"--master-port={port}"]
+        launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+        launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]  # port 0 is any free one
     flags = [f"--{name}={value}" for name, value in settings.items() if value is not None]
-    output = run_command([*launcher, str(script), *flags, *without(user_flags, set(settings))], env)
+    others = without(user_flags, {*settings, "mixed_precision"})  # which a script may know as --dtype
+    output = run_command([*launcher, str(script), *flags, *others], env)
     Path(settings["output_dir"]).with_suffix(".log").write_text(output, encoding="utf-8")
 
 
 def run_command(command: list[str], env: dict[str, str] | None = None) -> str:
-    done = subprocess.run(
-        command,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        stdin=subprocess.DEVNULL,
-        env=os.environ | (env or {}),
-    )
+    environment = os.environ | (env or {})
+    done = subprocess.run(command, input="", capture_output=True, text=True, errors="replace", env=environment)
     if done.returncode:
         # torchrun's own report of the failure follows the worker's, and says less.
         lines = re.split(r"\n[WE]\d{4} [^\n]*(?:Sending process|failed \(exitcode)", done.stderr)[0].splitlines()

@@ -1,4 +1,4 @@
-"""What a loop needs from its flags and its plan: an optimizer, resuming and saving. None of it steps."""
+"""What a loop needs from its flags and its plan: an optimizer, resuming, saving and a refusal. None of it steps."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,8 @@ from torch import nn
 from rawloop.checkpoint.loading import load_checkpoint
 from rawloop.checkpoint.optimizer_state import Optimizers
 from rawloop.checkpoint.saving import save_checkpoint
+from rawloop.errors import UsageError
+from rawloop.models.forward import wants_router_loss
 from rawloop.muon_and_8bit import MuonWithAdamW, adamw_8bit
 from rawloop.run.flags import OptimizerFlags, RunFlags, as_group
 from rawloop.run.plan import Plan
@@ -67,3 +69,12 @@ def save(
         score=state["log"].scores.get(done) if "log" in state else None,
         background=plan.saves_in_background,
     )
+
+
+def refuse_router_loss(config: Any, plan: Plan) -> None:
+    """For a recipe that cannot add a router loss: refuse to begin a run on a model whose config asks for one."""
+    if wants_router_loss(config) and plan.total and not plan.start:
+        raise UsageError(
+            "This model's config asks for a router loss, which this recipe cannot add. To train without it, copy its "
+            "config.json, set output_router_logits to false in the copy, and give that file as --config_name."
+        )

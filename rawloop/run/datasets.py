@@ -15,7 +15,7 @@ from rawloop.data.prepare import hold_out
 from rawloop.data.records import Source
 from rawloop.errors import UsageError, say
 from rawloop.run.flags import Flags, RecipeFlags, SourceFlags, data_sources, refuse_unused
-from rawloop.run.settings import Entry, fill_settings, flag, values_of, yaml_entries
+from rawloop.run.settings import fill_settings, flag, values_of, yaml_entries
 
 T = TypeVar("T")
 Lines = Sequence[Mapping[str, Any]]
@@ -90,25 +90,7 @@ def entry_settings(entry_class: type, entry: Any) -> Any:
     """Return an entry of `datasets`, which is plain data, converted and checked as flags are."""
     if not isinstance(entry, dict):
         raise UsageError("it must be a section, such as {data_path: rows.jsonl, weight: 2}.")
-
-    def text(value: Any) -> Any:
-        if isinstance(value, list):
-            return [*map(text, value)]
-        if isinstance(value, bool):
-            return str(value).lower()
-        return value if value is None or isinstance(value, dict) else str(value)
-
-    return dataset_settings(entry_class, [yaml_entries((str(key), text(value)) for key, value in entry.items())])
-
-
-def dataset_settings(entry_class: type[T], layers: list[list[Entry]]) -> T:
-    """As `fill_settings`, for one entry of `datasets`."""
-    try:
-        return fill_settings(entry_class, layers)
-    except UsageError as error:
-        names = ", ".join(field.name for field in dataclasses.fields(entry_class))  # type: ignore[arg-type]
-        message = str(error).replace("recipe. See --help.", f"dataset. It takes {names}.")
-        raise UsageError(message.replace("of this recipe", "of this dataset")) from None
+    return fill_settings(entry_class, [yaml_entries((str(key), value) for key, value in entry.items())], of="dataset")
 
 
 def check_weights(weights: Mapping[str, float | None]) -> None:
@@ -174,15 +156,6 @@ def with_dataset_metrics(args: Flags, metrics: Collection[str], train: Any, vali
     names = valid.mix.names if isinstance(valid, MixedRows) else ()
     figures = [figure for figure in ("loss", "reward") if f"eval_{figure}" in metrics]
     return [*metrics, *(f"eval_{name}/{figure}" for name in names for figure in figures)]
-
-
-def with_mixes(plan: Any, train: Any, valid: Any) -> Any:
-    """Return a plan that draws each source's share, and say what the whole run takes from each."""
-    if (mix := mix_of(train)) and plan.total:
-        say(mix.forecast(plan.total * plan.batch_size))
-        plan = dataclasses.replace(plan, sizes=tuple(mix.sizes), weights=mix.weights and tuple(mix.weights))
-    mixes = tuple(rows.mix if isinstance(rows, MixedRows) else None for rows in (train, valid))
-    return dataclasses.replace(plan, mixes=mixes)
 
 
 def mean_losses(valid: Any, sums: Sequence[float], counts: Sequence[float]) -> dict[str, float]:

@@ -6,7 +6,7 @@ import json
 import re
 import shlex
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ import numpy as np
 from torch import Tensor
 
 from rawloop.checkpoint.loading import refuse_changes
-from rawloop.checkpoint.manifest import read_manifest
 from rawloop.checkpoint.run_folder import find_checkpoint
 from rawloop.data.cache import short_hash
 from rawloop.data.mixing import MixedRows
@@ -25,7 +24,7 @@ from rawloop.export.privacy import unhashed
 from rawloop.models.named_models import CONTENTS, describe_models, refuse_other_model, with_plain_paths
 from rawloop.run.flags import RunFlags
 from rawloop.run.lock import lock_folder
-from rawloop.run.released import is_of_another_release, names_the_same_data, newest_saved, run_file_in, version_of
+from rawloop.run.released import names_the_same_data, newest_saved, run_file_in, settings_in, version_of
 from rawloop.run.script import describe_script, is_edited
 from rawloop.run.settings import Settings, values_of
 from rawloop.version import __version__
@@ -46,8 +45,7 @@ def claim_folder(args: Settings, script: str, data: Any) -> tuple[Path, dict[str
         folder = choose_folder(args, script, settings, take_edited=values_of(args)["resume_edited"])
         lock_folder(folder)
         if checkpoint := find_checkpoint(folder):
-            refuse_other_run(checkpoint, args, settings)
-            settings |= carried_on(checkpoint, settings)
+            settings = continue_run(checkpoint, args, settings)
             say(f"Resuming from {checkpoint}")
         say(f"train: {summarise_data(data)}")
         return folder, settings
@@ -76,10 +74,7 @@ def choose_folder(args: Settings, script: str, settings: dict[str, Any], *, take
     # Runs of edited scripts stand beside it, with a second hash.
     newest = [newest_saved(folder) for folder in base.parent.glob(f"{glob.escape(base.name)}*")]
     if not any(newest):  # a run whose rows were read differently when it began has another name
-        others = _begun_alike(base.parent.glob(f"{glob.escape(start)}-*"), args, batch)
-        others = (
-            path for path in others if re.fullmatch(r"(-[0-9a-f]{8})(-[0-9a-f]{6})?", path.parent.name[len(start) :])
-        )
+        others = _begun_alike(re.escape(start), args, batch)
         newest = [path for path in others if _may_have_these_rows(path, args, settings)]
     saved = sorted(filter(None, newest), key=lambda path: -path.stat().st_mtime)
     alike = [path for path in saved if _agrees(path, _plain_fields(args))]
@@ -95,11 +90,12 @@ def choose_folder(args: Settings, script: str, settings: dict[str, Any], *, take
     return base if is_first else base.with_name(f"{base.name}-{short_hash(own)[:6]}")
 
 
-def refuse_other_run(saved: Path, args: Settings, settings: Mapping[str, Any]) -> None:
-    """Raise an error unless these settings and this script continue the checkpoint or the model in `saved`."""
+def continue_run(saved: Path, args: Settings, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with which the checkpoint or the model in `saved` goes on. Another run's is refused."""
     take_edited = values_of(args)["resume_edited"]
     before = unhashed(_saved_settings(saved), settings)
-    reread = [name for name in DATA if is_of_another_release(saved) and before.get(name) != settings.get(name)]
+    version = version_of(saved)
+    reread = [name for name in DATA if version != __version__ and before.get(name) != settings.get(name)]
     models = sorted(before.get(CONTENTS, {}).keys() & settings[CONTENTS].keys())
     for flag in models:
         refuse_other_model(saved, flag, before[CONTENTS][flag], settings[CONTENTS][flag])
@@ -110,7 +106,6 @@ def refuse_other_run(saved: Path, args: Settings, settings: Mapping[str, Any]) -
     implied = {field.name: field.default for field in dataclasses.fields(args) if field.name not in DATA}
     implied |= _plain_fields(args) if take_edited else {}
     refuse_changes(saved, _comparable(implied) | before, {k: v for k, v in settings.items() if k not in compared})
-    version = version_of(saved)
     if reread and not take_edited:
         raise UsageError(
             f"{saved} was trained on other rows:\n"
@@ -132,17 +127,13 @@ def refuse_other_run(saved: Path, args: Settings, settings: Mapping[str, Any]) -
             f"The script, or a module of yours that it imports, has been edited since {saved} was saved. Add "
             "--resume_edited to continue that run with the edited code, or use another --output_dir for a new run."
         )
+    first = _first_reading(saved)  # by this, the run is found again
+    return settings if first == _reading_in(settings) else settings | {FIRST_READING: first}
 
 
 def has_other_rows(saved: Path, settings: Mapping[str, Any]) -> bool:
     before = _saved_settings(saved)
     return any(before.get(name) != settings.get(name) for name in DATA)
-
-
-def carried_on(saved: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what a continued run adds to its settings, so that it is found again if its rows are read differently."""
-    first = _first_reading(saved)
-    return {FIRST_READING: first} if first != _reading_in(settings) else {}
 
 
 def asked_batch(args: RunFlags) -> int:
@@ -152,17 +143,13 @@ def asked_batch(args: RunFlags) -> int:
 def continued_run(args: RunFlags) -> Path | None:
     """Return a checkpoint of the run that this command goes on with, if that began with another reading of its rows."""
     if args.output_dir:
-        found: Iterable[Path] = filter(None, [newest_saved(Path(args.output_dir).expanduser())])
+        found = [*filter(None, [newest_saved(Path(args.output_dir).expanduser())])]
     else:
-        alike = _begun_alike(sorted(Path("runs").glob("*")), args, asked_batch(args))
-        found = (
-            path
-            for path in alike
-            if names_the_same_data(path, args) and run_file_in(path.parent).get("run_name") == args.run_name
-        )
+        found = [path for path in _begun_alike(".*", args, asked_batch(args)) if names_the_same_data(path, args)]
+        found = [path for path in found if run_file_in(path.parent).get("run_name") == args.run_name]
     is_asked = args.resume_edited or not args.do_train
     for path in found:
-        if FIRST_READING in _saved_settings(path) or (is_asked and is_of_another_release(path)):
+        if FIRST_READING in settings_in(path) or (is_asked and version_of(path) != __version__):
             return path
     return None
 
@@ -227,8 +214,7 @@ def _plain_fields(args: Settings) -> dict[str, Any]:
 
 
 def _saved_settings(saved: Path) -> dict[str, Any]:
-    settings = (read_manifest(saved) or {}).get("settings") or {}
-    if "script" not in settings:  # then its plain fields are not there either
+    if "script" not in (settings := settings_in(saved)):  # then its plain fields are not there either
         settings = _comparable(run_file_in(saved.parent)) | settings
     return with_plain_paths(settings)
 
@@ -252,26 +238,29 @@ def _name_hash(args: Settings, reading: Mapping[str, Any], batch: int) -> str:
 
 def _first_reading(saved: Path) -> dict[str, Any]:
     """Return the settings about its rows that a run's default folder was named for."""
-    settings = (read_manifest(saved) or {}).get("settings") or {}
-    return settings.get(FIRST_READING) or _reading_in(settings)
+    return settings_in(saved).get(FIRST_READING) or _reading_in(settings_in(saved))
 
 
 def _reading_in(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: settings.get(name) or None for name in (*DATA, "apply_chat_template")}  # 0.2 named folders for it
 
 
-def _begun_alike(folders: Iterable[Path], args: Settings, batch: int) -> Iterator[Path]:
-    """Yield the newest checkpoint of each run whose folder these flags would name, given its first rows."""
-    for folder in folders:
+def _begun_alike(start: str, args: Settings, batch: int) -> Iterator[Path]:
+    """Yield the newest checkpoint of each run whose folder these flags would name, given its first rows.
+
+    `start` is a pattern for what precedes the hashes in that name.
+    """
+    for folder in sorted(Path("runs").glob("*")):
         with suppress(UsageError):  # another run's damage is not this run's concern
-            if (saved := newest_saved(folder)) and f"-{_name_hash(args, _first_reading(saved), batch)}" in folder.name:
+            named = re.fullmatch(start + r"-([0-9a-f]{8})(-[0-9a-f]{6})?", folder.name)
+            if named and (saved := newest_saved(folder)) and named[1] == _name_hash(args, _first_reading(saved), batch):
                 yield saved
 
 
 def _may_have_these_rows(saved: Path, args: Settings, settings: Mapping[str, Any]) -> bool:
     if not has_other_rows(saved, settings):
         return True
-    if not is_of_another_release(saved):
+    if version_of(saved) == __version__:
         return False
     if run_file_in(saved.parent):
         return names_the_same_data(saved, args)

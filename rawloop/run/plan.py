@@ -24,12 +24,13 @@ from rawloop.checkpoint.run_folder import (
     list_checkpoints,
 )
 from rawloop.data.cache import short_hash
+from rawloop.data.mixing import MixedRows, mix_of
 from rawloop.data.prepare import DEFAULT_EVAL_FRACTION
 from rawloop.distributed import on_rank_zero, rank_and_world
 from rawloop.errors import UsageError, say, suggest
 from rawloop.folders import write_atomically
 from rawloop.run.compiling import choose_compiling
-from rawloop.run.datasets import with_dataset_metrics, with_mixes
+from rawloop.run.datasets import with_dataset_metrics
 from rawloop.run.flags import (
     USUAL_EXPORT,
     Flags,
@@ -40,15 +41,7 @@ from rawloop.run.flags import (
     SourceFlags,
     export_form,
 )
-from rawloop.run.identity import (
-    FIRST_READING,
-    asked_batch,
-    carried_on,
-    choose_folder,
-    identify,
-    refuse_other_run,
-    summarise_data,
-)
+from rawloop.run.identity import FIRST_READING, asked_batch, choose_folder, continue_run, identify, summarise_data
 from rawloop.run.lock import lock_folder, unlock_folder
 from rawloop.run.lora_flags import LoraFlags, trains_adapters
 from rawloop.run.released import newest_saved, run_file_in
@@ -140,17 +133,16 @@ def plan_run(
     if plan is None:
         raise SystemExit(0)
     choose_compiling(args, plan.total, plan.batch_size / rank_and_world()[1])
-    plan = with_mixes(plan, train, valid)
-    _latest = args, plan
-    return plan
+    if (mix := mix_of(train)) and plan.total:
+        say(mix.forecast(plan.total * plan.batch_size))
+        plan = dataclasses.replace(plan, sizes=tuple(mix.sizes), weights=mix.weights and tuple(mix.weights))
+    mixes: Any = tuple(rows.mix if isinstance(rows, MixedRows) else None for rows in (train, valid))
+    _latest = args, dataclasses.replace(plan, mixes=mixes)
+    return _latest[1]
 
 
 def _evaluates_on_start(args: RunFlags) -> bool:
     return isinstance(args, ScheduleFlags) and args.eval_on_start
-
-
-def _exports_whole_model(args: RunFlags) -> bool:
-    return not isinstance(args, LoraFlags) or args.merge_adapter
 
 
 def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Plan | None:
@@ -177,8 +169,7 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         batch_size = len(train)
     settings["global_batch_size"] = batch_size
     if previous:
-        refuse_other_run(previous, args, settings)
-        settings |= carried_on(previous, settings)
+        settings = continue_run(previous, args, settings)
 
     epoch = Fraction(len(train), batch_size)
     total = args.max_steps or math.ceil(Fraction(str(args.num_train_epochs or DEFAULT_EPOCHS)) * epoch)
@@ -195,10 +186,11 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
             f"{previous} belongs to a run of {earlier_total} steps, and --max_steps or --num_train_epochs now asks "
             f"for {total}. Use --stop_after_step to stop early, or another --output_dir for a shorter run."
         )
-    has_its_exports = (folder / EXPORT).exists() or not _exports_whole_model(args)
+    merges = not isinstance(args, LoraFlags) or args.merge_adapter
+    has_its_exports = (folder / EXPORT).exists() or not merges
     results = _results_at(folder, total)
     is_finished = results is not None and has_its_exports and _are_whole(exports, checkpoint)
-    if is_finished and not _exports_again(args, folder, manifest["step"] == total and checkpoint is not None):
+    if is_finished and not (merges and _exports_again(args, folder, bool(checkpoint) and manifest["step"] == total)):
         say(f"This run is finished: {total} steps, and the model is in {exports[0]}")
         unlock_folder(folder)
         return None
@@ -211,8 +203,7 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         return None
 
     _write_run_file(dataclasses.replace(args, global_batch_size=batch_size, gradient_accumulation_steps=1), folder)
-    _summarise("train", train)
-    _summarise("evaluation", valid)
+    say(f"train: {summarise_data(train)}" + ("" if valid is None else f"\nevaluation: {summarise_data(valid)}"))
     say(f"{total:,} steps of {batch_size} rows ({float(total / epoch):.3g} epochs, {warmup} warmup steps) in {folder}")
     if checkpoint:
         say(f"Resuming from {checkpoint}, after step {start}")
@@ -232,7 +223,7 @@ def _plan(args: RunFlags, recipe: str, train: Any, valid: Any, world: int) -> Pl
         eval_every=eval_every,
         save_every=save_every,
         settings=settings | {"total_steps": total, "warmup": warmup},
-        merge_adapter=_exports_whole_model(args),
+        merge_adapter=merges,
         eval_first=evaluating and _evaluates_on_start(args) and start == 0,
         eval_last=evaluating and (eval_every is None or start == total) and not final_results,
         log_every=args.logging_steps,
@@ -263,14 +254,9 @@ def _plan_evaluation(args: RunFlags, folder: Path, settings: dict[str, Any], val
         folder /= f"eval-{short_hash([dataclasses.asdict(args), settings, weights])[:8]}"
     lock_folder(folder)
     _write_run_file(args, folder)
-    _summarise("evaluation", valid)
+    say(f"evaluation: {summarise_data(valid)}")
     say(f"Evaluating {weights or model_name}, results in {folder}")
     return Plan(folder, weights, 0, 0, 0, 1, None, None, settings, eval_last=True)
-
-
-def _summarise(name: str, rows: Any) -> None:
-    if rows is not None:
-        say(f"{name}: {summarise_data(rows)}")
 
 
 def _named_checkpoint(name: str, folder: Path) -> Path:
@@ -329,7 +315,7 @@ def _results_at(folder: Path, step: int) -> dict[str, float] | None:
 def _exports_again(args: RunFlags, folder: Path, has_last_checkpoint: bool) -> bool:
     """Whether the flags ask for a finished run's `model/` in another form."""
     made = (read_manifest(folder / EXPORT) or {}).get("export", USUAL_EXPORT)
-    if made == export_form(args) or not _exports_whole_model(args):
+    if made == export_form(args):
         return False
     if not has_last_checkpoint:
         raise UsageError(

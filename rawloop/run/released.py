@@ -11,7 +11,6 @@ from rawloop.checkpoint.manifest import read_manifest
 from rawloop.checkpoint.run_folder import ADAPTER, EXPORT, RUN_FILE, list_checkpoints
 from rawloop.errors import UsageError
 from rawloop.run.settings import Settings
-from rawloop.version import __version__
 
 # Suffixes of the flags that choose a run's rows but are not among its fixed settings.
 DATA_FLAGS = ("data_path", "_column", "_split", "_dataset", "datasets", "dataset_config_name", "chat_template")
@@ -25,8 +24,8 @@ def version_of(saved: Path) -> str:
     return (read_manifest(saved) or {}).get("version", "0.1.0")
 
 
-def is_of_another_release(saved: Path) -> bool:
-    return version_of(saved) != __version__
+def settings_in(saved: Path) -> dict[str, Any]:
+    return (read_manifest(saved) or {}).get("settings") or {}
 
 
 def run_file_in(folder: Path) -> dict[str, Any]:

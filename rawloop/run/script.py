@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rawloop.checkpoint.manifest import read_manifest
 from rawloop.data.cache import short_hash
 from rawloop.errors import UsageError
+from rawloop.run.released import settings_in
 from rawloop.run.settings import RECIPES
 from rawloop.version import __version__
 
@@ -35,7 +35,7 @@ def describe_script(path: Path, settings: Mapping[str, Any]) -> dict[str, Any] |
 
 
 def is_edited(saved: Path, script: Mapping[str, Any] | None) -> bool:
-    before = ((read_manifest(saved) or {}).get("settings") or {}).get("script")
+    before = settings_in(saved).get("script")
     if not before or not script:
         return False
     if before.get("modules", script.get("modules")) != script.get("modules"):  # 0.2 did not record them

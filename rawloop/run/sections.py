@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import yaml
 
 from rawloop.errors import UsageError
-from rawloop.run.datasets import dataset_settings, naming
+from rawloop.run.datasets import each
 from rawloop.run.settings import Entry, fill_settings, read_command_line, read_yaml, yaml_entries
 from rawloop.run.spellings import ALIASES
 from rawloop.run.yaml_text import TAG, Scalar, parse_yaml, scalar
@@ -40,13 +40,9 @@ def parse_sections(
         for name in [*named]:
             datasets.setdefault(str(name), []).append(yaml_entries(_pop_section(named, name).items()))
 
-    sources = {name: dataclasses.asdict(_dataset(dataset_class, name, parts)) for name, parts in datasets.items()}
+    filled = each(lambda parts: fill_settings(dataset_class, _merge_sections(parts), of="dataset"), datasets)
+    sources = {name: dataclasses.asdict(one) for name, one in filled.items()}
     return fill_settings(settings_class, [*_merge_sections(layers), [("datasets", sources, "datasets")], flags])
-
-
-def _dataset(dataset_class: type, name: str, layers: list[list[Entry]]) -> Any:
-    with naming(name):
-        return dataset_settings(dataset_class, _merge_sections(layers))
 
 
 def _merge_sections(layers: list[list[Entry]]) -> list[list[Entry]]:

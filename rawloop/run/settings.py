@@ -16,7 +16,7 @@ from rawloop.data.files import read_text
 from rawloop.errors import UsageError, say, suggest
 from rawloop.run.flag_groups import in_groups
 from rawloop.run.spellings import ALIASES, SWITCHES, outdated_by, respelt
-from rawloop.run.yaml_text import Scalar, as_arguments, as_entry, parse_yaml
+from rawloop.run.yaml_text import Scalar, as_arguments, as_entries, parse_yaml
 
 T = TypeVar("T")
 Raw = str | list[str] | dict[str, Any] | None
@@ -79,23 +79,16 @@ def read_command_line(settings_class: type, argv: Sequence[str] | None) -> tuple
     return files_and_flags(argv, typing.get_type_hints(settings_class))
 
 
-def files_and_flags(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], list[Entry]]:
-    flags = _read_flags(list(argv), kinds)
-    configs = [str(text) for name, text, _ in flags if name in CONFIG_FLAGS]
-    return configs, [entry for entry in flags if entry[0] not in CONFIG_FLAGS]
-
-
-def fill_settings(settings_class: type[T], layers: list[list[Entry]]) -> T:
-    """Return the defaults, overruled by each layer in turn."""
+def fill_settings(settings_class: type[T], layers: list[list[Entry]], *, of: str = "recipe") -> T:
+    """Return the defaults, overruled by each layer in turn. An error says what they are the settings `of`."""
     kinds = typing.get_type_hints(settings_class)
     idle = getattr(settings_class, "WITHOUT_EFFECT", ())
     if ignored := [name for entries in layers for name, _, _ in entries if name in idle]:
         say(f"warning: these settings are known but have no effect here: {', '.join(ignored)}")
-    layers = [[entry for entry in entries if entry[0] not in idle] for entries in layers]
     values: dict[str, Any] = {}
     given: set[str] = set()
     for entries in layers:
-        layer = _convert_layer(entries, settings_class, kinds)
+        layer = _convert_layer([entry for entry in entries if entry[0] not in idle], settings_class, kinds, of)
         outdated = outdated_by(layer, values)
         values = {name: value for name, value in values.items() if name not in outdated} | layer
         given = (given - layer.keys()) | _asked_for(layer, entries, settings_class)
@@ -112,16 +105,15 @@ def _asked_for(layer: dict[str, Any], entries: list[Entry], settings_class: type
 
     A run's own run.yaml lists every setting, so it chooses none. An edited copy chooses those that are not defaults.
     """
-    is_run_file = layer.keys() >= RUN_FILE_KEYS
-    if not is_run_file:
+    if not layer.keys() >= RUN_FILE_KEYS:
         return set(layer)
     _, _, where = entries[0]
-    if Path(where.rpartition(", line ")[0]).name == RUN_FILE:
-        return set()
-    return {name for name in layer if layer[name] != getattr(settings_class, name, None)}
+    is_copy = Path(where.rpartition(", line ")[0]).name != RUN_FILE
+    return {name for name in layer if is_copy and layer[name] != getattr(settings_class, name, None)}
 
 
-def _read_flags(argv: list[str], kinds: dict[str, Any]) -> list[Entry]:
+def files_and_flags(argv: list[str], kinds: dict[str, Any]) -> tuple[list[str], list[Entry]]:
+    """Take all words from `argv`, and return the files that they name and the other flags."""
     entries: list[Entry] = []
     while argv:
         word = argv.pop(0)
@@ -142,7 +134,8 @@ def _read_flags(argv: list[str], kinds: dict[str, Any]) -> list[Entry]:
             raise UsageError(f"--{written} needs a value.")
         texts = texts or ["true"]  # a switch needs no value
         entries.append((name, texts if len(texts) > 1 else texts[0], f"--{written}"))
-    return entries
+    configs = [str(text) for name, text, _ in entries if name in CONFIG_FLAGS]
+    return configs, [entry for entry in entries if entry[0] not in CONFIG_FLAGS]
 
 
 def read_yaml(config: str) -> dict[str, Any]:
@@ -179,12 +172,10 @@ def _section(text: Raw, kind: Any, where: str) -> dict[str, Any]:
     section = parse_yaml(text, where) if isinstance(text, str) else text
     if not isinstance(section, dict):
         raise UsageError(f"{where} must be a section of plain values, such as {{target: my_data.Rows, size: 10}}.")
-    if typing.get_origin(typing.get_args(kind)[1]) is dict:
-        return {str(name): as_entry(entry) for name, entry in section.items()}
-    return as_arguments(section)
+    return as_entries(section) if typing.get_origin(typing.get_args(kind)[1]) is dict else as_arguments(section)
 
 
-def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, Any]) -> dict[str, Any]:
+def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, Any], of: str) -> dict[str, Any]:
     fields = {field.name: field for field in dataclasses.fields(settings_class)}
     layer: dict[str, Any] = {}
     spelt: dict[str, tuple[str, str]] = {}
@@ -192,7 +183,8 @@ def _convert_layer(entries: list[Entry], settings_class: Any, kinds: dict[str, A
         name, text = respelt(written, text, fields, partial(_convert, text, where=where))
         if name not in fields:
             hint = suggest(written, fields, "--" if where.startswith("--") and ": " not in where else "")
-            raise UsageError(f"{where} is not a setting of this recipe.{hint or ' See --help.'}")
+            hint = hint or (" See --help." if of == "recipe" else f" It takes {', '.join(fields)}.")
+            raise UsageError(f"{where} is not a setting of this {of}.{hint}")
         alias = None if written == name else written
         if alias == "local_rank" or (text is None and name in getattr(settings_class, "DEFAULT_IF_EMPTY", ())):
             continue
@@ -221,8 +213,10 @@ def _without_none(kind: Any) -> Any:
     return kind
 
 
-def _convert(text: Raw, declared: Any, where: str) -> Any:
+def _convert(text: Any, declared: Any, where: str) -> Any:
     kind = _without_none(declared)
+    if not isinstance(text, str | list | dict | None):  # an entry of `datasets` holds plain data, not text
+        text = str(text).lower() if isinstance(text, bool) else str(text)
     if typing.get_origin(kind) is dict and text not in (None, "none"):
         return _section(text, kind, where)
     if isinstance(text, dict):

@@ -68,19 +68,19 @@ def parse_yaml(text: str, origin: str, *, is_file: bool = False) -> Any:
 def as_arguments(value: Any) -> Any:
     """Return plain data for the user's own code. That declares no types, so each value is what it looks like."""
     if isinstance(value, Mapping):
-        return {_as_key(key): as_arguments(item) for key, item in value.items()}
+        # A name that is a whole number stays one, as in `{0: negative}`. Any other is text.
+        names = (typed if type(typed := _without_loss(key)) is int else str(key) for key in value)
+        return dict(zip(names, map(as_arguments, value.values()), strict=True))
     if isinstance(value, list):
         return [*map(as_arguments, value)]
     return _by_its_looks(value) if isinstance(value, Scalar) else value
 
 
-def as_entry(entry: Any) -> Any:
-    """Return plain data for a section of rawloop's own settings, in which each value still shows how it was typed."""
-    if not isinstance(entry, Mapping):
-        return _without_loss(entry)
+def as_entries(sections: Mapping[str, Any]) -> dict[str, Any]:
+    """Return plain data for sections of rawloop's own settings, in which each value still shows how it was typed."""
     return {
-        str(key): as_arguments(value) if isinstance(value, Mapping) else _without_loss(value)
-        for key, value in entry.items()
+        str(name): {str(key): _without_loss(entry[key]) for key in entry} if isinstance(entry, Mapping) else None
+        for name, entry in sections.items()
     }
 
 
@@ -106,11 +106,3 @@ def _without_loss(value: Any) -> Any:
         return as_arguments(value)
     typed = _by_its_looks(value)
     return typed if isinstance(typed, int | float) and json.dumps(typed) == value else str(value)
-
-
-def _as_key(key: Any) -> Any:
-    """A whole number stays one, as in `{0: negative}`. Any other name is text."""
-    if not isinstance(key, Scalar):
-        return key
-    typed = _without_loss(key)
-    return typed if type(typed) is int else str(key)
