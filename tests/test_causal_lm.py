@@ -182,6 +182,17 @@ def test_a_model_that_has_memorised_four_rows_stops_by_itself(chat, gpt2_folder,
     assert tokenizer.decode(reply) == pairs[1][1] + ("<s>" if chat else "</s>")
 
 
+@pytest.mark.parametrize("count", [1, 3])  # one sample leaves a rank with none
+def test_logged_draws_are_the_same_on_two_sharded_ranks(count, gpt2_folder, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "ba", "completion": " be"}])
+    flags = {"model_name_or_path": gpt2_folder, "eval_data_path": data, "do_train": False, "mixed_precision": "no"}
+    flags |= {"sample_prompts": "ba", "num_samples": count, "max_new_tokens": 6}
+    train(CAUSAL_LM, flags | {"output_dir": tmp_path / "one"})
+    train(CAUSAL_LM, flags | {"output_dir": tmp_path / "two", "fsdp": True}, ranks=2)
+    one, two = (read_jsonl(tmp_path / name / "samples.jsonl") for name in ("one", "two"))
+    assert one == two and len({sample["text"] for sample in one}) == count
+
+
 def samples_of(folder, **flags):
     _, valid, tokenizer, _ = lm_data.load_data(Args(model_name_or_path=str(folder), **flags))
     options = {"stops": [tokenizer.eos_token_id], "prompts": (), "count": 99, "max_new_tokens": 1, "seed": 0}
