@@ -279,6 +279,28 @@ def padded_loop(folder):
     return {"seconds": seconds[1:], "tokens": tokens[1:]}
 
 
+def cached_ranking(folder, name, cut):
+    """sentence-transformers' cached loss in a bare loop, on the steps in steps.json. Tokenising is not timed."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
+    from sentence_transformers.util import batch_to_device
+
+    model = SentenceTransformer(name, device="cuda" if torch.cuda.is_available() else "cpu").train()
+    loss_of = CachedMultipleNegativesRankingLoss(model, **cut)
+    optimizer, seconds, tokens = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0, fused=True), [], []
+    for pairs in read_rows(folder / "steps.json"):
+        columns = [batch_to_device(model.preprocess(list(texts)), model.device) for texts in zip(*pairs, strict=True)]
+        tokens.append(sum(int(real_tokens(column)) for column in columns))
+        start = time.perf_counter()
+        loss_of(columns, None).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        norm.item()  # waits for a GPU
+        seconds.append(time.perf_counter() - start)
+    return {"seconds": seconds[1:], "tokens": tokens[1:]}
+
+
 if __name__ == "__main__":
     peer, folder, arguments = globals()[sys.argv[1]], Path(sys.argv[2]), json.loads(sys.argv[3])
     (folder / "peer.json").write_text(json.dumps(peer(folder, *arguments)))

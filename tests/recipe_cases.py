@@ -1,14 +1,16 @@
 """A short run of each recipe on a tiny model."""
 
 import pytest
+import transformers
 import yaml
-from launch import DPO, LOMO, REWARD_MODEL, TRANSLATE
+from launch import DPO, EMBED, LOMO, REWARD_MODEL, TRANSLATE
 from sixteen_bits import INPUTS, NEEDS
 from sixteen_bits import RECIPES as STORED_IN_16_BITS
 from text_cases import CASES, prepare_case
-from tiny import random_pairs
+from tiny import random_pairs, save_tiny, write_jsonl
 
 RECIPES = ["mbart_translate", *CASES, "lomo", "adalomo", "video_diffusion", "vision_language", "dpo", "reward_model"]
+RECIPES += ["embed"]
 
 
 def recipe(name, base_flags, folder, layers=2):
@@ -18,6 +20,8 @@ def recipe(name, base_flags, folder, layers=2):
     if name in ("dpo", "reward_model"):
         sample = {"model_name_or_path": None, "data_path": None, "eval_fraction": 0.01, "scratch_width": 32}
         return DPO if name == "dpo" else REWARD_MODEL, base_flags | sample
+    if name == "embed":
+        return EMBED, base_flags | embed_flags(folder, layers)
     if name in NEEDS:
         for package in NEEDS[name]:
             pytest.importorskip(package)
@@ -62,3 +66,18 @@ def video_flags(base, folder):
     flags |= {"dot_radius": 48, "point_keep_ratio": 0.8, "text_mask_ratio": 0.3, "mixed_precision": "no"}
     flags |= {"global_batch_size": 3, "train_batch_size": 2, "max_train_steps": 3, "learning_rate": 1e-2}
     return flags | {"logging_steps": 1, "eval_fraction": 0, "num_inference_steps": 2}
+
+
+SEARCHES = [
+    {
+        "query": pair["zh"],
+        "positive": pair["en"],
+        "negatives": [f"{word} {pair['en']}" for word in ("ba", "ko")[: at % 3]],
+    }
+    for at, pair in enumerate(random_pairs(23, longest=12))
+]
+
+
+def embed_flags(folder, layers=1):
+    base = save_tiny(folder / "start", "bert", transformers.AutoModel, num_hidden_layers=layers)
+    return {"model_name_or_path": base, "data_path": write_jsonl(folder / "rows.jsonl", SEARCHES)}

@@ -6,6 +6,7 @@ It prints a line at each step and each time that the host would wait for the dev
 import runpy
 import sys
 from contextlib import contextmanager, nullcontext
+from functools import cache
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -135,8 +136,8 @@ def switched_on():
 
 
 def run_script(script, argv):
-    seed_step = rawloop.seed_step
-    rawloop.seed_step = lambda *args: (print("a step begins"), seed_step(*args))
+    seed_step, announce = rawloop.seed_step, cache(lambda step: print("a step begins"))  # a step may seed several times
+    rawloop.seed_step = lambda *args: (announce(args[1]), seed_step(*args))
     rawloop.distributed._pick_device = lambda *_: torch.device(NAME, 0)
     sys.argv = [str(script), *argv]
     with switched_on():

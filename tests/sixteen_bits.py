@@ -13,6 +13,7 @@ from launch import (
     DIRECTOR,
     DISTILL,
     DPO,
+    EMBED,
     GRPO,
     LOMO,
     MINIMAL_LM,
@@ -49,6 +50,7 @@ RECIPES = {
     "t5": (TRANSLATE, "t5", None, {"max_length": 12}),
     "classify": (CLASSIFY, "bert", None, {"text_column": "text"}),
     "tag_tokens": (TAG_TOKENS, "bert", None, {}),
+    "embed": (EMBED, "bert", None, {"anchor_column": "prompt", "positive_column": "text"}),
     "vision_language": (VISION, "llava", "questions.jsonl", SAMPLES),
     "video_diffusion": (VIDEO, "wan", "clips.csv", FILM | {"num_inference_steps": 2, "num_samples": 1}),
 }

@@ -16,6 +16,7 @@ from launch import (
     CAUSAL_LM,
     DISTILL,
     DPO,
+    EMBED,
     GRPO,
     LOMO,
     MINIMAL_LM,
@@ -31,7 +32,7 @@ from launch import (
     train,
     weights,
 )
-from recipe_cases import video_flags, vision_flags
+from recipe_cases import embed_flags, video_flags, vision_flags
 from safetensors.torch import load_file
 from text_cases import (
     CASES,
@@ -63,6 +64,8 @@ def short_run(name, request, folder):
         return TRANSLATE, flags
     if name in CASES:
         return prepare_case(name, flags, folder, layers=1)[:2]
+    if name == "embed":
+        return EMBED, flags | embed_flags(folder)
     if name == "vision_language":
         return VISION, vision_flags(request.getfixturevalue("vision_folder"), folder)
     if name == "video_diffusion":
@@ -244,6 +247,10 @@ TABLE = [
     row("grpo_agent", checked, ONE_BATCH),
     row("grpo_agent", killed(ranks=1), {"eval_fraction": 0.2, "global_batch_size": 3}, mixed_precision="bf16"),
     variant("grpo_agent", killed(ranks=1), {"eval_fraction": 0.2, "global_batch_size": 3}),
+    row("embed", checked),
+    variant("embed", checked, lora_r=4, fsdp=True),
+    row("embed", stopped(3, ranks=2, then=exports_its_best), BEST, fsdp=True),
+    variant("embed", killed(ranks=2), mixed_precision="fp16"),
     row("vision_language", checked),
     row("vision_language", checked, {"freeze": "*vision_tower*"}, lora_r=4, fsdp=True),
     row("vision_language", stopped(2, ranks=2, then=keeps_its_mix), fsdp=True),

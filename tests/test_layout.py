@@ -40,7 +40,8 @@ def test_a_recipe_writes_out_its_own_loss_update_and_collective(path):
     text = path.read_text(encoding="utf-8")
     assert "recipes" not in packages_imported_by(path)
     if path.name != "generate.py":
-        assert "Loss(nn.Module)" in text and any(step in text for step in (".step()", "step_if("))
+        assert "Loss(nn.Module)" in text or "def contrast(" in text  # embed.py's loss spans all ranks
+        assert any(step in text for step in (".step()", "step_if("))
         assert "dist.all_reduce(" in text or path.name == "xla_finetune.py"
 
 
