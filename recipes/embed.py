@@ -119,8 +119,7 @@ def main(args: Args) -> None:
     splits = {name: [part and read_rows(one.flags, part) for part in one.sources] for name, one in datasets.items()}
     train, valid = mix_splits(args, datasets, splits)  # holds rows out where there is no evaluation file
     config, tokenizer = config_and_tokenizer(args, (train or valid)["texts"], decoder=False)
-    files = embedding.read_files(args, config)  # the base's pooling and prompts
-    train, valid = (rows and embedding.tokenize(rows, args, files, tokenizer, config) for rows in (train, valid))
+    train, valid = embedding.tokenize(args, (train, valid), tokenizer, config)  # with the base's prompts and pooling
     if args.preview:
         for row in range(min(5, len(data := train or valid))):
             rl.say("\n    ".join(tokenizer.batch_decode(embedding.lay_out(data, [row])[0]["input_ids"])))
@@ -208,7 +207,7 @@ def main(args: Args) -> None:
 
     went_back = run.restore_best(plan, model)
     run.export_model(plan, model, tokenizer)
-    embedding.export_files(plan.output_dir, files)
+    embedding.record_pooling(plan.output_dir, config.get_text_config().hidden_size)
     if went_back or plan.eval_last:
         log.evaluation(plan.total, *validate())
     run.finish(plan, log)

@@ -13,6 +13,7 @@ from recipe_cases import SEARCHES
 from tiny import byte_tokenizer, save_model, write_jsonl
 
 import rawloop as rl
+from rawloop.checkpoint.manifest import is_untouched
 from rawloop.data.records import Source
 from rawloop.recipes.embed import Args, Embedder, contrast, read_rows
 from rawloop.text import embedding, use_row_attention
@@ -27,6 +28,7 @@ PROMPTS = {"query": "ka ke ki ko ku ka ke: ", "document": "ko: "}
 def save_base(folder, family="bert", files=None, kind=transformers.AutoModel, **options):
     tokenizer = byte_tokenizer(decoder=False)
     if family == "qwen3":  # as Qwen3-Embedding has, although it is given plain text
+        tokenizer.pad_token = tokenizer.pad_token if files else None  # many language models have none
         tokenizer.chat_template = "{% for message in messages %}gu {{ message.content }}{% endfor %}"
     save_model(folder, tokenizer, family, kind, **options)
     for name, content in (files or {}).items():
@@ -132,7 +134,7 @@ def tokenized(base, rows, **flags):
     args = Args(model_name_or_path=str(base), data_path="rows", **flags)
     config, tokenizer = transformers.AutoConfig.from_pretrained(base), transformers.AutoTokenizer.from_pretrained(base)
     texts = read_rows(args, Source("rows", records=rows))
-    return embedding.tokenize(texts, args, embedding.read_files(args, config), tokenizer, config)
+    return embedding.tokenize(args, [texts], tokenizer, config)[0]
 
 
 def test_a_text_that_appears_twice_is_not_its_own_negative(tmp_path):
@@ -164,10 +166,11 @@ def test_sentence_transformers_gives_the_same_vectors_and_figures(case, tmp_path
     flags = one_step(base, tmp_path) | {"eval_data_path": write_jsonl(tmp_path / "held.jsonl", held_out)}
     keep = before("embedder.train", f"torch.save(vectors, '{tmp_path}/vectors.pt')", within="evaluate")
     output = train(edited(EMBED, tmp_path, keep), flags | more | {"per_device_eval_batch_size": 4}, 1 + (case == "cls"))
-    assert ("with a text cut to 8 tokens" in output) == (case == "mean")
+    assert ("cut to 8 tokens" in output) == (case == "mean")
 
     documents = [*dict.fromkeys(text for row in held_out for text in texts_of(row)[1:])]
     for export in ["model", *["adapter"] * ("lora_r" in more)]:
+        assert is_untouched(tmp_path / "run" / export)  # or the next export would set this one aside
         model = load(str(tmp_path / "run" / export), device="cpu")
         queries = model.encode_query([row["query"] for row in held_out], convert_to_tensor=True)
         theirs = torch.cat([queries, model.encode_document(documents, convert_to_tensor=True)])
@@ -219,11 +222,8 @@ def test_files_that_cannot_be_followed_are_refused(files, named, tmp_path):
 )
 def test_negatives_may_be_columns_or_a_list(name, text, flags, tmp_path):
     (tmp_path / name).write_text(text)
-    assert [
-        *map(
-            json.loads, read_rows(Args(**flags), Source(str(tmp_path / name), header=False if flags else None))["texts"]
-        )
-    ] == [["q", "p", "m", "n"]]
+    rows = read_rows(Args(**flags), Source(str(tmp_path / name), header=False if flags else None))
+    assert [*map(json.loads, rows["texts"])] == [["q", "p", "m", "n"]]
 
 
 def test_a_special_tokens_string_stays_text(tmp_path):
