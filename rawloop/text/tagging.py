@@ -89,20 +89,16 @@ def score(valid: Rows, predicted: list[list[int]], config: Any) -> tuple[dict[st
         marks = json.loads(valid["marks"][row])
         found = [(start, end) for (start, end), label in zip(ranges, classes, strict=True) if label]
         # The marks of the whole text count, so what was cut off is missed.
-        wanted = [
-            (mark[0], mark[1])
-            for mark in marks
-            if len(mark) == 2 or class_number(mark[2], names, "a row", any_case=True)
-        ]
         by_word = any(len(mark) == 3 for mark in marks)
-        spans = {"spans": merge(wanted, text if by_word else None), "prediction": merge(found, text)}
+        right = [class_number(mark[2], names, "a row", any_case=True) if by_word else 1 for mark in marks]
+        wanted = [(mark[0], mark[1]) for mark, label in zip(marks, right, strict=True) if label]
+        prediction = {"text": text, "spans": merge(wanted, text if by_word else None), "prediction": merge(found, text)}
         if by_word:
+            prediction["tags"] = [names[label] for label in classes]
             guesses = {start: tags[label] for (start, _), label in zip(ranges, classes, strict=True)}
             predicted_tags.append([guesses.get(start, "O") for start, _, _ in marks])
-            gold_tags.append([tags[class_number(tag, names, "a row", any_case=True)] for _, _, tag in marks])
-        predictions.append(
-            {"text": text, **spans, **({"tags": [names[label] for label in classes]} if by_word else {})}
-        )
+            gold_tags.append([tags[label] for label in right])
+        predictions.append(prediction)
     metrics = f1_scores(chain.from_iterable(predicted), chain.from_iterable(gold))
     metrics["eval_span_f1"] = sum(span_f1(row["prediction"], row["spans"]) for row in predictions) / len(predictions)
     if "eval_entity_f1" in metric_names(config):
