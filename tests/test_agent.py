@@ -205,18 +205,20 @@ def test_gemma_4s_second_turn_does_not_see_its_first_thought(tmp_path):
     assert "first try" not in context and repr(context + "".join(pieces) + "<turn|>") in output
 
 
-def test_the_documented_sampler_runs(flags, capsys):
-    model = transformers.AutoModelForCausalLM.from_pretrained(flags["model_name_or_path"])
-    names = {
-        "model": model,
-        "tokenizer": byte_tokenizer(),
-        "prompts": [[4], [5, 6]],
-        "rows": [0, 1],
-        "seed": 0,
-        "step": 0,
+def test_the_documented_reader_reads_mistrals_calls_under_another_models_template(tmp_path):
+    call = '[TOOL_CALLS]calculate[ARGS]{"a": 6, "operation": "*", "b": 7}'
+    model = save_parrot(tmp_path / "model", [call], None, special=["</s>"])
+    other = save_parrot(tmp_path / "other", ["No."], template_named("mistral_medium_3_5"))
+    flags = evaluation_of(model, tmp_path, {"system": "Be brief.", "question": "6 times 7?", "answer": 42}) | {
+        "chat_template": other
     }
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
-    assert len({*re.findall(r"^[01] [0-7] [01] ", capsys.readouterr().out, re.MULTILINE)}) == 2 * 8 * 2
+    (script := tmp_path / AGENT.name).write_text(with_diffs(AGENT.read_text(encoding="utf-8"), TOOLS), encoding="utf-8")
+    assert "give read_calls" in refused(script, flags)
+    assert "has no chat template" in refused(script, flags | {"chat_template": model})
+    script.write_text(with_diffs(script.read_text(encoding="utf-8"), OWN_READER), encoding="utf-8")
+    train(script, flags)
+    (episode,) = read_jsonl(tmp_path / "run/predictions.jsonl")
+    assert episode["messages"][3] == {"role": "tool", "name": "calculate", "content": "42"}
 
 
 def test_mistakes_are_named(script, flags, tmp_path):

@@ -1,8 +1,10 @@
 """Episodes under real chat templates, with a model that is made to say what a test wants."""
 
+import asyncio
 import copy
 import json
 import threading
+import time
 from collections import Counter
 from datetime import date
 
@@ -10,10 +12,11 @@ import pytest
 import torch
 import transformers
 from chat_cases import TRL, tokenizer_for
-from tiny import tiny_config, write_jsonl
+from tiny import save_tiny, tiny_config, write_jsonl
 
 from rawloop import UsageError
-from rawloop.text import episodes, use_row_attention
+from rawloop.sampling.sampler import Sampler
+from rawloop.text import answers, episodes, use_row_attention
 from rawloop.text.chat.render import as_meant, encode_chat
 from rawloop.text.chat.template import ChatTemplate
 from rawloop.text.rl import tools
@@ -252,6 +255,105 @@ def test_tools_run_together_and_their_order_of_finishing_changes_nothing(play):
 
     assert (group := in_order(True)) == in_order(False) and '"row"' not in group[0]["prompt"]
     assert len({episode["text"] for episode in group}) == 4 and not any(episode["tool_errors"] for episode in group)
+
+
+@pytest.fixture
+def play_freely(tmp_path):
+    """Episodes of a random model, whose replies stop at different lengths."""
+    flags = {"model_name_or_path": str(save_tiny(tmp_path / "model", "llama")), "eval_fraction": 0.0, "max_turns": 3}
+    flags |= {"data_path": str(write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "ba"}, {"prompt": "be bi"}]))}
+    args = episodes.EpisodeFlags(**flags, max_new_tokens=12, stop_strings=tuple("abcdefghijklmnopqrstuvwxyz"))
+    data, _, tokenizer, config = episodes.load_data(args, tools=())
+    use_row_attention(model := transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").eval())
+    options = {"tools": (), "count": 4, "reward_threads": 8} | args.limits(tokenizer, config)
+    return model, lambda **more: episodes.play(model, data, [0, 1], [[0], [1]], **options | more)
+
+
+def test_an_episode_has_the_log_probability_of_each_target_in_the_order_of_pack(play_freely):
+    model, played = play_freely
+    for episode in played(respond=lambda messages, row: "More.", reward=lambda messages, row: 0)[0]:
+        ((tokens, labels),) = episode["tokens"]
+        places = [at for at, label in enumerate(labels) if label >= 0]
+        assert episode["turns"] == 3 and episodes.pack([[episode]]).targets.tolist() == [tokens[at] for at in places]
+        plain = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        assert episode["logprobs"] == pytest.approx([plain[at - 1, tokens[at]].item() for at in places], abs=1e-4)
+
+
+def test_neither_a_functions_time_nor_async_changes_a_batch(play_freely, monkeypatch):
+    batches, run = [], Sampler.run
+
+    def noted(sampler, **options):
+        batches.append([(reply.prompt, reply.number, reply.turn) for reply in run(sampler, **options)])
+        return sampler.stopped
+
+    def respond(messages, row):
+        return "More." if row["rng"].random() < 0.7 else None
+
+    async def slow_respond(messages, row):
+        await asyncio.sleep(time.perf_counter_ns() % 5 / 100)
+        return respond(messages, row)
+
+    async def slow_reward(messages, row):
+        await asyncio.sleep(time.perf_counter_ns() % 5 / 100)
+        return len(messages)
+
+    monkeypatch.setattr(Sampler, "run", noted)
+    quick = play_freely[1](respond=respond, reward=lambda messages, row: len(messages), reward_threads=3)
+    size = len(batches)
+    assert play_freely[1](respond=slow_respond, reward=slow_reward, reward_threads=3) == quick
+    assert batches[:size] == batches[size:] and len({episode["turns"] for episode in quick[0] + quick[1]}) > 1
+
+
+def test_respond_runs_while_others_are_sampled_and_rewards_run_together(play_freely):
+    (model, played), is_waiting, has_sampled, met = (
+        play_freely,
+        *(threading.Event() for _ in "ab"),
+        threading.Barrier(8),
+    )
+    forwards = []
+
+    def sampling(*_):
+        if forwards and is_waiting.wait(0.05):  # time for the thread to start
+            has_sampled.set()
+        forwards.append(None)
+
+    def respond(messages, row):
+        is_waiting.set()
+        assert has_sampled.wait(30)
+
+    model.get_input_embeddings().register_forward_hook(sampling)
+    groups = played(respond=respond, reward=lambda messages, row: met.wait(30))
+    assert sorted(episode["reward"] for group in groups for episode in group) == [*range(8)]
+
+
+def test_math_verify_works_in_a_rewards_thread(play_freely):
+    pytest.importorskip("math_verify")
+    same = lambda messages, row: answers.same_value(r"\frac{\sqrt{2}}{2}", r"\frac{1}{\sqrt{2}}")  # noqa: E731
+    assert {episode["reward"] for episode in play_freely[1](respond=lambda *_: None, reward=same)[0]} == {1}
+
+
+def test_an_async_tool_gives_its_result_and_is_cancelled_when_it_is_late(play):
+    was_cancelled = threading.Event()
+
+    async def fetch(seconds: float) -> str:
+        """Fetch a page.
+
+        Args:
+            seconds: How long that takes.
+        """
+        try:
+            return await asyncio.sleep(seconds, "a page")
+        except asyncio.CancelledError:
+            was_cancelled.set()
+            raise
+
+    calls = [QWEN.format("fetch", json.dumps({"seconds": seconds})) for seconds in (0, 999)]
+    (episode,), _, _ = play("qwen2_5", ["".join(calls), "No."], tools=[fetch], tool_timeout=2)
+    assert [turn["content"] for turn in episode["messages"][2:4]] == [
+        "a page",
+        "Error: fetch took more than 2 seconds.",
+    ]
+    assert was_cancelled.wait(60)
 
 
 def test_a_tool_that_hangs_is_an_error_and_the_next_call_still_runs(play):

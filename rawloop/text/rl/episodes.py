@@ -3,8 +3,8 @@
 import copy
 import json
 import random
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -116,6 +116,9 @@ class _Episode:
     tokens: list[tuple[list[int], list[int]]] = field(default_factory=list)  # rows to train on, with their labels
     logprobs: list[float] = field(default_factory=list)  # the sampler's, for those labels
     tool_runs: list[tuple[str, str]] = field(default_factory=list)  # each tool that ran, and its traceback if any
+    said: list[int] = field(default_factory=list)  # the newest reply without its stop token
+    calls: list[Call] = field(default_factory=list)  # in that reply
+    result: Callable[[], Any] = list  # waits for the answer to that reply, or at the end for the reward
 
 
 def play(
@@ -151,73 +154,68 @@ def play(
         [_begun(data, row, [*seed, n], template) for n in range(count)] for row, seed in zip(rows, seeds, strict=True)
     ]
     failures: dict[int, rewards.RewardError] = {}
-    scores: list[tuple[Reply, Callable[[], Any]]] = []
 
-    def said(reply: Reply) -> list[int]:
-        return reply.tokens[:-1] if reply.tokens[-1] in sampler.stop_tokens else reply.tokens
+    def begin_answer(episode: _Episode, reply: Reply) -> None:
+        """Add a reply to its episode, and start its tools or `respond`."""
+        episode.said = reply.tokens[:-1] if reply.tokens[-1] in sampler.stop_tokens else reply.tokens
+        text = read_reply(tokenizer.decode(episode.said), tokenizer.decode(reply.context[-TOKENS_IN_A_TAG:]), tags)
+        episode.calls = read(text)
+        _note(episode, reply, text)
+        if not episode.calls:
+            episode.result = start(_next_messages, respond, episode.messages, episode.row, episode.where)
+        else:  # after the last turn, nobody would read their results
+            episode.result = start_tools(results_of, episode) if reply.turn + 1 < max_turns else list
 
-    def note(episode: _Episode, reply: Reply) -> list[Call]:
-        """Add a reply to its episode, and return its calls."""
-        text = read_reply(tokenizer.decode(said(reply)), tokenizer.decode(reply.context[-TOKENS_IN_A_TAG:]), tags)
-        calls = read(text)
-        valid = [{"type": "function", "function": call} for call in calls if isinstance(call, dict)]
-        episode.messages.append({"role": "assistant", "content": text} | ({"tool_calls": valid} if valid else {}))
-        _add_targets(episode.tokens, reply)
-        episode.logprobs += reply.logprobs
-        counts = {"length": len(reply.tokens), "turns": 1, "cut_replies": reply.is_cut, "tool_calls": len(calls)}
-        episode.figures |= {name: episode.figures[name] + more for name, more in counts.items()}
-        return calls
-
-    def results_of(episode: _Episode, calls: list[Call]) -> Messages:
+    def results_of(episode: _Episode) -> Messages:
         results = []
-        for call in calls if episode.figures["turns"] < max_turns else ():  # after the last turn nobody would read them
+        for call in episode.calls:
             result, episode.row = run_call(call, by_name, episode.row, tool_timeout)
             episode.figures["tool_errors"] += result.is_error
             episode.tool_runs += [(result.tool, result.traceback)] if result.tool else []
-            name = "" if isinstance(call, str) else as_plain(call["name"])
-            results.append({"role": "tool", "name": name, "content": result.text})
+            results.append({"role": "tool", "name": _name_of(call), "content": result.text})
         return results
 
-    def go_on(episode: _Episode, reply: Reply, has_calls: bool, new: Messages) -> None:
-        if new and reply.turn + 1 < max_turns:
+    def go_on(episode: _Episode, reply: Reply) -> None:
+        """Wait for the answer to a reply. Then give the episode another turn, or else start its reward."""
+        if (new := episode.result()) and reply.turn + 1 < max_turns:
             new = [turn | {"content": as_plain(both_ends(turn["content"], max_length))} for turn in new]
-            episode.transcript.add(
-                said(reply), episode.messages[-1]["content"], [turn["name"] for turn in new] if has_calls else [], new
-            )
+            episode.transcript.add(episode.said, episode.messages[-1]["content"], [*map(_name_of, episode.calls)], new)
             if len(context := episode.transcript.context()) < max_length:
                 episode.messages += new
                 return sampler.go_on(reply, context)
-        is_full = reply.is_cut and len(reply.context) + len(reply.tokens) == max_length
-        episode.figures["cut"] = bool(new or has_calls or is_full)
-        scores.append((reply, start(rewards.figures_of, reward, _copied(episode.messages), episode.row, episode.where)))
+        episode.figures["cut"] = bool(new or episode.calls or (reply.is_cut and reply.length == max_length))
+        episode.result = start(rewards.figures_of, reward, _copied(episode.messages), episode.row, episode.where)
+        ended.append(reply)
 
+    @contextmanager
+    def episode_of(reply: Reply) -> Iterator[_Episode]:
+        try:
+            yield (episode := groups[reply.prompt][reply.number])
+        except UsageError as error:
+            named = error if isinstance(error, rewards.RewardError) else f"{episode.where}: {error}"
+            failures.setdefault(reply.prompt, rewards.RewardError(str(named)))
+            sampler.waiting.clear()
+
+    # Answers are taken up by their count, never by the clock, so no batch depends on how long a function takes.
+    # The newest are left to run while more is sampled.
+    at_once, unanswered, ended = max(tool_threads if tools else 1, reward_threads), list[Reply](), list[Reply]()
     with side_by_side(tool_threads, waiting) as start_tools, side_by_side(reward_threads, waiting) as start:
-        while stopped := sampler.run(at_least=max(tool_threads if tools else 1, reward_threads)):
-            jobs = []
+        while (stopped := sampler.run(keep=unanswered)) or unanswered:
             for reply in stopped:
-                calls = note(episode := groups[reply.prompt][reply.number], reply)
-                asked = _next_messages, respond, episode.messages, episode.row, episode.where
-                jobs.append(
-                    (episode, reply, calls, start_tools(results_of, episode, calls) if calls else start(*asked))
-                )
-            for episode, reply, calls, result in jobs:
-                try:
-                    go_on(episode, reply, bool(calls), result())
-                except UsageError as error:
-                    named = error if isinstance(error, rewards.RewardError) else f"{episode.where}: {error}"
-                    failures.setdefault(reply.prompt, rewards.RewardError(str(named)))
-                    sampler.waiting.clear()
-        for reply, result in scores:
-            episode = groups[reply.prompt][reply.number]
-            try:
-                episode.figures = result() | episode.figures
-            except rewards.RewardError as error:
-                failures.setdefault(reply.prompt, error)
+                begin_answer(groups[reply.prompt][reply.number], reply)
+            due = unanswered if len(unanswered) >= at_once or not stopped else []
+            for reply in due:
+                with episode_of(reply) as episode:
+                    go_on(episode, reply)
+            unanswered = unanswered[len(due) :] + stopped
+        for reply in ended:
+            with episode_of(reply) as episode:
+                episode.figures = episode.result() | episode.figures
     if failures:
         return [failures[min(failures)]] * len(rows)
     return [
-        [*map(partial(_as_dict, tokenizer.decode(start.tolist())), group)]
-        for start, group in zip(starts, groups, strict=True)
+        [*map(partial(_as_dict, tokenizer.decode(prompt.tolist())), group)]
+        for prompt, group in zip(starts, groups, strict=True)
     ]
 
 
@@ -242,10 +240,19 @@ def _next_messages(respond: OfMessages, messages: Messages, row: dict[str, Any],
     return as_messages([turns] if isinstance(turns, dict) else turns, "what the respond function returned")
 
 
-def _add_targets(rows: list[tuple[list[int], list[int]]], reply: Reply) -> None:
-    """A reply goes on in the last row if its context does. If the template has rewritten that, it gets a new row."""
-    goes_on = rows and reply.context[: len(rows[-1][0])] == rows[-1][0]
-    labels = rows.pop()[1] if goes_on else []
+def _name_of(call: Call) -> str:
+    return "" if isinstance(call, str) else as_plain(call["name"])
+
+
+def _note(episode: _Episode, reply: Reply, text: str) -> None:
+    valid = [{"type": "function", "function": call} for call in episode.calls if isinstance(call, dict)]
+    episode.messages.append({"role": "assistant", "content": text} | ({"tool_calls": valid} if valid else {}))
+    counts = {"length": len(reply.tokens), "turns": 1, "cut_replies": reply.is_cut, "tool_calls": len(episode.calls)}
+    episode.figures |= {name: episode.figures[name] + more for name, more in counts.items()}
+    episode.logprobs += reply.logprobs
+    # A reply goes on in the last row if its context does. If the template has rewritten that, it gets a new row.
+    rows = episode.tokens
+    labels = rows.pop()[1] if rows and reply.context[: len(rows[-1][0])] == rows[-1][0] else []
     labels += [packing.IGNORE] * (len(reply.context) - len(labels))
     rows.append((reply.context + reply.tokens, labels + reply.tokens))
 
