@@ -304,24 +304,21 @@ def test_neither_a_functions_time_nor_async_changes_a_batch(play_freely, monkeyp
     assert batches[:size] == batches[size:] and len({episode["turns"] for episode in quick[0] + quick[1]}) > 1
 
 
-def test_respond_runs_while_others_are_sampled_and_rewards_run_together(play_freely):
-    (model, played), is_waiting, has_sampled, met = (
-        play_freely,
-        *(threading.Event() for _ in "ab"),
-        threading.Barrier(8),
-    )
-    forwards = []
+def test_respond_runs_while_others_are_sampled_and_rewards_run_together(play_freely, monkeypatch):
+    played, run = play_freely[1], Sampler.run
+    is_waiting, has_sampled, met = threading.Event(), threading.Event(), threading.Barrier(8)
 
-    def sampling(*_):
-        if forwards and is_waiting.wait(0.05):  # time for the thread to start
+    def noted(sampler, keep):
+        assert not keep or is_waiting.wait(30)
+        if run(sampler, keep=keep) and keep:
             has_sampled.set()
-        forwards.append(None)
+        return sampler.stopped
 
     def respond(messages, row):
         is_waiting.set()
         assert has_sampled.wait(30)
 
-    model.get_input_embeddings().register_forward_hook(sampling)
+    monkeypatch.setattr(Sampler, "run", noted)
     groups = played(respond=respond, reward=lambda messages, row: met.wait(30))
     assert sorted(episode["reward"] for group in groups for episode in group) == [*range(8)]
 
