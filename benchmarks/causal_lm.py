@@ -24,11 +24,14 @@ def first_tasks(path):
     ]
 
 
+def lengths_of(rows, tokenizer):
+    return [min(sum(len(tokenizer(text)["input_ids"]) for text in row.values()) + 1, 512) for row in rows]
+
+
 def main():
     args = options(__doc__, "tasks", epochs=1)
     rows = first_tasks(args.tasks)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    lengths = [min(sum(len(tokenizer(text)["input_ids"]) for text in row.values()) + 1, 512) for row in rows]
+    lengths = lengths_of(rows, AutoTokenizer.from_pretrained(MODEL))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -20,12 +20,16 @@ def as_chat(row):
     return [{"role": "user", "content": question}, {"role": "assistant", "content": row[f"choice{row['label'] + 1}"]}]
 
 
+def chats_with_one_system_prompt(args, tokenizer):
+    instructions = "\n".join(task["instruction"] for task in read_jsonl(args.tasks))
+    system = {"role": "system", "content": tokenizer.decode(tokenizer(instructions)["input_ids"][:400])}
+    return [[system, *as_chat(row)] for row in read_jsonl(args.copa)[: BATCH * args.steps]]
+
+
 def main():
     args = options(__doc__, "copa", "tasks", steps=2)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    instructions = "\n".join(task["instruction"] for task in read_jsonl(args.tasks))
-    system = {"role": "system", "content": tokenizer.decode(tokenizer(instructions)["input_ids"][:400])}
-    chats = [[system, *as_chat(row)] for row in read_jsonl(args.copa)[: BATCH * args.steps]]
+    chats = chats_with_one_system_prompt(args, tokenizer)
     lengths = [len(tokenizer.apply_chat_template(chat)["input_ids"]) for chat in chats]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

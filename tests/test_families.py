@@ -54,6 +54,7 @@ def assert_same_loss_and_gradients(ours, model, theirs, stock):
         *((family, options, None) for family, options in HYBRIDS.items()),
         ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}, "does not tell its recurrent"),
         ("llama4_text", EXPERTS | {"intermediate_size_mlp": 16}, "has layers of the kind chunked_attention"),
+        ("llama4_text", EXPERTS | {"intermediate_size_mlp": 16, "layer_types": ["full_attention"] * 2}, "scales its"),
     ],
 )
 def test_decoders(family, options, obstacle, capsys, monkeypatch):

@@ -22,16 +22,23 @@ SMALL = {
     32: "hidden_size d_model n_embd embed_dim embedding_size word_embed_proj_dim emb_dim dim attention_hidden_size",
     48: "intermediate_size ffn_dim d_ff n_inner dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size mlp_dim",
     16: "head_dim moe_intermediate_size shared_expert_intermediate_size kv_lora_rank q_lora_rank v_head_dim "
-    "kv_channels shared_intermediate_size expert_ffn_hidden_size intermediate_size_mlp",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window attention_chunk_size",
+    "kv_channels shared_intermediate_size expert_ffn_hidden_size intermediate_size_mlp mamba_d_head mamba_chunk_size",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window attention_chunk_size mamba_d_state",
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_local_experts num_experts "
-    "n_routed_experts moe_num_experts",
+    "n_routed_experts moe_num_experts mamba_n_heads",
     2: "num_attention_heads n_head n_heads num_heads num_key_value_heads decoder_attention_heads "
-    "encoder_attention_heads attention_heads num_experts_per_tok moe_topk moe_k",
+    "encoder_attention_heads attention_heads num_experts_per_tok moe_topk moe_k num_experts_per_token",
     1: "n_group topk_group first_k_dense_replace",
     VOCABULARY: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions",
 }
 SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
+
+
+# The default configs of these leave out their layers' kinds, or have only one kind.
+TWO_KINDS = {"lfm2": "conv", "lfm2_moe": "conv", "granitemoehybrid": "linear_attention"}
+GIVEN = {family: {"layer_types": [kind, "full_attention"] * 2} for family, kind in TWO_KINDS.items()}
+GIVEN |= {"bamba": {"attn_layer_indices": [1, 3]}, "falcon_h1": {"mamba_d_ssm": 64}}
+NEEDED = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts")
 
 
 def shrunk(config):
@@ -40,18 +47,20 @@ def shrunk(config):
     for name, value in config.to_dict().items():
         if name in config.sub_configs and (inner := getattr(config, name)) is not None:
             changes[name] = type(inner)(**shrunk(inner))
-        elif name in SIZES and (type(value) is int or (value is None and name == "num_key_value_heads")):
+        elif name in SIZES and (type(value) is int or (value is None and name in NEEDED)):
             changes[name] = SIZES[name]
         elif isinstance(value, float) and any(word in name for word in ("drop", "jitter")):
             changes[name] = 0.0
         elif name in ("pad_token_id", "bos_token_id", "eos_token_id") and value is not None:
             changes[name] = 0 if name == "pad_token_id" else 1
+    if hasattr(config, "qk_rope_head_dim") and "head_dim" in changes:  # there it means the part that is rotated
+        changes["head_dim"] = SIZES["qk_rope_head_dim"]
     return changes | ({"is_decoder": True} if hasattr(config, "is_decoder") else {})
 
 
 def build(family):
     config = transformers.AutoConfig.for_model(family)
-    config = type(config)(**shrunk(config))
+    config = type(config)(**shrunk(config) | GIVEN.get(family, {}))
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
     if size > 3e7:

@@ -261,6 +261,8 @@ def _declared_obstacle(model: Any) -> str | None:
         return f"is none of the encoder-decoders that can do without ({', '.join(FLAT_ENCODER_DECODERS)})"
     if unusual := set(getattr(config, "layer_types", None) or ()) - FLAT_KINDS:
         return f"has layers of the kind {min(unusual)}"
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 begins that only after thousands of tokens
+        return "scales its attention by a token's place in the batch"
     if not getattr(model, "_can_set_attn_implementation", lambda: True)():
         return "has no attention function that can be replaced"
     if attention_of(model) not in BACKENDS:
