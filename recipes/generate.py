@@ -179,7 +179,7 @@ def main(args: Args) -> None:
     load = partial(load_named, name=str(args.model_name_or_path), flag="model_name_or_path", revision=args.revision)
     config = load(AutoConfig)
     architecture = "".join(config.architectures or [])
-    task: Callable[..., Results]
+    task: Any
     if architecture.endswith("ForSequenceClassification"):
         auto_class, task = "AutoModelForSequenceClassification", scoring if config.num_labels == 1 else classification
     elif architecture.endswith("ForTokenClassification"):

@@ -84,7 +84,7 @@ def _table(runs: list[Run], differences: dict[str, list[str]]) -> str:
         curves = [run.curves.get(name, {}) for run in runs]
         columns.append([name, *(f"{curve[max(curve)]:.4g}" if curve else "-" for curve in curves)])
         if name.startswith("eval_"):
-            is_high = not name.endswith(BETTER_LOW) if stated.get(name) is None else stated[name]
+            is_high = not name.endswith(BETTER_LOW) if stated.get(name) is None else bool(stated[name])
             columns.append(["highest" if is_high else "lowest", *(_best(curve, is_high) for curve in curves)])
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))

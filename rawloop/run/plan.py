@@ -23,6 +23,7 @@ from rawloop.checkpoint.run_folder import (
     find_checkpoint,
     list_checkpoints,
 )
+from rawloop.checkpoint.saving import as_json
 from rawloop.data.cache import short_hash
 from rawloop.data.mixing import MixedRows, mix_of
 from rawloop.data.prepare import DEFAULT_EVAL_FRACTION
@@ -135,7 +136,7 @@ def plan_run(
     choose_compiling(args, plan.total, plan.batch_size / rank_and_world()[1])
     if (mix := mix_of(train)) and plan.total:
         say(mix.forecast(plan.total * plan.batch_size))
-        plan = dataclasses.replace(plan, sizes=tuple(mix.sizes), weights=mix.weights and tuple(mix.weights))
+        plan = dataclasses.replace(plan, sizes=tuple(mix.sizes), weights=tuple(mix.weights or ()) or None)
     mixes: Any = tuple(rows.mix if isinstance(rows, MixedRows) else None for rows in (train, valid))
     _latest = args, dataclasses.replace(plan, mixes=mixes)
     return _latest[1]
@@ -345,4 +346,4 @@ def _are_whole(exports: list[Path], checkpoint: Path | None) -> bool:
 def _write_run_file(args: RunFlags, folder: Path) -> None:
     values = dataclasses.asdict(args) | {"output_dir": args.output_dir or str(folder)}
     values["resume_edited"] = False  # or repeating the run from this file would let every later edit through
-    write_atomically(folder / RUN_FILE, yaml.safe_dump(json.loads(json.dumps(values, default=str)), sort_keys=False))
+    write_atomically(folder / RUN_FILE, yaml.safe_dump(as_json(values), sort_keys=False))

@@ -1,7 +1,6 @@
 """What a stored run says about itself, whichever release of rawloop saved it."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import yaml
 
 from rawloop.checkpoint.manifest import read_manifest
 from rawloop.checkpoint.run_folder import ADAPTER, EXPORT, RUN_FILE, list_checkpoints
+from rawloop.checkpoint.saving import as_json
 from rawloop.errors import UsageError
 from rawloop.run.settings import Settings
 
@@ -38,7 +38,7 @@ def run_file_in(folder: Path) -> dict[str, Any]:
 
 def names_the_same_data(saved: Path, args: Settings) -> bool:
     """Whether the run was given the same files and columns, by a recipe that has the same flags for them."""
-    now = json.loads(json.dumps(dataclasses.asdict(args), default=str))
+    now = as_json(dataclasses.asdict(args))
     before = {name: value for name, value in run_file_in(saved.parent).items() if name.endswith(DATA_FLAGS)}
     return bool(before) and all(name in now and _plain(now[name]) == _plain(value) for name, value in before.items())
 

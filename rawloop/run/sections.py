@@ -40,7 +40,7 @@ def parse_sections(
         for name in [*named]:
             datasets.setdefault(str(name), []).append(yaml_entries(_pop_section(named, name).items()))
 
-    filled = each(lambda parts: fill_settings(dataset_class, _merge_sections(parts), of="dataset"), datasets)
+    filled: Any = each(lambda parts: fill_settings(dataset_class, _merge_sections(parts), of="dataset"), datasets)
     sources = {name: dataclasses.asdict(one) for name, one in filled.items()}
     return fill_settings(settings_class, [*_merge_sections(layers), [("datasets", sources, "datasets")], flags])
 
