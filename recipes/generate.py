@@ -96,7 +96,7 @@ def decoding_options(args: Args) -> dict[str, Any]:
 
 
 def generator(args: Args, model: Any, tokenizer: Any) -> Callable[..., list[list[int]]]:
-    """Return what continues prompts. That is rawloop's own sampler, unless beams or steering need transformers'."""
+    """Return what continues prompts. That is rawloop's own sampler, unless the job needs transformers' `generate`."""
     options, beams = decoding_options(args), args.num_beams or model.generation_config.num_beams or 1
     if args.director_class is not None:
         head, trained = director_head(model, args.model_name_or_path)
@@ -109,9 +109,9 @@ def generator(args: Args, model: Any, tokenizer: Any) -> Callable[..., list[list
         anti_expert = load_expert(args.anti_expert_path, "anti_expert_path", model, tokenizer)
         options |= {"alpha": args.dexperts_alpha, "top_k": args.top_k, "top_p": args.top_p}
         return partial(continue_with_experts, model, expert, anti_expert, **options)
-    if beams > 1:
+    obstacle = try_row_attention(model)  # without row attention, the sampler would have no cache
+    if beams > 1 or obstacle:
         return partial(continue_prompts, model, num_beams=beams, **options)
-    try_row_attention(model)  # with it, the sampler is quicker
     return partial(sample_continuations, model, **options)
 
 
