@@ -7,7 +7,7 @@ short convolution or Mamba. On a flat sequence, that state would pass from one r
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -34,21 +34,22 @@ def mixers_of(model: Any) -> list[nn.Module]:
     if not RECURRENT_KINDS.intersection(getattr(config, "layer_types", None) or ()):
         return []
     parts = [part for layer in repeated_blocks(model) for child in layer.children() for part in child.modules()]
-    innermost = [part for part in parts if [one for one in part.modules() if _cache_name(type(one))] == [part]]
+    cached = {part for part in parts if _cache_name(part)}
+    innermost = [part for part in parts if cached.intersection(part.modules()) == {part}]
     return [part for part in innermost if not hasattr(part, "is_causal")]
 
 
-@cache
-def _cache_name(kind: Any) -> str | None:
-    parameters = inspect.signature(kind.forward).parameters.values()
-    return next((one.name for one in parameters if "Cache" in str(one.annotation)), None)
+def _cache_name(module: nn.Module) -> str:
+    """Return the name of the argument that takes a cache, or an empty text."""
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    return next((one.name for one in parameters if "Cache" in str(one.annotation)), "")
 
 
 def mix_by_row(model: Any) -> ExitStack:
     """From now on, a mixer that is given a `row_layout` follows it. Closing the result undoes that."""
     undo = ExitStack()
     for mixer in mixers_of(model):
-        _set_forward(mixer, partial(_mixer_forward, mixer, mixer.forward), undo)
+        _set_forward(mixer, partial(_mixer_forward, mixer, mixer.forward, _cache_name(mixer)), undo)
     return undo
 
 
@@ -58,14 +59,16 @@ def _set_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack
     own["forward"] = forward
 
 
-def _mixer_forward(mixer: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _mixer_forward(
+    mixer: nn.Module, forward: Callable[..., Tensor], cache_name: str, *args: Any, **kwargs: Any
+) -> Tensor:
     if (layout := kwargs.get("row_layout")) is None:
         return forward(*args, **kwargs)
     hidden = args[0] if args else kwargs["hidden_states"]
     if isinstance(layout, RowLayout):
         return _mix_paths(mixer, forward, hidden, layout)
     # While sampling, the layout is a cache that holds each reply's state.
-    return layout.mix(mixer, lambda rows, cache: forward(rows, **{str(_cache_name(type(mixer))): cache}), hidden)
+    return layout.mix(mixer, lambda rows, cache: forward(rows, **{cache_name: cache}), hidden)
 
 
 class _Group(NamedTuple):
