@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers import AutoModelForCausalLM
 
@@ -27,10 +27,10 @@ from rawloop.text import (
     output_head,
     prompts,
     rewards,
-    sample_groups,
     use_row_attention,
 )
-from rawloop.text.rl.groups import cut_groups
+from rawloop.text.reference import as_it_starts
+from rawloop.text.rl.groups import cut_groups, sample_scored
 
 
 def reward(reply: str, row: dict[str, Any]) -> float:
@@ -46,9 +46,11 @@ class Args(run.LoraFlags, run.LoopFlags, run.BatchFlags, prompts.PromptFlags):
     num_generations: int = flag(8, "Replies to sample for each prompt.", fixed=True, low=2)
     max_new_tokens: int = flag(256, "The most tokens in a reply.", fixed=True, low=1)
     temperature: float = flag(1.0, "For sampling, and so for the policy.", fixed=True, low=1e-3)
-    beta: float = flag(0.0, "Weight of the KL term, which needs a frozen copy of the model.", fixed=True, low=0)
+    beta: float = flag(0.0, "Weight of the KL term toward the model as it starts.", fixed=True, low=0)
+    reward_threads: int = flag(32, "The most rewards to compute at once. With 1, in the main thread.", low=1)
+    cache_gb: float | None = flag(None, "The sampler's cache. By default half of a GPU's free memory.", low=1e-6)
     per_device_train_batch_size: int = flag(4, "The most prompts in one forward, each with all its replies.", low=1)
-    per_device_eval_batch_size: int = flag(8, "The most prompts' worth of replies to sample at once.", low=1)
+    per_device_eval_batch_size: int = flag(1024, "The most prompts' worth of replies to sample at once.", low=1)
 
 
 def parse_args(argv: list[str]) -> Args:
@@ -58,13 +60,13 @@ def parse_args(argv: list[str]) -> Args:
 
 
 class Loss(nn.Module):
-    """One micro-batch's summed loss; without advantages, each token's log-probability. Change what is trained here."""
+    """A micro-batch's summed loss and figures; without advantages, log-probabilities. Change what is trained here."""
 
     def __init__(self, model: Any, args: Args) -> None:
         super().__init__()
         self.model, self.head, self.args = model, output_head(model), args
 
-    def forward(self, batch: rl.Packed, advantages: Tensor | None = None, reference: Tensor | None = None) -> Tensor:
+    def forward(self, batch: rl.Packed, advantages: Any = None, sampled: Any = None, reference: Any = None) -> Any:
         hidden, router_loss = hidden_and_router_loss(self.model, batch)  # only a mixture of experts has the second
         logprobs = rl.token_logprobs(hidden, self.head, batch.targets, temperature=self.args.temperature)
         if advantages is None:
@@ -72,14 +74,16 @@ class Loss(nn.Module):
         # These very weights sampled the replies, so the ratio is 1 and needs no clip. Its gradient is that of logprobs.
         ratio = (logprobs - logprobs.detach()).exp()
         losses = -ratio * advantages[batch.target_rows]
+        figures = {"logprob_gap": (logprobs.detach() - sampled).abs()}  # from the sampler's; it should be only rounding
         if reference is not None:
-            losses = losses + self.args.beta * ((reference - logprobs).exp() - (reference - logprobs) - 1)
-        return losses.sum() + router_loss
+            figures["kl"] = (reference - logprobs).exp() - (reference - logprobs) - 1
+            losses = losses + self.args.beta * figures["kl"]
+        return losses.sum() + router_loss, figures
 
-    def generate(self, starts: list[Any], seeds: list[list[int]], **options: Any) -> list[list[list[int]]]:
-        options |= {"max_new_tokens": self.args.max_new_tokens, "synced": self.args.fsdp}
+    def generate(self, data: Rows, rows: list[int], seeds: list[list[int]], **options: Any) -> list[Any]:
+        options |= {"max_new_tokens": self.args.max_new_tokens, "cache_gb": self.args.cache_gb}
         options["max_replies"] = options["count"] * self.args.per_device_eval_batch_size
-        return sample_groups(self.model, starts, seeds, **options)
+        return sample_scored(self.model, data, rows, seeds, reward=reward, synced=self.args.fsdp, **options)
 
 
 def main(args: Args) -> None:
@@ -102,34 +106,30 @@ def main(args: Args) -> None:
             return objective, rl.shard(objective, device, compute_dtype=dtype, cpu_offload=args.cpu_offload)
         return objective, rl.replicate(objective, device, find_unused=may_skip_weights(model))  # DDP, on several ranks
 
-    def load_reference() -> Any:
-        if args.lora_r:  # its base is in 16 or 4 bits already, and must be rounded just as the policy's is
-            return run.load_model(AutoModelForCausalLM, args, plan, config, tokenizer, device, dtype)
-        return run.load_frozen(args.model_name_or_path, args, config, tokenizer, dtype, revision=args.revision)
-
-    frozen = wrapped_loss(load_reference().requires_grad_(False))[0].eval() if args.beta else None
     model = run.load_model(AutoModelForCausalLM, args, plan, config, tokenizer, device, dtype)
     objective, net = wrapped_loss(model)
+    frozen = as_it_starts(objective) if args.beta and args.lora_r else None  # it keeps a copy of only the adapters
+    if args.beta and not args.lora_r:
+        second = run.load_frozen(args.model_name_or_path, args, config, tokenizer, dtype, revision=args.revision)
+        frozen = wrapped_loss(second)[0].eval()
     register_fsdp_forward_method(net, "generate")  # FSDP gathers the weights only for the methods that it knows
     optimizer = run.choose_optimizer(args, rl.decay_param_groups(objective, args.weight_decay), model)  # or your own
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     log = run.Log(args, plan, model=model, why_no_gradient=rewards.NO_GRADIENT)
     state: dict[str, Any] = {"scaler": scaler, "log": log}
     run.resume(plan, model, optimizer, state)
-    ranks: Any = {"rank": rank, "world": world, "device": device}
-    stops = model.generation_config.eos_token_id
+    cutting: Any = {"rank": rank, "world": world, "device": device, **run.ceilings(args)}
+    scoring = {"tokenizer": tokenizer, "reward_threads": args.reward_threads, "waiting": log.waiting}
 
     def sample(data: Rows, rows: list[int], step: int, unsaved: int, **options: Any) -> list[list[dict[str, Any]]]:
         """Return each row's group of scored replies, on every rank. If the reward fails, save step `unsaved` first."""
-        places = range(rank, len(rows), world)
-        starts = [data["input_ids"][rows[place]] for place in places]
-        seeds = [[args.seed, step, rows[place]] for place in places]  # so that the layout cannot change a draw
+        seeds = [[args.seed, step, row] for row in rows[rank::world]]  # so that the layout cannot change a draw
         objective.eval()
         with autocast():
-            drawn = dict(zip(places, objective.generate(starts, seeds, **options), strict=True))
+            groups = objective.generate(data, rows[rank::world], seeds, **options, **scoring)
         objective.train()
         try:
-            return rewards.scored_groups(drawn, reward, data, rows, tokenizer, stops)
+            return rewards.gathered(dict(zip(range(rank, len(rows), world), groups, strict=True)))
         except rewards.RewardError:
             if unsaved > plan.start:
                 run.save(plan, unsaved, model, optimizer, state, tokenizer)
@@ -147,31 +147,31 @@ def main(args: Args) -> None:
     for step in range(plan.start, plan.total):
         rl.seed_step(args.seed, step, rank)
         rows = plan.rows_at(step)
+        log.begin("sampling")
         groups = sample(data, rows, step, step, count=args.num_generations, temperature=args.temperature)
+        log.begin("training")
         scores = torch.tensor([[reply["reward"] for reply in group] for group in groups])
         advantages = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)
         lengths = np.array([[reply["length"] for reply in group] for group in groups])
         tokens = int(lengths.sum())  # of the whole step on all ranks, so the cut cannot matter
-        # A group with equal rewards has no advantage, and so no gradient but the KL term's.
-        varied = scores.amin(1) < scores.amax(1)
+        varied = scores.amin(1) < scores.amax(1)  # equal rewards give no advantage, so no gradient but the KL term's
         useful = [at for at in range(len(rows)) if args.beta or varied[at]]
         prompt_lengths = np.array([len(data["input_ids"][row]) for row in rows])
         by_group, by_reply = prompt_lengths + lengths.sum(1), prompt_lengths[:, None] + lengths
-        parts = cut_groups(model, useful, by_group, by_reply, **run.ceilings(args), **ranks) or [[]]
+        parts = cut_groups(model, useful, by_group, by_reply, **cutting) or [[]]
+        replies = [reply for group in groups for reply in group]
         for part in parts:
-            places = [divmod(number, args.num_generations) for number in part]
-            starts = [data["input_ids"][rows[at]] for at, _ in places]
-            replies = [[groups[at][reply]["tokens"]] for at, reply in places]
-            batch = rl.pack_continuations(starts, replies, part).to(device)
+            starts = [data["input_ids"][rows[at // args.num_generations]] for at in part]
+            batch = rl.pack_continuations(starts, [[replies[at]["tokens"]] for at in part], part).to(device)
+            sampled = rl.to_device(torch.tensor([value for at in part for value in replies[at]["logprobs"]]), device)
             with torch.no_grad(), autocast():
                 reference = frozen(batch) if frozen else None
             with rl.sync_gradients(net, part is parts[-1]):
                 with autocast():
-                    loss = net(batch, rl.to_device(advantages.flatten()[part], device), reference)
+                    loss, figures = net(batch, rl.to_device(advantages.flatten()[part], device), sampled, reference)
                 scaler.scale(loss * world / tokens).backward()  # ranks average their gradients; shares must add up
-            log.add(loss * scores.numel() / tokens, targets=0, rows=0, batch=batch)
-        # Each rank counts its share of the groups, and every logged figure is then a mean over the replies.
-        log.add(torch.zeros(()), **prompts.totals(groups[rank::world]), micro_batches=0)
+            log.add(loss * scores.numel() / tokens, targets=0, rows=0, batch=batch, per_token=figures)
+        log.add(torch.zeros(()), **prompts.totals(groups[rank::world]), micro_batches=0)  # each rank counts its share
 
         scaler.unscale_(optimizer)
         norm = rl.clip_gradients(objective.parameters(), args.max_grad_norm)
@@ -187,9 +187,8 @@ def main(args: Args) -> None:
         done = step + 1
         if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
-            log.samples(done, prompts.shown(groups[0]))
-        if problem := log.record_step(done, norm * varied.any(), skipped=broken, scaler=scaler):
-            raise rl.UsageError(problem)  # too many skips in a row, or no reward has taught anything
+            log.samples(done, rewards.as_samples(groups[0], advantages[0], data, rows[0]))
+        log.end_step(done, norm * varied.any(), skipped=broken, scaler=scaler)  # it stops a run that learns nothing
         scaler.update()
         if plan.evaluates_at(done):
             log.evaluation(done, *evaluate(done))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 from edits import after, edited, prelude, with_diffs
 from launch import DISTILL, ROOT, logged, read_jsonl, refused, train
+from plain_sampling import draw_plainly
 from tiny import byte_tokenizer, random_pairs, save_tiny, tiny_config, write_jsonl
 
 import rawloop as rl
@@ -235,6 +236,57 @@ BAD_TEACHERS = {
 def test_a_teacher_that_does_not_fit_is_refused(message, flags, tmp_path):
     error = refused(DISTILL, flags | {TEACHER: BAD_TEACHERS[message](tmp_path / "teacher")})
     assert message in error and error.startswith(f"error: --{TEACHER}")
+
+
+def test_a_teacher_with_more_tokens_in_the_students_padding_rows_can_be_used(flags, models, tmp_path):
+    """As Qwen3 is for Qwen2.5. The other way round, the teacher could not read the student's rows."""
+    later = shutil.copytree(models["llama"], tmp_path / "later")
+    (tokenizer := byte_tokenizer()).add_tokens(["<think>", "</think>"]), tokenizer.save_pretrained(later)
+    train(DISTILL, flags := flags | {TEACHER: later})
+    plain_loop(student := load(models["student"]), flags)
+    assert_same_weights(flags["output_dir"], student)
+    swapped = {"model_name_or_path": later, TEACHER: models["student"], "output_dir": tmp_path / "no"}
+    assert "only one of them has '<think>'" in refused(DISTILL, flags | swapped)
+
+
+ON_POLICY = ROOT / "recipes" / "distill_on_policy.py"
+
+
+def own_reply(student, teacher, row, step):
+    """Return the reverse KL at each token of a plainly drawn reply, which a padding row ends."""
+    prompt = TOKENIZER(ROWS[row]["prompt"])["input_ids"]
+    student.generation_config.eos_token_id = [TOKENIZER.eos_token_id, *range(TOKENS, student.config.vocab_size)]
+    reply = draw_plainly(student, prompt, [42, step, row], 0, 6, 0.8)
+    logits = (model(torch.tensor([prompt + reply[:-1]])).logits[0, len(prompt) - 1 :] for model in (student, teacher))
+    return torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x[:, :TOKENS]) for x in logits))
+
+
+@pytest.mark.parametrize(("ranks", "changes"), [(1, {}), (2, {"fsdp": True, "global_batch_size": 1})], ids=str)
+def test_on_policy_is_a_plain_loop_and_resumes(ranks, changes, flags, tmp_path):
+    flags["model_name_or_path"] = save(tmp_path / "student", padding=40)  # which the teacher lacks
+    flags |= {"max_new_tokens": 6, "temperature": 0.8, **changes}
+    train(ON_POLICY, flags | {"stop_after_step": 1}, ranks)
+    assert "after step 1" in train(ON_POLICY, flags, ranks)
+    student, teacher = load(flags["model_name_or_path"]), load(flags[TEACHER]).requires_grad_(False)
+    optimizer = torch.optim.SGD(student.parameters(), lr=0.1)
+    for step, loss in logged(out := flags["output_dir"], "loss"):
+        rows = rl.step_rows(step - 1, size=len(ROWS), batch_size=flags["global_batch_size"], seed=42)
+        (expected := torch.cat([own_reply(student, teacher, row, step - 1) for row in rows]).mean()).backward()
+        torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
+        optimizer.step(), optimizer.zero_grad()
+        assert loss == pytest.approx(expected.item(), rel=1e-4)
+    assert_same_weights(out, student)
+    held_out = [own_reply(student, teacher, row, 0).detach() for row in range(len(ROWS))]
+    assert logged(out, "eval_kl") == [(3, pytest.approx(torch.cat(held_out).mean().item(), rel=1e-4))]
+    assert [row["targets"] for row in read_jsonl(out / "predictions.jsonl")] == [*map(len, held_out)]
+    assert min(map(len, held_out)) < 6
+
+
+@pytest.mark.slow
+def test_on_policy_learns_from_the_sample(tmp_path):
+    train(ON_POLICY, {"output_dir": tmp_path, "eval_on_start": True, "mixed_precision": "no"})
+    (_, kl_before), (_, kl) = logged(tmp_path, "eval_kl")
+    assert kl < kl_before / 3
 
 
 def test_a_new_student_takes_the_teachers_tokenizer_and_the_lowest_kl_is_best(flags):

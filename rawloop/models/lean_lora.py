@@ -5,14 +5,13 @@ keeps two more copies of each layer's input. On a CPU, a step of SmolLM2-135M is
 0.6 of the memory. It serves compiled layers too, as the compiler does not move the scaling to the narrow side.
 """
 
+from functools import cache
 from typing import Any, cast
 
 import torch
 from peft.tuners.lora import Linear, ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
-
-from rawloop.packing import to_device
 
 
 class LeanLinear(Linear):
@@ -52,10 +51,17 @@ class LeanHeadRows(TrainableTokensLayer):
         if not (name := _only_adapter(self, self.trainable_tokens_delta)):
             return super().forward(x, *args, **kwargs)
         logits, bias = self.base_layer(x), self.base_layer.bias
-        tokens = to_device(torch.tensor(self.token_indices[name]), x.device)
+        tokens = _on_device(tuple(self.token_indices[name]), x.device)
         rows = self.trainable_tokens_delta[name].to(x.dtype)
         trained = nn.functional.linear(x, rows, None if bias is None else cast(Tensor, bias)[tokens])
         return logits.index_copy_(-1, tokens, trained.to(logits.dtype))
+
+
+@cache
+def _on_device(tokens: tuple[int, ...], device: torch.device) -> Tensor:
+    """It is made once and kept, because the sampler's CUDA graph cannot replay a copy from the host."""
+    with torch.inference_mode(False):
+        return torch.tensor(tokens, device=device)
 
 
 def _only_adapter(layer: Any, adapters: Any) -> str | None:

@@ -4,9 +4,11 @@ import dataclasses
 import json
 import re
 import sys
+import textwrap
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,7 @@ from rawloop.run.flags import RunFlags
 from rawloop.run.plan import Plan
 from rawloop.run.speed import decoder_flops, peak_memory_gib, peak_tflops
 
-SKIPS, LEARNT = "skips in a row", "has learnt"
+SKIPS, LEARNT, COUNT = "skips in a row", "has learnt", " count"
 STEPS_TO_SHOW_A_GRADIENT = 20
 MAX_SKIPS_IN_A_ROW = 10
 USUAL_CAUSE = "Either the loss does not depend on the trained weights, or the rows give it nothing to improve."
@@ -58,6 +60,9 @@ class Log:
         self.has_learnt: Any = False  # whether any step has had a gradient that is not zero
         self.why_no_gradient = why_no_gradient
         self.clock, self.clock_step = time.perf_counter(), plan.start
+        self.seconds: Any = Counter()  # by phase, since the last line
+        self.phase: str | None = None
+        self.phase_began = self.clock
         self.args = args
         self.by_dataset = DatasetFigures(plan)
         self.scores: dict[int, float | None] = {}  # by step, for ranking checkpoints
@@ -81,12 +86,21 @@ class Log:
             self.bar = tqdm(total=plan.total, initial=plan.start, unit="step", dynamic_ncols=True)
 
     def add(
-        self, loss: Tensor, *, targets: float, rows: int, batch: Packed | None = None, **terms: Tensor | float
+        self,
+        loss: Tensor,
+        *,
+        targets: float,
+        rows: int,
+        batch: Packed | None = None,
+        per_token: Mapping[str, Any] | None = None,
+        **terms: Tensor | float,
     ) -> None:
         """Count one micro-batch: its summed loss and any `terms` of it, its own targets and rows. No host read.
 
-        Given the `batch`, its tokens count toward the throughput.
+        Given the `batch`, its tokens count toward the throughput. Each vector in `per_token` is logged as its own mean.
         """
+        for name, vector in (per_token or {}).items():
+            terms |= {name: vector.sum(), name + COUNT: len(vector)}
         if batch is not None and batch.rows:
             self.work["tokens"] += sum(batch.lengths) + sum(batch.source.lengths if batch.source else ())
             tree = None if self.model is None else tree_for(stock_model(self.model), batch)
@@ -102,6 +116,22 @@ class Log:
         """Leave the time until now out of the next line's throughput."""
         self.clock = time.perf_counter()
 
+    def begin(self, phase: str | None) -> None:
+        """Count the time from now as `PHASE_seconds`, until the next phase begins or the step is logged or recorded."""
+        now = time.perf_counter()
+        if self.phase:
+            self.seconds[self.phase] += now - self.phase_began
+        self.phase, self.phase_began = phase, now
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Count the time inside as `reward_seconds`, and not as the present phase's. Between phases it is left out."""
+        self.begin((phase := self.phase) and "reward")
+        try:
+            yield
+        finally:
+            self.begin(phase)
+
     def record_step(
         self, step: int, grad_norm: Tensor | float | None, *, skipped: bool, scaler: Any = None, loss_scale: float = 1.0
     ) -> str | None:
@@ -109,6 +139,7 @@ class Log:
 
         Under fp16, give the `scaler` before its update, or else the `loss_scale` that the step had.
         """
+        self.begin(None)
         if self.bar is not None:
             self.bar.update()
         if not skipped:
@@ -143,19 +174,25 @@ class Log:
 
     def training(self, step: int, **values: Tensor | float) -> None:
         """Write the mean loss since the last such line, the throughput and `values`. Every rank must call it."""
+        self.begin(None)
         sums, now = self._totals(), time.perf_counter()
         steps, seconds = step - self.clock_step, now - self.clock
         self.sums, self.clock, self.clock_step = dict.fromkeys(sums, 0), now, step
         counts = {name: round(sums.pop(name)) for name in ("rows", "micro_batches")}
         targets = sums.pop("targets")
+        own_counts = {name.removesuffix(COUNT): sums.pop(name) for name in [*sums] if name.endswith(COUNT)}
+        sums = {name: total for name, total in sums.items() if own_counts.get(name) != 0}
+        phases = {f"{phase}_seconds": spent / steps for phase, spent in self.seconds.items()}
+        self.seconds.clear()
         line = {
-            **{name: total / targets if targets else float("nan") for name, total in sums.items()},
+            **{name: total / (own_counts.get(name, targets) or float("nan")) for name, total in sums.items()},
             **{name: value if isinstance(value, int) else float(value) for name, value in values.items()},
             "targets": targets,
             **counts,
             **self.by_dataset.training(step),
             "rows_per_second": steps * self.batch_size / seconds,
             "seconds_per_step": seconds / steps,
+            **phases,
             "peak_memory_gib": peak_memory_gib(),
         }
         tokens, shared, flops = sum_over_ranks(*self.work.values())
@@ -173,7 +210,7 @@ class Log:
         # A skipped step has a line of its own, and figures for each source of data would fill the terminal.
         shown = {
             name: line[name] for name in (*sums, *values) if name != "skipped" and (name in sums or "/" not in name)
-        }
+        } | phases
         if self.bar is not None:
             self.bar.set_postfix_str(f"{format_metrics(shown)}  {speed}")
         else:
@@ -198,13 +235,14 @@ class Log:
             return
         self.sampled.add(step)
         _append(self.path.with_name("samples.jsonl"), [{"step": step, **row} for row in rows])
-        shown = [f"{row['prompt'][-200:]!r} -> {row['text'][:400]!r}" for row in rows]
-        say("\n".join(f"  {line}" for line in shown[:: len(shown) // 6 + 1]))
+        shown, most = [*map(_as_text, rows)], 2 if "messages" in rows[0] else 6
+        say(textwrap.indent("\n".join(shown[:: -(-len(shown) // most)]), "  "))
         if self.tensorboard is not None:
-            as_code = "\n".join(f"    {line}" for line in shown)  # so that nothing in it is taken for markup
+            as_code = textwrap.indent("\n".join(shown), "    ")  # so that nothing in it is taken for markup
             self.tensorboard.add_text("samples", as_code, step)
         if self.wandb is not None:
-            names = [name for name in dict.fromkeys(chain(*rows)) if name != "messages"]  # `text` has their contents
+            # A column must have one type. `text` has the contents of the messages.
+            names = [name for name in dict.fromkeys(chain(*rows)) if name not in ("messages", "fields")]
             table = sys.modules["wandb"].Table(names, [[*map(row.get, names)] for row in rows])
             self.wandb.log({"step": step, "samples": table})
 
@@ -253,6 +291,17 @@ def _score(args: RunFlags, metrics: Mapping[str, float]) -> float | None:
     if greater is None:
         greater = not args.metric_for_best_model.endswith(("loss", "perplexity"))
     return metrics[args.metric_for_best_model] * (1 if greater else -1)
+
+
+def _as_text(sample: Mapping[str, Any]) -> str:
+    """An episode shows its last turns. Each line of a turn stands behind a bar, so none can pass for another turn."""
+    if "messages" not in sample:
+        return f"{sample['prompt'][-200:]!r} -> {sample['text'][:400]!r}"
+    lines = ["episode  " + format_metrics({name: sample[name] for name in ("reward", "advantage") if name in sample})]
+    for turn in sample["messages"][-12:]:
+        text = turn["content"] if len(turn["content"]) <= 400 else turn["content"][:400] + "..."
+        lines += [f"{'' if at else turn['role']:>11} | {line}" for at, line in enumerate(text.split("\n"))]
+    return "\n".join("".join(one if one.isprintable() else ascii(one)[1:-1] for one in line) for line in lines)
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

@@ -8,6 +8,7 @@ from rawloop.models.forward import hidden_and_router_loss, hidden_states, label_
 from rawloop.models.probes import may_skip_weights, output_head, use_row_attention
 from rawloop.sampling.sampler import Sampler, sample_groups
 from rawloop.sampling.stock_generate import continue_prompts
+from rawloop.text.continuations import sample_continuations
 from rawloop.text.labelled_rows import labels_of, pack_labelled
 from rawloop.text.logged_samples import sample_replies, sample_steered
 from rawloop.text.rl import answers, episodes, rewards
@@ -28,6 +29,7 @@ __all__ = [
     "output_head",
     "pack_labelled",
     "prompt_tokens",
+    "sample_continuations",
     "sample_groups",
     "sample_replies",
     "sample_steered",

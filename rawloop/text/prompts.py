@@ -31,7 +31,6 @@ from rawloop.text.preview import preview as preview
 from rawloop.text.rl.rewards import Reward, with_answers
 from rawloop.text.rl.rewards import fields as fields
 from rawloop.text.rl.rewards import score as score
-from rawloop.text.rl.rewards import scored as scored
 from rawloop.text.rl.rewards import shown as shown
 from rawloop.text.rl.rewards import totals as totals
 from rawloop.text.rl.tools import call_reader
@@ -56,11 +55,13 @@ def load_data(
     sample: Callable[[], list[Any]] = digits.questions,
     tokenizer: Any = None,
     reward: Reward | None = None,
+    read_calls: Callable[[str], Any] | None = None,
 ) -> tuple[Any, Any, Any, Any]:
     """Return the training and evaluation prompts (either may be None), the tokenizer and the model's config.
 
     Their tokens are `input_ids`. A prompt is shortened so that it fits in `max_length` together with `max_new_tokens`.
     Given the schemas of `tools`, even none, every chat shows those, and the column `chat` keeps it for later turns.
+    `read_calls` is the recipe's own reader of their calls.
     A `tokenizer` is for a new model, in place of the one that would be fitted to the data.
     Given the `reward`, a few rows in which it finds no answer are dropped, and a file with more is refused.
     """
@@ -85,7 +86,7 @@ def load_data(
             "--max_length."
         )
     if tools:
-        call_reader(ChatTemplate(tokenizer), tools)  # it refuses a template that does not suit
+        call_reader(ChatTemplate(tokenizer), tools, read_calls)  # it refuses a template that does not suit
     tokens = each(partial(tokenize_both, tokenizer, config, replace(encoding, max_length=room, tools=tools)), splits)
     return *mix_splits(args, datasets, tokens), tokenizer, config
 

@@ -4,7 +4,6 @@ max_turns: 3
 num_generations: 8
 global_batch_size: 16
 per_device_train_batch_size: 16
-per_device_eval_batch_size: 16
 scratch_width: 64
 max_steps: 300
 logging_steps: 25

@@ -27,7 +27,8 @@ FIGURES = ("length", "cut")  # of every reply, besides those of the reward funct
 EPISODE_FIGURES = (*FIGURES, "turns", "cut_replies", "tool_calls", "tool_errors")
 NOT_SHOWN = ("tokens", "logprobs", "tool_runs")
 TAKEN = {*EPISODE_FIGURES, *NOT_SHOWN, "prompt", "text", "messages", "step", "loss", "targets", "rows", "batch"}
-TAKEN |= {"micro_batches", "learning_rate", "grad_norm", "skipped"}
+TAKEN |= {"micro_batches", "learning_rate", "grad_norm", "skipped", "per_token", "row", "where", "advantage"}
+TAKEN |= {"kl", "entropy", "logprob_gap", "reward_std", "frac_reward_zero_std"}
 MOST_TO_DROP = 0.1  # of a file's rows; with more, the file is probably misread
 Reward = Callable[[Any, dict[str, Any]], Any]
 Groups = list[list[dict[str, Any]]]
@@ -96,44 +97,38 @@ def _unanswered(rows: Rows, reward: Reward) -> Iterator[tuple[int, str]]:
             return
 
 
-def scored(
-    replies: list[list[int]], reward: Reward, data: Rows, row: int, tokenizer: Any, stops: Any
-) -> list[dict[str, Any]]:
-    """Return each reply to a row's prompt with its text, its `reward`, its `length` and whether it was `cut` short."""
-    prompt, tags = tokenizer.decode(data["input_ids"][row].tolist()), tags_of(tokenizer)
-    group: list[dict[str, Any]] = []
-    for tokens in replies:
-        is_cut = tokens[-1] not in (stops or ())
-        text = tokenizer.decode(tokens[: len(tokens) - 1 + is_cut])  # tags such as <think> may be special tokens
-        figures = figures_of(reward, read_reply(text, prompt, tags), fields(data, row), data[WHERE][row])
-        group.append(
-            {"prompt": prompt, "text": text, **figures, "length": len(tokens), "cut": is_cut, "tokens": tokens}
-        )
-    return group
+def scored(tokens: list[int], prompt: str, reward: Reward, data: Rows, row: int, tokenizer: Any, stops: Any) -> Any:
+    """Return a reply with its text, its `reward`, its `length` and whether it was `cut`, or else a `RewardError`."""
+    is_cut = tokens[-1] not in (stops or ())
+    text = tokenizer.decode(tokens[: len(tokens) - 1 + is_cut])  # tags such as <think> may be special tokens
+    try:
+        figures = figures_of(reward, read_reply(text, prompt, tags_of(tokenizer)), fields(data, row), data[WHERE][row])
+    except RewardError as error:
+        return error
+    return {"prompt": prompt, "text": text, **figures, "length": len(tokens), "cut": is_cut, "tokens": tokens}
 
 
 def scored_groups(
     drawn: Mapping[int, list[list[int]]], reward: Reward, data: Rows, rows: Sequence[int], tokenizer: Any, stops: Any
 ) -> Groups:
-    """Return a `scored` group for each of `rows`, or raise any rank's `RewardError`. Every rank must call it.
+    """Score replies that are already sampled, one after another, and return them `gathered`. Every rank must call it.
 
     `drawn` has the replies that this rank sampled, by their place in `rows`.
     """
-    groups: dict[int, Any] = {}
+    groups = {}
     for place, replies in drawn.items():
-        try:
-            groups[place] = scored(replies, reward, data, rows[place], tokenizer, stops)
-        except RewardError as error:
-            groups[place] = error
-            break
+        prompt = tokenizer.decode(data["input_ids"][rows[place]].tolist())
+        groups[place] = [scored(tokens, prompt, reward, data, rows[place], tokenizer, stops) for tokens in replies]
     return gathered(groups)
 
 
 def gathered(groups: dict[int, Any]) -> Groups:
-    """Return all ranks' groups in order, or raise a `RewardError` that stands for one. Every rank must call it."""
+    """Return all ranks' groups in order, or raise the first `RewardError` among them. Every rank must call it."""
     everyones = gather_in_order(groups)
-    if errors := [group for group in everyones if isinstance(group, RewardError)]:
-        raise errors[0]
+    for group in everyones:
+        for reply in group if isinstance(group, list) else [group]:
+            if isinstance(reply, RewardError):
+                raise reply
     return everyones
 
 
@@ -173,14 +168,27 @@ def _text_of(reply: Any) -> str:
 
 
 def totals(groups: Groups) -> dict[str, Any]:
-    """Return, for `Log.add`, the sum of each number that these groups' replies have."""
+    """Return, for `Log.add`, the sum of each number that these groups' replies have, their spread and entropy."""
     replies = [reply for group in groups for reply in group]
-    return {"targets": len(replies), "rows": len(groups)} | _sums(replies)
+    scores = [np.array([reply["reward"] for reply in group]) for group in groups]
+    sums = _sums(replies) | {
+        "reward_std": sum(len(group) * group.std(ddof=1) for group in scores if len(group) > 1),
+        "frac_reward_zero_std": sum(len(group) for group in scores if group.min() == group.max()),
+    }
+    # A token is drawn from the policy itself, so its expected surprise is the entropy, and no logits are needed.
+    surprise = -np.array([logprob for reply in replies for logprob in reply.get("logprobs", ())])
+    return {"targets": len(replies), "rows": len(groups), **sums, "per_token": {"entropy": surprise}}
 
 
 def shown(replies: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Return scored replies in the form that the log and the predictions take."""
     return [{name: value for name, value in reply.items() if name not in NOT_SHOWN} for reply in replies]
+
+
+def as_samples(group: list[dict[str, Any]], advantages: Tensor, data: Rows, row: int) -> list[dict[str, Any]]:
+    """Return a row's group for `Log.samples`, each reply with the row's number, its place and its own advantage."""
+    pairs = zip(shown(group), advantages.tolist(), strict=True)
+    return [{"row": int(row), "where": data[WHERE][row], **reply, "advantage": advantage} for reply, advantage in pairs]
 
 
 def score(replies: list[dict[str, Any]]) -> tuple[dict[str, float], list[dict[str, Any]]]:
