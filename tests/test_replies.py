@@ -2,6 +2,8 @@
 
 import copy
 import json
+import random
+import re
 import sys
 from datetime import date
 
@@ -14,7 +16,7 @@ from rawloop.text.chat.messages import as_messages
 from rawloop.text.chat.reasoning import read_reply, tags_of
 from rawloop.text.chat.render import render_turn, stop_tokens
 from rawloop.text.chat.template import ChatTemplate
-from rawloop.text.chat.transcript import Transcript
+from rawloop.text.chat.transcript import MARK, Transcript
 from rawloop.text.rl import tools
 
 pytestmark = pytest.mark.skipif(not TRL, reason="needs trl's templates")
@@ -170,3 +172,35 @@ def test_a_thought_that_was_cut_short_is_closed_or_dropped(name):
     history = [ASK, {"role": "assistant", "content": "", "reasoning_content": "Hm"}, AGAIN]
     texts = tokenizer.decode(transcript.context()), template.render(history, extras, ask=True)
     assert texts[0].replace("\n", "") == texts[1].replace("\n", "")  # a template may trim the empty answer's line
+
+
+@pytest.mark.parametrize(
+    "name", [*MOST_USED, "gemma4_v2", "llama3_2", "qwen2_5", "qwen3", "minicpm5", "olmo3_instruct"]
+)
+def test_any_jumble_of_a_replys_parts_is_read_and_rendered(name):
+    template, extras = ChatTemplate(tokenizer := tokenizer_for(name)), {"tools": TOOL_LIST, "enable_thinking": True}
+    read, draw = tools.call_reader(template, TOOL_LIST), random.Random(0)
+    _, whole, _ = sampled([ASK], call_of("tide_at", {"port": "Oban"}) | {"reasoning_content": "Hm."}, template, extras)
+    parts = [
+        whole,
+        whole.says,
+        f"<think>So.</think>{whole.says}",
+        *re.split(r"(?=[<\s])", whole),
+        "<think>",
+        "</think>",
+        "\n",
+        " ",
+        "",
+        "\ufdd1",
+    ]
+    for _ in range(16):
+        transcript, context = Transcript(template, [ASK], extras), template.render([ASK], extras, ask=True)
+        for number in range(3):
+            text = read_reply("".join(draw.choices(parts, k=draw.randint(0, 4))), context, tags_of(tokenizer))
+            names = [call["name"] if isinstance(call, dict) else "" for call in read(text)]
+            new = [{"role": "tool", "name": name, "content": f"Next {number}"} for name in names]
+            new = new or [{"role": "user", "content": f"Next {number}"}]
+            transcript.add(tokenizer.encode(text, add_special_tokens=False), text, names, new)
+            context = tokenizer.decode(transcript.context())
+            assert MARK not in context and "mark" not in context and text.says.strip() in context
+            assert all(f"Next {earlier}" in context for earlier in range(number + 1))

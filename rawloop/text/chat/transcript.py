@@ -16,7 +16,7 @@ from rawloop.text.chat.control import BREAK
 from rawloop.text.chat.messages import PICTURE, Extras, Messages, as_messages
 from rawloop.text.chat.reasoning import ReplyText, tags_of, writes_thoughts
 from rawloop.text.chat.render import written_answer
-from rawloop.text.chat.template import ChatTemplate, calling
+from rawloop.text.chat.template import ASK, ChatTemplate, calling
 
 MARK = "\ufdd2"  # a noncharacter
 THOUGHT = f"{MARK}thought{MARK}"
@@ -55,8 +55,10 @@ class Transcript:
         opening = next((opening for opening, _ in tags if stripped.startswith(opening)), "")
         closing = next((closing for _, closing in tags if closing in text), "")
         is_unfinished = bool(stripped) and not (closing or text.says) and writes_thoughts(template)
-        if not writes_thoughts(template):
-            turn = turn | {"content": opening + THOUGHT + closing + turn["content"]} if closing else turn
+        if closing and not writes_thoughts(template):
+            inline = turn | {"content": opening + THOUGHT + closing + turn["content"]}
+            is_moved = THOUGHT in template.render([ASK, inline]).partition(written)[2]  # behind the calls
+            turn, closing = (turn, "") if is_moved else (inline, closing)  # the model's own order stays
         elif is_unfinished or (closing and stripped.partition(closing)[0].removeprefix(opening).strip() not in EMPTY):
             turn = turn | {"reasoning_content": THOUGHT}
         self.turns += as_messages([turn, *template.control.protect(messages, tags_too=True)], "an episode")
