@@ -205,6 +205,22 @@ def test_gemma_4s_second_turn_does_not_see_its_first_thought(tmp_path):
     assert "first try" not in context and repr(context + "".join(pieces) + "<turn|>") in output
 
 
+def test_the_documented_reader_reads_mistrals_calls_under_another_models_template(tmp_path):
+    call = '[TOOL_CALLS]calculate[ARGS]{"a": 6, "operation": "*", "b": 7}'
+    model = save_parrot(tmp_path / "model", [call], None, special=["</s>"])
+    other = save_parrot(tmp_path / "other", ["No."], template_named("mistral_medium_3_5"))
+    flags = evaluation_of(model, tmp_path, {"system": "Be brief.", "question": "6 times 7?", "answer": 42}) | {
+        "chat_template": other
+    }
+    (script := tmp_path / AGENT.name).write_text(with_diffs(AGENT.read_text(encoding="utf-8"), TOOLS), encoding="utf-8")
+    assert "give read_calls" in refused(script, flags)
+    assert "has no chat template" in refused(script, flags | {"chat_template": model})
+    script.write_text(with_diffs(script.read_text(encoding="utf-8"), OWN_READER), encoding="utf-8")
+    train(script, flags)
+    (episode,) = read_jsonl(tmp_path / "run/predictions.jsonl")
+    assert episode["messages"][3] == {"role": "tool", "name": "calculate", "content": "42"}
+
+
 def test_mistakes_are_named(script, flags, tmp_path):
     assert "has no tools" in refused(script, flags | {"tool_timeout": 5})
     rows = write_jsonl(tmp_path / "tools.jsonl", [ROWS[0] | {"tools": [{"name": "search"}]}])

@@ -78,19 +78,13 @@ def load_data(
     """As `prompts.load_data`, for prompts that are chats and show these tools. See `play` for `read_calls`."""
     if not tools:
         refuse_unused(args, "while the recipe has no tools", "tool_timeout", "tool_threads")
-    options: dict[str, Any] = {
-        "max_new_tokens": args.max_new_tokens,
-        "tools": describe(tools),
-        "sample": guessing.games,
-    }
-    if read_calls:
-        options["read_calls"] = read_calls
+    options: dict[str, Any] = {"tools": describe(tools), "read_calls": read_calls, "sample": guessing.games}
     if reward:
         options["reward"] = lambda _, row: reward(_copied(EMPTY_CHAT), row | {"rng": random.Random(0)})
     if not (args.has_data() or args.eval_data_path or args.model_name_or_path or args.tokenizer_name):
         refuse_unused(args, "with the sample, which has its own words", "scratch_vocab_size")
         options["tokenizer"] = guessing.tokenizer()
-    return prompts.load_data(args, **options)
+    return prompts.load_data(args, max_new_tokens=args.max_new_tokens, **options)
 
 
 def try_environment(respond: OfMessages, reward: OfMessages, *splits: Rows | None) -> list[str]:

@@ -27,12 +27,7 @@ TRIALS |= {"array": ["a", 1], "object": {"a": [True, 1]}}
 TYPES = {name: {"type": "string" if isinstance(value, str) else name} for name, value in TRIALS.items()}
 TRIED = {"function": {"name": "zqname", "parameters": {"properties": TYPES}}}
 # A response template's rule for LFM2's calls, which are in Python. TRL's would leave the escapes in a string.
-PYTHON_CALLS: dict[str, Any] = {
-    "open": "<|tool_call_start|>",
-    "close": "<|tool_call_end|>",
-    "content": "python-call-list",
-}
-PYTHON_CALLS |= {"transform_each": True, "transform": {"function": {"name": "{name}", "arguments": "{arguments}"}}}
+PYTHON_CALLS = {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>", "content": "python-call-list"}
 
 
 def describe(tools: Sequence[Tool]) -> list[dict[str, Any]]:
@@ -60,23 +55,22 @@ def call_reader(template: ChatTemplate, schemas: list[dict[str, Any]], own: Read
     asked = template.render([ASK], {"tools": schemas}, ask=True)
     if not all(schema["function"]["name"] in asked for schema in schemas):
         raise UsageError("The chat template cannot show tools to the model. Give another with --chat_template.")
-    if not (template.writes_calls or own):
+    reader = own
+    if template.writes_calls:
+        reader = _best_reader(template.tokenizer, template.source, json.dumps(schemas), own)
+    elif not own:
         raise UsageError("The chat template writes no calls. Give another with --chat_template, or give read_calls.")
-    reader = (
-        _best_reader(template.tokenizer, template.source, json.dumps(schemas), own) if template.writes_calls else own
-    )
     return lambda reply: _calls_in(without_reasoning(reply), reader)
 
 
 @lru_cache(maxsize=4)
 def _best_reader(tokenizer: Any, source: str, schemas: str, own: Reader | None) -> Any:
+    """Every step asks again, so the choice is kept. The template's `source` is only a part of the key."""
     template, best, fewest = ChatTemplate(tokenizer), None, [*TRIALS]
-    turns = {name: calling(["zqname"], {name: value}) for name, value in TRIALS.items()}
-    texts = {name: written_answer(turn, template)[1] for name, turn in turns.items()}
+    calls = {name: {"name": "zqname", "arguments": {name: value}} for name, value in TRIALS.items()}
+    texts = {name: written_answer(calling(["zqname"], calls[name]["arguments"]), template)[1] for name in TRIALS}
     for reader in [own] if own else _readers(template, [*json.loads(schemas), TRIED]):
-        misread = [
-            name for name in TRIALS if _calls_in(texts[name], reader) != [turns[name]["tool_calls"][0]["function"]]
-        ]
+        misread = [name for name in TRIALS if _calls_in(texts[name], reader) != [calls[name]]]
         if "word" not in misread and len(misread) < len(fewest):
             best, fewest = reader, misread
         if not fewest:
