@@ -24,10 +24,10 @@ from rawloop.text import (
     lm_data,
     may_skip_weights,
     output_head,
+    sample_continuations,
     sample_replies,
     use_row_attention,
 )
-from rawloop.text.continuations import sample_continuations
 
 
 @dataclass

@@ -23,8 +23,7 @@ from rawloop.folders import write_atomically
 from rawloop.models.decoder import generating
 from rawloop.models.probes import try_row_attention
 from rawloop.run import clean_exit, flag, json_line, load_named, parse_settings, refuse_unused
-from rawloop.text import continue_prompts, prompt_tokens
-from rawloop.text.continuations import sample_continuations
+from rawloop.text import continue_prompts, prompt_tokens, sample_continuations
 from rawloop.text.inputs import framed, logits_of, padded, trained_control
 from rawloop.text.steering import HEAD_NAME, continue_steered, continue_with_experts, director_head, load_expert
 from rawloop.text.tagging import named_spans

@@ -15,7 +15,7 @@ from tiny import save_tiny, write_jsonl
 
 from rawloop import step_rows
 
-PAGE = (ROOT / "docs" / "editing.md").read_text(encoding="utf-8").partition("\n## Two edits of GRPO")[0]
+PAGE = (ROOT / "docs" / "editing.md").read_text(encoding="utf-8").partition("\n## An edit starts a new run")[0]
 PAGE = PAGE.replace('["loss"] < 3', '["loss"] < 4.2')  # an untrained model has no row as easy as that
 EDITS = {section.splitlines()[0]: section for section in PAGE.split("\n### ")[1:]}
 WEIGHTS, Z_LOSS, HEAD, LIST, MUON, EMA, METRIC, ACCURACY, RATE = EDITS
