@@ -35,6 +35,7 @@ MINIMAL_LM, DPO, REWARD_MODEL, GRPO = (
     ROOT / "recipes" / f"{name}.py" for name in ("minimal_lm", "dpo", "reward_model", "grpo")
 )
 AGENT, DISTILL, EMBED = (ROOT / "recipes" / f"{name}.py" for name in ("grpo_agent", "distill", "embed"))
+ON_POLICY = ROOT / "recipes" / "distill_on_policy.py"
 FORK_WORKERS = ["--run-path", "--start-method=fork"]
 TIMEOUT = float(os.environ.get("RAWLOOP_TEST_TIMEOUT", 400))  # only to end a hang
 

@@ -17,6 +17,7 @@ from launch import (
     GRPO,
     LOMO,
     MINIMAL_LM,
+    ON_POLICY,
     REWARD_MODEL,
     ROOT,
     TAG_TOKENS,
@@ -43,6 +44,7 @@ RECIPES = {
     "dpo": (DPO, "llama", "pairs.jsonl", {}),
     "reward_model": (REWARD_MODEL, "llama", "pairs.jsonl", {}),
     "distill": (DISTILL, "llama", "chats.jsonl", {}),
+    "distill_on_policy": (ON_POLICY, "llama", "pairs.jsonl", SAMPLES),
     "grpo": (GRPO, "digits", "digits.jsonl", SAMPLES | {"num_generations": 8}),
     "grpo_agent": (AGENT, "digits", "digits.jsonl", SAMPLES | {"num_generations": 8, "max_turns": 2}),
     "lomo_finetune": (LOMO, "llama", "rows.jsonl", {"learning_rate": 0.03}),
@@ -81,7 +83,7 @@ def case(name, stored, compute, lora, folder):
     flags = {"model_name_or_path": stored_in(DTYPES[stored], model, folder / "start"), "output_dir": folder / "run"}
     flags |= {"data_path": INPUTS / data if data else write_jsonl(folder / "rows.jsonl", rows), "eval_fraction": 0.25}
     flags |= {"mixed_precision": compute, "lora_r": 4 if lora else None, "learning_rate": 1e-3, "max_steps": STEPS}
-    if name == "distill":
+    if name.startswith("distill"):
         flags["teacher_model_name_or_path"] = stored_in(DTYPES[stored], "mixtral", folder / "teacher")
     return script, flags | {"global_batch_size": 4, "logging_steps": 1, "save_steps": 2} | own
 
@@ -112,7 +114,8 @@ def train_resume_and_export(run, name, stored, compute, lora, folder, **changes)
     if script != MINIMAL_LM:
         losses = logged(out, "loss")
         assert [step for step, _ in losses] == [*range(1, STEPS + 1)]
-        figures = [*losses, logged(out, "eval_reward" if script in (GRPO, AGENT) else "eval_loss")[-1]]
+        metric = {GRPO: "eval_reward", AGENT: "eval_reward", ON_POLICY: "eval_kl"}.get(script, "eval_loss")
+        figures = [*losses, logged(out, metric)[-1]]
         assert torch.tensor(figures).isfinite().all()
     if script in (CAUSAL_LM, DIRECTOR, GRPO, AGENT, VISION, VIDEO):
         assert [*out.glob("validation/**/*.mp4" if script == VIDEO else "samples.jsonl")]

@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from edits import before, edited
-from launch import EMBED, logged, read_jsonl, refused, train, weights
+from edits import before, edited, prelude, wrap
+from launch import EMBED, ROOT, logged, read_jsonl, refused, train, weights
 from recipe_cases import SEARCHES
 from tiny import byte_tokenizer, save_model, write_jsonl
+from variants import swept
 
 import rawloop as rl
 from rawloop.checkpoint.manifest import is_untouched
@@ -128,6 +129,28 @@ def test_with_dropout_the_update_is_that_of_one_backward_through_every_micro_bat
         rows, lambda _: vectors[next(queries)], lambda text: vectors[len(rows) + documents.index(text)]
     )
     assert_update(model, mean_loss(scores), tmp_path / "run")
+
+
+SAME_AGAIN = """
+def same(again, first):
+    torch.testing.assert_close(again, first, rtol=0, atol=1e-5)
+    print("the same again")
+    return again
+"""
+
+
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("qwen3", {"lora_r": 2, "lora_dropout": 0.5, "gradient_checkpointing": True, "max_steps": 2}),
+        swept("bert", {"torch_compile": True}),
+    ],
+)
+def test_paths_that_differ_without_gradients_draw_the_same_dropout(family, more, tmp_path):
+    flags = one_step(save_base(tmp_path / "base", family, dropout=0.2), tmp_path) | {"per_device_train_batch_size": 4}
+    script = edited(EMBED, tmp_path, prelude(SAME_AGAIN), wrap("embed(step, at", "same({}, parts[at])"))
+    output = train(script, flags | more)
+    assert "the same again" in output and "Could not" not in output
 
 
 def tokenized(base, rows, **flags):
@@ -254,3 +277,19 @@ def test_the_sample_is_learnt(tmp_path):
     train(EMBED, flags | {"mixed_precision": "no", "eval_on_start": True})
     (_, first), (_, last) = logged(tmp_path, "eval_recall_at_10")
     assert first < 0.3 and last > 0.7
+
+
+def test_the_walk_through_runs_and_quotes_the_recipe(tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs/own-data.md").read_text(encoding="utf-8")
+    script, *quoted = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    source = {line.strip() for line in EMBED.read_text(encoding="utf-8").splitlines()}
+    assert quoted and {line.strip() for line in "".join(quoted).splitlines()} <= source
+
+    monkeypatch.chdir(tmp_path)
+    save_base(tmp_path / "my-model")
+    write_jsonl(
+        tmp_path / "faq.jsonl", [{"Question": text, "answers": [f" {B} "], "id": 1} for text in (A, A, "", A, A)]
+    )
+    exec(script, {})
+    summary = "3 rows, 1 dropped for an empty text (fields not used: 'id')"
+    assert capsys.readouterr().out.splitlines() == [summary, A, B, "[5]"]

@@ -20,6 +20,7 @@ from launch import (
     GRPO,
     LOMO,
     MINIMAL_LM,
+    ON_POLICY,
     REWARD_MODEL,
     TRANSLATE,
     VIDEO,
@@ -73,12 +74,13 @@ def short_run(name, request, folder):
 
     family, shape = WIDE_MODELS.get(name, ("llama", {"tie_word_embeddings": name in ("lomo", "distill")}))
     flags["model_name_or_path"] = save_tiny(folder / "start", family, **shape)
-    rows = ROWS_FOR_ANY_RECIPE if name in ("dpo", "reward_model", "grpo", "grpo_agent") else ROWS
+    rows = ROWS_FOR_ANY_RECIPE if name in ("dpo", "reward_model", "grpo", "grpo_agent", "distill_on_policy") else ROWS
     flags["data_path"] = write_jsonl(folder / "rows.jsonl", rows)
-    if name == "distill":
+    if name.startswith("distill"):
         tokenizer = byte_tokenizer()
         teacher = {"vocab_size": len(tokenizer) + 8, "hidden_size": 48, "dropout": 0.1}
-        return DISTILL, flags | {"teacher_model_name_or_path": save_model(folder / "teacher", tokenizer, **teacher)}
+        flags["teacher_model_name_or_path"] = save_model(folder / "teacher", tokenizer, **teacher)
+        return (DISTILL, flags) if name == "distill" else (ON_POLICY, flags | {"max_new_tokens": 6})
     if name == "grpo":
         return edited(GRPO, folder, prelude(OWN_REWARD)), flags | SAMPLING
     if name == "grpo_agent":
@@ -243,6 +245,7 @@ TABLE = [
     row("distill", checked),
     row("distill", killed(ranks=2), {"disable_dropout": False}, fsdp=True),
     variant("distill", killed(ranks=2), {"disable_dropout": False}),
+    row("distill_on_policy", checked),
     row("grpo", checked, ONE_BATCH, lora_r=2, fsdp=True),
     row("grpo_agent", checked, ONE_BATCH),
     row("grpo_agent", killed(ranks=1), {"eval_fraction": 0.2, "global_batch_size": 3}, mixed_precision="bf16"),
