@@ -157,8 +157,9 @@ def speed(args, folder, deadline):
         cases = "--tiny chat-lora mbart"
     else:  # the two largest need most of an 80 GB card
         cases = "" if torch.cuda.get_device_properties(0).total_memory > 70e9 else "chat-lora mbart"
-    line = f"python benchmarks/gpu_steps.py {cases}".strip()
-    return [run(line, without_installing(line), deadline)]
+    size = "--narrow 1 --replies 8 --tokens 4" if args.device == "cpu" else "--device cuda --rounds 1"
+    lines = [f"python benchmarks/gpu_steps.py {cases}".strip(), f"python benchmarks/sampling.py speed {size}"]
+    return [run(line, without_installing(line), deadline) for line in lines]
 
 
 # Each part's title, and the share of the visit by which it must have ended. What one leaves, the next may use.

@@ -10,7 +10,9 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 from edits import after, before, edited
+from family_cases import HYBRIDS
 from launch import (
     CAUSAL_LM,
     GRPO,
@@ -27,9 +29,11 @@ from rounding import assert_rounds_without_bias
 from sixteen_bits import RECIPES as STORED_IN_16_BITS
 from sixteen_bits import case, train_resume_and_export
 from text_cases import CASES
+from tiny import tiny_config
 
 from rawloop import pack_continuations, vocab_loss
 from rawloop.attention import attend_by_row
+from rawloop.text import Sampler, use_row_attention
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 DEVICE = os.environ.get("RAWLOOP_TEST_DEVICE", "cuda")
@@ -96,6 +100,33 @@ def compare_flash_with_the_cpu():
 def test_the_flash_kernel_gives_the_cpus_attention_and_gradients():
     if "row by row" in call_on_gpu(compare_flash_with_the_cpu):
         pytest.skip("no flash kernel for this torch and GPU; the row-by-row path was right")
+
+
+def compare_replayed_replies_with_plain_forwards():
+    """The weights change between two samplers. Prompts end on both sides of a page's end."""
+    prompts, seeds = [[5, 6, 7] * 84, [8, 9] * 130, [4]], [[0], [1], [2]]
+    for family, options in {"mistral": {"sliding_window": 40}, "qwen3_5_text": HYBRIDS["qwen3_5_text"]}.items():
+        config = tiny_config(family, **options, num_key_value_heads=1, max_position_embeddings=512)
+        model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
+        assert use_row_attention(model)
+        for dtype in (torch.float32, torch.float16, torch.float16):
+            sampler = Sampler(model, prompts, seeds, count=8, max_new_tokens=24)
+            with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
+                replies = sampler.run(at_least=24)
+            assert len(replies) == 24 and (DEVICE == "cpu" or sampler.decoder.graphs.recorded)
+            for reply in replies[::5]:
+                logits = model(torch.tensor([reply.context + reply.tokens], device=DEVICE)).logits[0]
+                expected = logits[len(reply.context) - 1 : -1].log_softmax(-1)[range(len(reply.tokens)), reply.tokens]
+                assert reply.logprobs == pytest.approx(expected.tolist(), abs=0.03)
+            assert not sampler.run()
+            for weight in model.parameters():
+                weight.data.add_(torch.randn_like(weight), alpha=0.03)
+
+
+def test_replayed_replies_have_the_probabilities_of_plain_forwards():
+    output = call_on_gpu(compare_replayed_replies_with_plain_forwards)
+    assert "cannot be replayed" not in output
+    assert "cannot read pages" not in output or torch.__version__ < "2.12"
 
 
 def check_16_bit_arithmetic():
