@@ -56,7 +56,7 @@ class Graphs:
             try:
                 self.recorded[shape] = self._checked(step, inputs)
             except RuntimeError as error:
-                say(f"Sampling is slower, because its step cannot be replayed ({str(error).splitlines()[0][:120]}).")
+                say(f"Sampling is slower, because its step cannot be replayed ({error!r:.120}).")
                 _UNRECORDABLE.add(self.model)
                 return None
         self._fill(self.recorded[shape][1], inputs)

@@ -83,6 +83,6 @@ def _flash_works(device: torch.device, dtype: torch.dtype, heads: int, key_heads
             if not torch.allclose(found, expected, atol=0.02, rtol=0.02):
                 raise RuntimeError("its results differ")
     except (RuntimeError, TypeError) as error:  # before torch 2.12 it takes no pages
-        say(f"Sampling is slower, because flash attention cannot read pages here ({str(error).splitlines()[0][:120]}).")
+        say(f"Sampling is slower, because flash attention cannot read pages here ({error!r:.120}).")
         return False
     return True
