@@ -68,7 +68,7 @@ def _best_reader(tokenizer: Any, source: str, schemas: str, own: Reader | None) 
     """Every step asks again, so the choice is kept. The template's `source` is only a part of the key."""
     template, best, fewest = ChatTemplate(tokenizer), None, [*TRIALS]
     calls = {name: {"name": "zqname", "arguments": {name: value}} for name, value in TRIALS.items()}
-    texts = {name: written_answer(calling(["zqname"], calls[name]["arguments"]), template)[1] for name in TRIALS}
+    texts = {name: written_answer(calling(["zqname"], {name: value}), template)[1] for name, value in TRIALS.items()}
     for reader in [own] if own else _readers(template, [*json.loads(schemas), TRIED]):
         misread = [name for name in TRIALS if _calls_in(texts[name], reader) != [calls[name]]]
         if "word" not in misread and len(misread) < len(fewest):
