@@ -85,7 +85,11 @@ def tuned(base, kind=CAUSAL, *, added=0, labels=None, **flags):
     model = loading.load_model(kind, str(base), config, **run.load_options(args))
     run.add_lora(model, args, torch.device("cpu"), torch.float32)
     for weight in model.parameters():
-        weight.data += weight.requires_grad * 0.05 * torch.randn_like(weight)
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    for layer in model.modules():
+        if hasattr(layer, "scalar_embed_scale"):  # Gemma rounds it to the type that it was loaded in
+            layer.embed_scale = torch.tensor(layer.scalar_embed_scale)
     settings = {"model_name_or_path": str(base)}
     return model.eval(), settings | {CONTENTS: describe_models(settings)}
 
@@ -165,6 +169,13 @@ def test_an_adapter_loads_by_pefts_auto_class_and_goes_on_training(tmp_path):
         assert_alike(as_the_card_says(folder.with_name("adapter") if lora_r else folder), model)
 
 
+def test_on_the_language_model_alone_peft_refuses_the_adapter_and_does_not_leave_it_at_zero(tmp_path):
+    base = save_base(tmp_path / "base", "qwen3_5")
+    export(tmp_path, *tuned(base, lora_r=2, lora_target_modules=("q_proj",)))
+    with pytest.raises(ValueError, match="not found in the base model"):
+        peft.PeftModel.from_pretrained(CAUSAL.from_pretrained(base), tmp_path / "adapter")
+
+
 def test_under_fsdp_a_run_keeps_all_tensors_and_is_evaluated_from_its_adapter(tmp_path):
     base, rows = save_base(tmp_path / "base", "qwen3_5"), write_jsonl(tmp_path / "a.jsonl", [{"text": "ba be bi"}] * 4)
     flags = {"model_name_or_path": base, "data_path": rows, "eval_data_path": rows, "max_steps": 1, "num_samples": 0}
@@ -210,6 +221,32 @@ def test_a_base_that_did_not_last_costs_only_what_was_not_trained(fate, tmp_path
     folder = export(tmp_path, model, settings | {"tokenizer_name": str(tmp_path / "words")})
     assert "changed or gone" in capsys.readouterr().out and "mtp.fc.weight" not in tensors(folder)
     assert_alike(as_the_card_says(folder), model)
+
+
+def test_a_base_in_the_hubs_cache_is_taken_at_the_runs_commit_also_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (repo := tmp_path / "models--some--model").joinpath("refs").mkdir(parents=True)
+    base = save_base(repo / "snapshots" / ("a" * 40), "qwen3_5")
+    (repo / "refs/main").write_text(base.name)
+    model, settings = tuned("some/model")
+    (repo / "refs/main").write_text(save_base(repo / "snapshots" / ("b" * 40), "gemma3").name)
+    folder = export(tmp_path / "run", model, settings | {"tokenizer_name": str(base)})
+    assert tensors(folder).keys() == tensors(base).keys() and (folder / "preprocessor_config.json").exists()
+
+
+def test_a_new_model_with_a_bases_config_takes_none_of_its_tensors(tmp_path):
+    model = CAUSAL.from_config(transformers.AutoConfig.from_pretrained(base := save_base(tmp_path / "base", "qwen3_5")))
+    folder = export(tmp_path, model.float().eval(), {"model_name_or_path": str(base), "tokenizer_name": str(base)})
+    assert tensors(folder).keys() == model.state_dict().keys()
+    assert_alike(as_the_card_says(folder), model)
+
+
+def test_qlora_is_merged_into_the_unquantised_whole_model(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    base = save_base(tmp_path / "base", "qwen3_5")
+    folder = export(tmp_path, *tuned(base, lora_r=2, load_in_4bit=True))
+    assert tensors(folder).keys() == tensors(base).keys()
+    assert_alike(as_the_card_says(folder), as_the_card_says(tmp_path / "adapter"))
 
 
 def test_only_the_files_that_a_loader_asks_for_are_copied(tmp_path):

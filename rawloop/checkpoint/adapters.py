@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rawloop.checkpoint.weights import named_weights, plain_name, write_config
-from rawloop.distributed import local_part, on_rank_zero
-from rawloop.errors import UsageError
+from rawloop.distributed import local_part
 
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 OTHER_WEIGHTS = "beyond_adapter.safetensors"  # whatever else training can change
@@ -60,10 +59,15 @@ def write_adapter_config(model: Any, folder: Path, whole: Any = None, places: Ma
     """With `whole`, the config of a larger model, the adapter is described as one for that model."""
     config = copy.copy(model.peft_config[_adapter_name(model)])
     config.inference_mode = True
-    rename_targets(config, partial(_moved, places=places))
     auto_mapping = None
-    if whole is not None:  # given a task, PEFT would load only the language model
-        config.task_type = None
+    if whole is not None:
+        from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
+
+        # Short names would also match in the language model alone, where PEFT then leaves the adapter at zero.
+        layers = (name for name, layer in stock_model(model).named_modules() if isinstance(layer, BaseTunerLayer))
+        config.target_modules = [name for name in map(plain_name, layers) if check_target_module_exists(config, name)]
+        rename_targets(config, partial(_moved, places=places))
+        config.task_type = None  # given a task, PEFT would load only the language model
         auto_mapping = {"base_model_class": whole.architectures[0], "parent_library": "transformers"}
     config.save_pretrained(str(folder), auto_mapping_dict=auto_mapping)
     write_config(stock_model(model), folder, name=MODEL_CONFIG, whole=whole)
@@ -99,12 +103,6 @@ def base_difference(saved: dict[str, list[float]], model: nn.Module) -> str | No
         if any(abs(was - now) > abs(was) / 128 + 1e-6 for was, now in pairs):
             return name
     return None
-
-
-def refuse_other_base(folder: Path, saved: dict[str, list[float]], model: nn.Module) -> None:
-    """Every rank must call it."""
-    if name := on_rank_zero(lambda: base_difference(saved, model)):
-        raise UsageError(f"{folder} holds an adapter for another base model: {name} differs.")
 
 
 def _base_weights(model: nn.Module) -> dict[str, Tensor]:

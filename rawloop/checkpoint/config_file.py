@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 Fields = dict[str, Any]
+CONFIGS = ("config.json", "model_index.json", "adapter_config.json")
 NOT_COMPARED = ("transformers_version", "_name_or_path", "dtype")
 OF_THE_BASES_FILES = ("_name_or_path", "transformers_weights", "configuration_files")
 ROUNDS = 3  # one change may bring on another, and the last round only checks
@@ -25,17 +26,20 @@ THETA_NAMES = {
 
 
 def files_of(name: str | None, revision: str | None = None) -> Path | None:
-    """Return the folder that holds a loaded model's or tokenizer's files. The network is not asked."""
+    """Return the folder that holds a loaded model's or tokenizer's files. The network is not asked.
+
+    For a model of the hub, the folder's name is its commit.
+    """
     if not name:
         return None
     if (path := Path(name).expanduser()).exists():
         return path
     from huggingface_hub import try_to_load_from_cache
 
-    for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
+    for file in (*CONFIGS, "transformer/config.json", "vae/config.json", "tokenizer_config.json", "tokenizer.json"):
         with suppress(ValueError, OSError):  # not a hub name
             if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
-                return Path(found).parent
+                return Path(found).parents[file.count("/")]
     return None
 
 
@@ -49,7 +53,7 @@ def write_json(path: Path, fields: Fields) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """What transformers has to say about a file, it said when the model was loaded."""
+    """Silence transformers, where a file is read a second time or new weights are no surprise."""
     logger = logging.getLogger("transformers")
     level = logger.level
     logger.setLevel(logging.CRITICAL)

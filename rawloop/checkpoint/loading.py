@@ -12,31 +12,12 @@ from torch import Tensor, nn
 
 from rawloop.checkpoint import adapters
 from rawloop.checkpoint.manifest import read_manifest
-from rawloop.checkpoint.optimizer_state import (
-    Optimizers,
-    load_optimizer,
-    match_optimizer,
-    optimizers_by_key,
-)
+from rawloop.checkpoint.optimizer_state import Optimizers, load_optimizer, match_optimizer, optimizers_by_key
 from rawloop.checkpoint.run_folder import find_checkpoint
 from rawloop.checkpoint.saving import STATE_TENSORS, STATE_TREE, as_json, modules_by_file
 from rawloop.checkpoint.state import restore, snapshot
-from rawloop.checkpoint.tensorfile import (
-    Growth,
-    exists,
-    from_json,
-    grown,
-    read_shapes,
-    read_tensor,
-    to_json,
-)
-from rawloop.checkpoint.weights import (
-    WEIGHTS,
-    class_of,
-    named_weights,
-    unwrap,
-    weights_file,
-)
+from rawloop.checkpoint.tensorfile import Growth, exists, from_json, grown, read_shapes, read_tensor, to_json
+from rawloop.checkpoint.weights import WEIGHTS, class_of, named_weights, unwrap, weights_file
 from rawloop.checkpoint.writer import wait_for_save
 from rawloop.distributed import on_rank_zero, rank_and_world, shard_like
 from rawloop.errors import UsageError
@@ -85,7 +66,8 @@ def read_folder(
     if adapters.ADAPTER_WEIGHTS in manifest["files"]:
         if not adapters.has_adapter(model):
             raise UsageError(f"{folder} holds an adapter, but this model has none. Add LoRA as when it was saved.")
-        adapters.refuse_other_base(folder, manifest.get("base") or {}, model)
+        if changed := on_rank_zero(lambda: adapters.base_difference(manifest.get("base") or {}, model)):
+            raise UsageError(f"{folder} holds an adapter for another base model: {changed} differs.")
         del files[weights_file(model)]
         files |= adapters.adapter_files(model, manifest.get("places", {}))
     has_tree = (optimizer or state) and STATE_TREE in manifest["files"]

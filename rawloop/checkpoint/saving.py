@@ -58,7 +58,6 @@ def save_checkpoint(
         del files[weights_file(model)]
         files = adapters.adapter_files(model) | files
         manifest["base"] = adapters.base_sample(model)
-    checked = {name for layout in files.values() for name in layout} - fixed_tensors(modules)
 
     tensors: dict[str, Tensor] = {}
     tree: dict[str, Any] = {}
@@ -77,7 +76,8 @@ def save_checkpoint(
             tokenizer.save_pretrained(staging)
 
     afterwards = partial(rotate, folder.parent, step, keep) if keep else lambda: None
-    write_files(folder, files, manifest, write_small_files, checked, background=background, afterwards=afterwards)
+    unchecked = fixed_tensors(modules) | tensors.keys()
+    write_files(folder, files, manifest, write_small_files, unchecked, background=background, afterwards=afterwards)
     return folder
 
 

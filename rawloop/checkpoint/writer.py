@@ -47,7 +47,7 @@ def write_files(
     files: Files,
     manifest: dict[str, Any],
     write_small_files: Callable[[Path], None],
-    must_be_finite: set[str],
+    may_be_infinite: set[str],
     *,
     shard_bytes: int | None = None,
     background: bool = False,
@@ -89,7 +89,7 @@ def write_files(
 
     def write() -> None:
         if rank in reports:
-            _write_share(staging, shares[rank], values, must_be_finite, reports[rank])
+            _write_share(staging, shares[rank], values, may_be_infinite, reports[rank])
         deque(values, maxlen=0)  # after a failed write, the other ranks are still waiting in the gathers
 
     def finish() -> None:
@@ -198,11 +198,11 @@ def _host_copies(values: Iterator[Tensor], share: Files) -> list[Tensor]:
     ]
 
 
-def _write_share(staging: Path, share: Files, values: Iterator[Tensor], must_be_finite: set[str], report: str) -> None:
+def _write_share(staging: Path, share: Files, values: Iterator[Tensor], may_be_infinite: set[str], report: str) -> None:
     def checked(layout: Mapping[str, Tensor]) -> Iterator[Tensor]:
         for name, value in zip(layout, values, strict=False):
             # Broken weights must not be exported, nor push the last good checkpoint out.
-            is_checked = name in must_be_finite and value.is_floating_point() and value.element_size() > 1
+            is_checked = name not in may_be_infinite and value.is_floating_point() and value.element_size() > 1
             if is_checked and value.numel() and not all(map(math.isfinite, value.aminmax())):
                 raise UsageError(f"the weight {name} is not finite. Try a lower --learning_rate, or fp32")
             yield _rounded(name, value, layout[name].dtype)

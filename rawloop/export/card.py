@@ -93,8 +93,8 @@ def loading_text(folder: Path, model: Any, base: Path | None) -> str:
     imports, lines = [f"from {library} import {kind}"], [f"model = {kind}.from_pretrained(folder)"]
     if is_adapter:
         head = f", num_labels={model.config.num_labels}, ignore_mismatched_sizes=True" * kind.endswith("Classification")
-        size = vocabulary_of(model.config)
-        has_grown = not base or size > vocabulary_of(type(model.config).from_pretrained(base))
+        size, stored = vocabulary_of(model.config), read_json(base / "config.json") if base else {}
+        has_grown = size > (stored.get("text_config") or stored).get("vocab_size", 0)
         imports.insert(0, "from peft import PeftConfig, PeftModel")
         lines = [
             "adapter = PeftConfig.from_pretrained(folder)",

@@ -19,13 +19,13 @@ from rawloop.errors import say
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor] | None:
-    """Return the file's tensors in order, each computed when it is written; None if they are the model's own.
+def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the file's tensors in order, each computed when it is written; or `weights`, if they are the same.
 
     Tensors are gathered and converted one layer at a time.
     """
     if not isinstance(model, transformers.PreTrainedModel):
-        return None
+        return weights
     _name_new_towers_as_published(model)
     groups: dict[tuple[int, str], dict[str, Tensor]] = {}
     for name, tensor in in_file_order(weights).items():
@@ -36,7 +36,7 @@ def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor] | Non
         empty = {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for name, tensor in group.items()}
         layouts.append(revert_weight_conversion(model, empty))
         if layouts[-1] is empty:
-            return None
+            return weights
 
     @lru_cache(maxsize=1)
     def converted(number: int) -> dict[str, Tensor]:
@@ -51,10 +51,6 @@ def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor] | Non
         for number, layout in enumerate(layouts)
         for name, empty in layout.items()
     }
-
-
-def stored_names(model: Any, weights: dict[str, Tensor]) -> list[str]:
-    return [*(as_stored(model, weights) or weights)]
 
 
 def _name_new_towers_as_published(model: Any) -> None:

@@ -1,30 +1,29 @@
 """Tell which model a name stands for: a hub model by its commit, and a folder by its weights and configs."""
 
-import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from rawloop.checkpoint.config_file import CONFIGS, files_of, read_json
 from rawloop.checkpoint.manifest import MANIFEST, holds_weights, measure, read_manifest
 from rawloop.checkpoint.tensorfile import has_own_header
 from rawloop.data.cache import remembered
 from rawloop.errors import UsageError, say
 from rawloop.models.adapter_folders import adapter_at, base_of
 
-CONFIGS = ("config.json", "model_index.json", "adapter_config.json")
 WEIGHTS = ("*.safetensors", "*pytorch_model*.bin")
 
 
 def describe_model(name: str, revision: str | None = None, *, weights: bool = True) -> dict[str, str]:
     """Return a hub model's `commit`, or each file's checksum. A file is read only the first time that it is met."""
     path = Path(name).expanduser()
-    if not path.exists():
-        return _commit(name, revision)
+    if not path.exists():  # loading the model's config has just brought the hub's cache up to date
+        return {"commit": cached.name} if (cached := files_of(name, revision)) else {}
     # A diffusers pipeline has a folder for each part. Other folders below a model are not the model.
     parts: list[Path] = []
     with suppress(OSError, ValueError, TypeError):
-        parts = [path / part for part in json.loads((path / "model_index.json").read_bytes())]
+        parts = [path / part for part in read_json(path / "model_index.json")]
     patterns = (*CONFIGS, *(WEIGHTS if weights else ()))
     files = {file for folder in (path, *parts) for pattern in patterns for file in folder.glob(pattern)}
     files = {path} if path.is_file() else {file for file in files if not file.match("state*.safetensors")}
@@ -57,14 +56,3 @@ def _checksum(file: Path) -> str:
 
 def _as_text(measured: Mapping[str, int]) -> str:
     return f"{measured['bytes']} bytes, CRC-32 {measured['crc32']}"
-
-
-def _commit(name: str, revision: str | None) -> dict[str, str]:
-    """Loading the model's config has just brought the hub's cache up to date, so the network is not asked again."""
-    from huggingface_hub import try_to_load_from_cache
-
-    for file in (*CONFIGS, "transformer/config.json", "vae/config.json"):
-        with suppress(ValueError, OSError):  # not a hub name: loading it will say so
-            if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
-                return {"commit": Path(found).parents[file.count("/")].name}
-    return {}

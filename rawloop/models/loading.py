@@ -11,18 +11,12 @@ import torch
 import transformers
 
 from rawloop.checkpoint.adapters import MODEL_CONFIG
+from rawloop.checkpoint.config_file import quietly
 from rawloop.errors import UsageError, is_rank_zero, say
 from rawloop.models.adapter_folders import adapter_at, base_of, load_own_tensors, merge_into
 from rawloop.models.fingerprint import refuse_damaged
 from rawloop.models.lazy_experts import stack_later
-from rawloop.models.resizing import (
-    adapt_to_config,
-    classes_to_match,
-    config_to_load,
-    redraw_new_weights,
-    vocabulary_of,
-    without_load_report,
-)
+from rawloop.models.resizing import adapt_to_config, classes_to_match, config_to_load, redraw_new_weights, vocabulary_of
 
 # Otherwise each switch between training and evaluation may fetch code from the hub, and on XLA fails.
 WITHOUT_HUB_KERNELS = {"use_kernels": False}
@@ -57,9 +51,8 @@ def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
     is_for_shards = options.get("dtype") == TO_SHARD
     if auto_class.__name__.startswith("AutoModel"):
         if options.get("dtype") in ("auto", TO_SHARD):  # the files' own type, which a config may misstate
-            config = options.get("config") or load_named(
-                transformers.AutoConfig, name, flag, revision=options.get("revision")
-            )
+            revision = options.get("revision")
+            config = options.get("config") or load_named(transformers.AutoConfig, name, flag, revision=revision)
             options |= {"config": copy.deepcopy(config), "dtype": "auto"}
             options["config"].dtype = None
         options |= WITHOUT_HUB_KERNELS
@@ -93,7 +86,7 @@ def _load_through_adapter(auto_class: Any, adapter: dict[str, Any], flag: str, *
     options |= {"config": config_to_load(wanted, own_config, None), **WITH_REPORT}
     if not keep:
         options["dtype"] = torch.float32  # in 16 bits, merging would round away much of the adapter
-    with without_load_report():
+    with quietly():
         model, report = from_base(auto_class, **options)
     adapt_to_config(model, wanted)
     if model.can_generate() and (folder / "generation_config.json").exists():
@@ -156,7 +149,7 @@ def load_model(
     classes = stored.id2label if auto_class.__name__.endswith("Classification") else None
     fitting = config_to_load(config, stored, classes and classes_to_match(classes, config.id2label, may_be_new))
     seed = torch.get_rng_state()
-    with without_load_report():
+    with quietly():
         model, report = load(auto_class, config=fitting, dtype=dtype, keep_adapter=keep_adapter, **WITH_REPORT)
     adapt_to_config(model, config)
     new = _new_tensors(report)
@@ -180,7 +173,7 @@ def absent_from_base(model: Any, revision: str | None) -> tuple[list[str], range
     load = partial(load_named, name=name, flag="model_name_or_path", revision=revision)
     stored = load(transformers.AutoConfig)
     options = {"config": config_to_load(model.config, stored, None), "device_map": "meta", **WITHOUT_HUB_KERNELS}
-    with without_load_report(), torch.random.fork_rng([]):  # on the meta device, only names and shapes are read
+    with quietly(), torch.random.fork_rng([]):  # on the meta device, only names and shapes are read
         _, report = load(type(model), **options, **WITH_REPORT)
     return _new_tensors(report), range(vocabulary_of(stored), vocabulary_of(model.config))
 

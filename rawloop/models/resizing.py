@@ -1,28 +1,15 @@
 """Make stored weights fit a run: room for added tokens, and a classifier's head in the wanted order."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 
+from rawloop.checkpoint.config_file import quietly
 from rawloop.errors import UsageError, say
 
 TOKEN_SETTINGS = ("pad_token_id", "bos_token_id", "eos_token_id")
-
-
-@contextmanager
-def without_load_report() -> Iterator[None]:
-    """transformers prints a long table about new weights, which are the normal case here."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 @torch.no_grad()
@@ -56,7 +43,7 @@ def grow_embeddings(model: Any, size: int) -> None:
     """Give the model rows for added tokens. They start near the mean of the others, so no prediction changes much."""
     before = len(model.get_input_embeddings().weight)
     if size > before:
-        with without_load_report():
+        with quietly():
             model.resize_token_embeddings(size)
         say(
             f"The tokenizer has {size - before:,} added token(s): the embeddings grow from {before:,} to {size:,} rows."
@@ -118,15 +105,10 @@ def _reorder_head(model: Any, names: list[str]) -> None:
     found = [rows.get(name, rows.get(name.casefold())) for name in names]
     for kind, old in list(layer.named_parameters()):
         fresh = torch.randn(len(names), *old.shape[1:]).to(old) * (0.02 if old.ndim > 1 else 0)
-        setattr(
-            layer,
-            kind,
-            nn.Parameter(torch.stack([fresh[at] if row is None else old[row] for at, row in enumerate(found)])),
-        )
+        values = [fresh[at] if row is None else old[row] for at, row in enumerate(found)]
+        setattr(layer, kind, nn.Parameter(torch.stack(values)))
     layer.out_features = model.num_labels = len(names)
     model.config.id2label, model.config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
     new = [name for name, row in zip(names, found, strict=True) if row is None]
-    say(
-        "The model's head is kept, matched by name"
-        + (f"; {', '.join(new)} start(s) from random values." if new else ".")
-    )
+    ending = f"; {', '.join(new)} start(s) from random values." if new else "."
+    say(f"The model's head is kept, matched by name{ending}")

@@ -23,17 +23,12 @@ def add_lora(
     continues from the checkpoint of its `plan` adapts what it did there. By default that is the plan made for `args`.
     """
     if args.lora_r:
-        from rawloop.models.lean_lora import make_lean
-
         config, folder = _peft_config(model, args, plan)
         if args.load_in_4bit:
             from rawloop.models.quantising import quantise
 
             quantise(model, device, dtype)
-        add_adapters(
-            model, config, folder, revision=as_group(args, ModelFlags).revision, seed=as_group(args, RunFlags).seed
-        )
-        make_lean(model)
+        _add(model, args, config, folder, lean_linear=True)
         if not as_group(args, ModelFlags).fsdp:  # `shard` converts each rank's own rows
             convert_for_training(model, dtype)
     total = sum(_count(weight) for weight in model.parameters())
@@ -45,18 +40,21 @@ def add_lora_to_trained_base(model: Any, args: LoraFlags, *, plan: Plan | None =
     """As `add_lora`, for LOMO: the base goes on being trained, in its own type. Return the adapters' names."""
     if not args.lora_r:
         return []
-    from rawloop.models.lean_lora import make_lean
-
     refuse_unused(args, "when the base is trained too", "lora_modules_to_save")
     base = set(model.parameters())
     config, folder = _peft_config(model, args, plan)
     config.modules_to_save = config.trainable_token_indices = None
-    add_adapters(
-        model, config, folder, revision=as_group(args, ModelFlags).revision, seed=as_group(args, RunFlags).seed
-    )
-    make_lean(model, linear=False)
+    _add(model, args, config, folder, lean_linear=False)
     model.requires_grad_(True)
     return [name for name, weight in model.named_parameters() if weight not in base]
+
+
+def _add(model: Any, args: LoraFlags, config: Any, folder: Path | None, *, lean_linear: bool) -> None:
+    from rawloop.models.lean_lora import make_lean
+
+    revision, seed = as_group(args, ModelFlags).revision, as_group(args, RunFlags).seed
+    add_adapters(model, config, folder, revision=revision, seed=seed)
+    make_lean(model, linear=lean_linear)
 
 
 def _peft_config(model: Any, args: LoraFlags, plan: Plan | None) -> tuple[Any, Path | None]:
