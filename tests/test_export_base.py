@@ -176,7 +176,7 @@ def test_on_the_language_model_alone_peft_refuses_the_adapter_and_does_not_leave
         peft.PeftModel.from_pretrained(CAUSAL.from_pretrained(base), tmp_path / "adapter")
 
 
-def test_under_fsdp_a_run_keeps_all_tensors_and_is_evaluated_from_its_adapter(tmp_path):
+def test_under_fsdp_a_recipe_changes_only_the_layers_that_it_trained(tmp_path):
     base, rows = save_base(tmp_path / "base", "qwen3_5"), write_jsonl(tmp_path / "a.jsonl", [{"text": "ba be bi"}] * 4)
     flags = {"model_name_or_path": base, "data_path": rows, "eval_data_path": rows, "max_steps": 1, "num_samples": 0}
     flags |= {"lora_r": 4, "mixed_precision": "no", "learning_rate": 0.01, "output_dir": tmp_path / "run"}
@@ -313,8 +313,25 @@ def test_a_base_in_mxfp4_is_trained_and_exported_unpacked(lora_r, tmp_path):
     save_file(stored, base / "model.safetensors")
     (base / "config.json").write_text(json.dumps(config_of(base) | {"quantization_config": {"quant_method": "mxfp4"}}))
     model, settings = tuned(base, lora_r=lora_r)
+    stacks = [weight for weight in model.parameters() if weight.ndim == 3]
+    assert [(weight.requires_grad, weight.dtype) for weight in stacks] == [(not lora_r, torch.float32)] * 4
     folder = export(tmp_path, model, settings)
     assert tensors(folder).keys() == plain and "quantization_config" not in config_of(folder)
     assert_alike(as_the_card_says(folder), model)
     if lora_r:
         assert_alike(as_the_card_says(tmp_path / "adapter"), model)
+        assert_alike(loading.load_model(CAUSAL, str(tmp_path / "adapter"), None).eval(), model)
+
+
+def test_a_base_that_is_stored_in_4_bits_is_exported_unpacked(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    base, packing = (
+        save_tiny(tmp_path / "plain", "llama", dropout=0.0),
+        transformers.BitsAndBytesConfig(load_in_4bit=True),
+    )
+    CAUSAL.from_pretrained(base, quantization_config=packing).save_pretrained(tmp_path / "base")
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    model, settings = tuned(tmp_path / "base", lora_r=2, lora_dropout=0.0)
+    folder = export(tmp_path, model, settings)
+    assert tensors(folder).keys() == tensors(base).keys() and "quantization_config" not in config_of(folder)
+    torch.testing.assert_close(as_the_card_says(folder)(TOKENS).logits, model.train()(TOKENS).logits, atol=0.05, rtol=0)

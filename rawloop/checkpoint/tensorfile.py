@@ -129,11 +129,9 @@ def read_tensor(path: Path, name: str, like: Any = None, copy: bool = True, grow
     # Mapping the file afresh each time keeps the pages already read from piling up in memory.
     with safe_open(path.with_name(parts[name]) if (parts := _parts(path)) else path, "pt") as file:
         tensor = file.get_tensor(name)
-        for axis, size in enumerate(grown(tuple(tensor.shape), growth)):
-            if (extra := size - tensor.shape[axis]) > 0:
-                tensor = torch.cat(
-                    [tensor, torch.zeros_like(tensor.narrow(axis, 0, 1)).repeat_interleave(extra, axis)], axis
-                )
+        if (shape := grown(tuple(tensor.shape), growth)) != tensor.shape:
+            tensor, stored = tensor.new_zeros(shape), tensor
+            tensor[tuple(map(slice, stored.shape))] = stored
         tensor = shard_like(tensor, like)
         return tensor.clone() if copy else tensor
 

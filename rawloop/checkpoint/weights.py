@@ -79,6 +79,4 @@ def write_config(
 
 
 def _is_diffusers(model: nn.Module) -> bool:
-    return any(
-        kind.__module__.startswith("diffusers.") and kind.__name__ == "ModelMixin" for kind in type(model).__mro__
-    )
+    return any(kind.__module__ == "diffusers.models.modeling_utils" for kind in type(model).__mro__)

@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter, rename_source_key
 
 from rawloop.checkpoint.adapters import has_adapter
 from rawloop.checkpoint.config_file import files_of, quietly, read_json
-from rawloop.checkpoint.tensorfile import computed_later, exists, grown, read_shapes, read_tensor
+from rawloop.checkpoint.tensorfile import Growth, computed_later, exists, grown, read_shapes, read_tensor
 from rawloop.checkpoint.weights import WEIGHTS, class_of, weights_to_store
 from rawloop.distributed import rank_and_world
 from rawloop.errors import UsageError, say
@@ -95,7 +95,8 @@ def _find_unread(folder: Path, base: Base, model: Any) -> None:
         raise UsageError(f"its files have no {min(absent)}")
     converters = [change for change in changes if isinstance(change, WeightConverter)]
     renamings = [change for change in changes if change not in converters]
-    growth, unread = (vocabulary_of(blank.config), vocabulary_of(model.config)), {}
+    sizes, unread = (vocabulary_of(blank.config), vocabulary_of(model.config)), {}
+    growth = sizes if sizes[1] > sizes[0] else None
     # A loader may take the type of a file's first tensor for all, so none may be narrower than the trained ones.
     narrowest = torch.float32 if has_adapter(model) else model.dtype
     for name in sorted(shapes):
@@ -111,6 +112,6 @@ def _on_meta(kind: Any, folder: Path) -> Any:
         return kind(kind.config_class.from_pretrained(folder))
 
 
-def _read(folder: Path, name: str, growth: tuple[int, int]) -> Tensor:
+def _read(folder: Path, name: str, growth: Growth) -> Tensor:
     """A draft head's own embeddings get rows of zeros for added tokens. Only rank 0 writes, and has this folder."""
     return torch.empty(0) if rank_and_world()[0] else read_tensor(folder / WEIGHTS, name, copy=False, growth=growth)

@@ -26,6 +26,8 @@ def as_stored(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """
     if not isinstance(model, transformers.PreTrainedModel):
         return weights
+    if getattr(model, "is_quantized", False):  # its weights are unpacked by now, so its files' names no longer fit
+        vars(model).pop("_weight_conversions", None)
     _name_new_towers_as_published(model)
     groups: dict[tuple[int, str], dict[str, Tensor]] = {}
     for name, tensor in in_file_order(weights).items():

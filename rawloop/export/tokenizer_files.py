@@ -14,12 +14,8 @@ import transformers
 from rawloop.checkpoint.config_file import ROUNDS, Fields, quietly, read_json, write_json
 from rawloop.errors import say
 
-CONFIG, PIPELINE, ROLES, ADDED = (
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
+CONFIG, PIPELINE = "tokenizer_config.json", "tokenizer.json"
+ROLES, ADDED = "special_tokens_map.json", "added_tokens.json"
 PROCESSOR, OLD_TEMPLATE = "processor_config.json", "chat_template.json"
 PROCESSOR_PARTS = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
 TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")

@@ -172,10 +172,13 @@ def absent_from_base(model: Any, revision: str | None) -> tuple[list[str], range
         return list(getattr(model, "widened_tensors", ())), range(0)  # such a model says so itself
     load = partial(load_named, name=name, flag="model_name_or_path", revision=revision)
     stored = load(transformers.AutoConfig)
+    added = range(vocabulary_of(stored), vocabulary_of(model.config))
+    if getattr(model, "is_loaded_in_4bit", False):  # such files cannot be read without their values
+        return [], added
     options = {"config": config_to_load(model.config, stored, None), "device_map": "meta", **WITHOUT_HUB_KERNELS}
     with quietly(), torch.random.fork_rng([]):  # on the meta device, only names and shapes are read
         _, report = load(type(model), **options, **WITH_REPORT)
-    return _new_tensors(report), range(vocabulary_of(stored), vocabulary_of(model.config))
+    return _new_tensors(report), added
 
 
 def _new_tensors(report: dict[str, Any]) -> list[str]:

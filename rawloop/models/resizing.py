@@ -58,8 +58,9 @@ def config_to_load(wanted: Any, stored: Any, stored_classes: dict[int, str] | No
         text.vocab_size = vocabulary_of(stored)
         if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
             config.pad_token_id = text.pad_token_id = None
-    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
-        config.quantization_config["dequantize"] = True  # its kernels have no backward
+    if packing := getattr(stored, "quantization_config", None):  # a model that was unpacked no longer has it
+        has_no_backward = packing.get("quant_method") == "mxfp4"
+        config.quantization_config = packing | ({"dequantize": True} if has_no_backward else {})
     if stored_classes:
         config.id2label, config.label2id = stored_classes, {name: at for at, name in stored_classes.items()}
     return config
