@@ -56,7 +56,7 @@ def read_rows(args: Args, source: Any) -> Rows:
 
     def convert(record: dict[str, Any], where: str) -> dict[str, str] | str:
         pair = [as_text(record.pop(name), name, where) for name in ("anchor", "positive")]
-        negatives = []
+        negatives: list[str] = []
         for name, value in record.items():
             values = as_list(value, name, where) if isinstance(value, list) or name == "field negatives" else [value]
             negatives += filter(None, (as_text(one, name, where) for one in values))
@@ -143,7 +143,7 @@ def main(args: Args) -> None:
 
     def prepare(step: int) -> tuple[int, list[rl.Packed], int, Tensor]:
         texts, lengths, answers = embedding.lay_out(train, plan.rows_at(step))
-        cut = run.ceilings(args) | {"rank": rank, "world": world, "packed": packed, "device": device}
+        cut: dict[str, Any] = run.ceilings(args) | {"rank": rank, "world": world, "packed": packed, "device": device}
         cut["max_rows"] = min(cut["max_rows"], len(answers)) * math.ceil(len(lengths) / len(answers))  # now in texts
         batches = [pack_labelled(texts, some) for some in rl.cut_step([*range(len(lengths))], lengths, **cut)]
         return step, batches, len(lengths), answers
