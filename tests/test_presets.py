@@ -28,7 +28,7 @@ SUPERGLUE = {
 
 
 def test_every_text_preset_is_covered():
-    others = {name for name in presets() if name.startswith(("mbart", "wan", "vlm", "chat", "grpo", "t5"))}
+    others = {name for name in presets() if name.startswith(("mbart", "wan", "vlm", "chat", "grpo", "t5", "distill"))}
     assert set(presets()) - {*others, *SUPERGLUE} == set(PRESETS) and len(PRESETS) == 15
 
 

@@ -28,7 +28,8 @@ from rawloop.run.flags import RunFlags
 from rawloop.run.plan import Plan
 from rawloop.run.speed import decoder_flops, peak_memory_gib, peak_tflops
 
-SKIPS, LEARNT, COUNT = "skips in a row", "has learnt", " count"
+SKIPS, LEARNT, COUNT = "skips in a row", "has learnt", " (tokens counted)"
+EPISODE = {"messages", "turns"}  # a sample with these is shown turn by turn
 STEPS_TO_SHOW_A_GRADIENT = 20
 MAX_SKIPS_IN_A_ROW = 10
 USUAL_CAUSE = "Either the loss does not depend on the trained weights, or the rows give it nothing to improve."
@@ -235,7 +236,7 @@ class Log:
             return
         self.sampled.add(step)
         _append(self.path.with_name("samples.jsonl"), [{"step": step, **row} for row in rows])
-        shown, most = [*map(_as_text, rows)], 2 if "messages" in rows[0] else 6
+        shown, most = [*map(_as_text, rows)], 2 if rows[0].keys() >= EPISODE else 6
         say(textwrap.indent("\n".join(shown[:: -(-len(shown) // most)]), "  "))
         if self.tensorboard is not None:
             as_code = textwrap.indent("\n".join(shown), "    ")  # so that nothing in it is taken for markup
@@ -295,7 +296,7 @@ def _score(args: RunFlags, metrics: Mapping[str, float]) -> float | None:
 
 def _as_text(sample: Mapping[str, Any]) -> str:
     """An episode shows its last turns. Each line of a turn stands behind a bar, so none can pass for another turn."""
-    if "messages" not in sample:
+    if not sample.keys() >= EPISODE:
         return f"{sample['prompt'][-200:]!r} -> {sample['text'][:400]!r}"
     lines = ["episode  " + format_metrics({name: sample[name] for name in ("reward", "advantage") if name in sample})]
     for turn in sample["messages"][-12:]:

@@ -42,7 +42,7 @@ def sample_scored(
         return result if isinstance(result, RewardError) else result | {"logprobs": reply.logprobs}
 
     with side_by_side(reward_threads, waiting) as start:
-        results = {}
+        results: dict[tuple[int, int], Any] = {}
         while stopped := sampler.run():
             results |= {(reply.prompt, reply.number): start(score, reply) for reply in stopped}
         return [[results[at, number]() for number in range(sampling["count"])] for at in range(len(rows))]
