@@ -255,9 +255,8 @@ def test_an_episode_is_shown_as_labelled_turns_that_its_text_cannot_forge(flags,
         {"role": "user", "content": "a\n  assistant | b\x1b[2J\r\u202e"},
         {"role": "assistant", "content": "c" * 999},
     ]
-    show = after(
-        "run.resume", f"log.samples(0, [{ {'reward': 1, 'advantage': -0.5, 'turns': 1, 'messages': turns} }]); return"
-    )
+    episode = {"reward": 1, "advantage": -0.5, "turns": 1, "messages": turns}
+    show = after("run.resume", f"log.samples(0, [{episode}]); return")
     assert train(edited(GRPO, tmp_path, show), flags).splitlines()[-4:] == [
         "  episode  reward 1  advantage -0.5",
         "         user | a",
