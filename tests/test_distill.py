@@ -1,9 +1,11 @@
 """Distillation: a plain loop's update and metrics on separate rows with whole logits, and the teachers it refuses."""
 
+import copy
 import json
 import shutil
 
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -247,6 +249,13 @@ def test_a_teacher_with_more_tokens_in_the_students_padding_rows_can_be_used(fla
     assert_same_weights(flags["output_dir"], student)
     swapped = {"model_name_or_path": later, TEACHER: models["student"], "output_dir": tmp_path / "no"}
     assert "only one of them has '<think>'" in refused(DISTILL, flags | swapped)
+
+
+def test_a_teacher_that_splits_only_white_space_differently_gets_a_warning(flags, models, tmp_path):
+    tokenizer = copy.deepcopy(TOKENIZER)
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Replace("\n\n", "\n")
+    tokenizer.save_pretrained(folder := shutil.copytree(models["llama"], tmp_path / "teacher"))
+    assert "splits runs of white space differently" in train(DISTILL, flags | {TEACHER: folder, "max_steps": 1})
 
 
 ON_POLICY = ROOT / "recipes" / "distill_on_policy.py"

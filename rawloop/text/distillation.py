@@ -102,8 +102,10 @@ def check_teacher(
             f"--{FLAG}: its tokenizer gives other tokens than the student's: only one of them has {token!r} as number "
             f"{number}. Choose a teacher of the student's family."
         )
-    if its.tokenize(PROBE) != tokenizer.tokenize(PROBE):
+    if its.tokenize(words := " ".join(PROBE.split())) != tokenizer.tokenize(words):
         raise UsageError(f"--{FLAG}: its tokenizer has the student's vocabulary, but splits text into other tokens.")
+    if its.tokenize(PROBE) != tokenizer.tokenize(PROBE):
+        say("warning: the teacher's tokenizer splits runs of white space differently. It reads the student's tokens.")
     if vocabulary_of(other) < (needed := _shared_tokens(tokenizer, config)):
         raise UsageError(f"--{FLAG}: it has rows for {vocabulary_of(other):,} tokens, and the student for {needed:,}.")
     longest = max(rows["input_ids"].lengths().max() for rows in splits if rows) + max_new_tokens
