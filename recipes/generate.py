@@ -21,9 +21,9 @@ from rawloop.data.prepare import read_texts
 from rawloop.data.templates import fill
 from rawloop.folders import write_atomically
 from rawloop.models.decoder import generating
-from rawloop.models.probes import try_row_attention
 from rawloop.run import clean_exit, flag, json_line, load_named, parse_settings, refuse_unused
 from rawloop.text import continue_prompts, prompt_tokens, sample_continuations
+from rawloop.text.continuations import suits_sampler
 from rawloop.text.inputs import framed, logits_of, padded, trained_control
 from rawloop.text.steering import HEAD_NAME, continue_steered, continue_with_experts, director_head, load_expert
 from rawloop.text.tagging import named_spans
@@ -108,8 +108,7 @@ def generator(args: Args, model: Any, tokenizer: Any) -> Callable[..., list[list
         anti_expert = load_expert(args.anti_expert_path, "anti_expert_path", model, tokenizer)
         options |= {"alpha": args.dexperts_alpha, "top_k": args.top_k, "top_p": args.top_p}
         return partial(continue_with_experts, model, expert, anti_expert, **options)
-    obstacle = try_row_attention(model)  # without row attention, the sampler would have no cache
-    if beams > 1 or obstacle:
+    if beams > 1 or not suits_sampler(model):
         return partial(continue_prompts, model, num_beams=beams, **options)
     return partial(sample_continuations, model, **options)
 

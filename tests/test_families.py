@@ -246,6 +246,11 @@ def test_a_module_that_does_not_run_on_tokens_alone_is_left_as_it_is():
     whisper = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**shape))
     for module in (whisper, seq2seq_case("t5")[0].encoder.block, transformers.T5Model(seq2seq_case("t5")[0].config)):
         assert may_skip_weights(module) and not use_row_attention(module)
+    batch = rl.pack({"input_ids": [[3, 4]], "labels": [[3, 4]]}, [0])
+    for module in (whisper, torch.nn.Linear(2, 2)):
+        for helper in (hidden_states, hidden_and_router_loss, label_logits, lambda model, _: output_head(model)):
+            with pytest.raises(rl.UsageError, match=f"reads tokens. {type(module).__name__} is none"):
+                helper(module, batch)
 
 
 def test_the_probes_run_only_the_layers_that_show_each_kind():

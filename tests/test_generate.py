@@ -194,6 +194,15 @@ def test_draws_do_not_depend_on_the_batch_size_and_only_beams_call_stock_generat
     assert len(texts(num_beams=2)) == 2 and {options["num_beams"] for options in calls} == {2}
 
 
+def test_a_rule_of_the_generation_config_that_the_sampler_lacks_is_still_followed(tmp_path):
+    folder = save_tiny(tmp_path, "gpt2")
+    config = transformers.GenerationConfig.from_pretrained(folder)
+    allowed = byte_tokenizer()(" ba")["input_ids"][-1]
+    config.suppress_tokens = [token for token in range(len(byte_tokenizer())) if token != allowed]
+    config.save_pretrained(folder)
+    assert generate(model_name_or_path=folder, prompt="do", max_new_tokens=3)[0]["text"] == " ba ba ba"
+
+
 def test_a_loaded_model_fetches_no_kernels(gpt2_folder):
     assert not load_named(transformers.AutoModelForCausalLM, str(gpt2_folder), "expert_path").train().use_kernels
 

@@ -27,7 +27,7 @@ def hidden_states(model: Any, batch: Packed) -> Tensor:
     For a model with no head, as `AutoModel` loads it, that is its last hidden state. Call it inside the forward of the
     module that DDP or FSDP wraps. No logits are computed.
     """
-    if is_bare(stock_model(model)):
+    if is_bare(token_model(model)):
         return _at_targets(_run_padded(stock_model(model), batch).last_hidden_state, batch)
     return _run_up_to_head(model, batch, with_router_loss=False)[0]
 
@@ -39,7 +39,16 @@ def hidden_and_router_loss(model: Any, batch: Packed) -> tuple[Tensor, Tensor | 
     times the batch's targets, so that it can be added to a summed loss. It measures how evenly this batch's tokens
     were routed, so unlike every other loss it depends on how a step is cut.
     """
-    return _run_up_to_head(model, batch, with_router_loss=model.training and wants_router_loss(model.config))
+    with_router_loss = model.training and wants_router_loss(token_model(model).config)
+    return _run_up_to_head(model, batch, with_router_loss=with_router_loss)
+
+
+def token_model(model: Any) -> Any:
+    """Return the stock model, or refuse one that these helpers cannot run."""
+    model = stock_model(model)
+    if getattr(model, "main_input_name", None) != "input_ids":
+        raise UsageError(f"This helper needs a transformers model that reads tokens. {type(model).__name__} is none.")
+    return model
 
 
 def is_bare(model: Any) -> bool:
@@ -169,7 +178,7 @@ def label_logits(model: Any, batch: Packed) -> Tensor:
 
     Call it inside the forward of the module that DDP or FSDP wraps.
     """
-    return _at_targets(_run_padded(stock_model(model), batch).logits.float(), batch)
+    return _at_targets(_run_padded(token_model(model), batch).logits.float(), batch)
 
 
 def _at_targets(output: Tensor, batch: Packed) -> Tensor:

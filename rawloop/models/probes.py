@@ -15,7 +15,7 @@ from rawloop.attention import without_cudnn_attention
 from rawloop.checkpoint.adapters import stock_model
 from rawloop.errors import UsageError, say
 from rawloop.loss import Head, leaves_of
-from rawloop.models.forward import hidden_states, is_bare, label_logits, output_layer, run_language_model
+from rawloop.models.forward import hidden_states, is_bare, label_logits, output_layer, run_language_model, token_model
 from rawloop.models.layer_offload import on_the_accelerator
 from rawloop.models.mixers import RECURRENT_KINDS, mix_by_row, mixers_of
 from rawloop.models.row_attention import BACKENDS, attention_of, bias_one_group, is_flat, set_attention
@@ -71,7 +71,7 @@ def refuse_non_causal(model: Any) -> None:
 
 def output_head(model: Any) -> Head:
     """Return what turns `hidden_states` into a language model's own logits. Call it before sharding."""
-    model = stock_model(model)
+    model = token_model(model)
     layer = output_layer(model)
     fed: list[Tensor] = []
 

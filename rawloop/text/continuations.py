@@ -8,7 +8,19 @@ import torch
 from rawloop.distributed import gather_in_order, rank_and_world
 from rawloop.errors import UsageError
 from rawloop.models.loading import positions_of
+from rawloop.models.probes import try_row_attention
 from rawloop.sampling.sampler import sample_groups
+
+# The entries of a generation config that the sampler follows, that its options replace, or that change no token.
+HARMLESS = {"do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_length", "max_new_tokens"}
+HARMLESS |= {"num_beams", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "cache_implementation"}
+HARMLESS |= {"output_attentions", "output_hidden_states", "transformers_version", "_from_model_config"}
+
+
+def suits_sampler(model: Any) -> bool:
+    """Whether the sampler has a cache for this model, whose generation config has no rule that the sampler lacks."""
+    rules = {name for name, value in model.generation_config.to_diff_dict().items() if value}
+    return rules <= HARMLESS and try_row_attention(model) is None
 
 
 def sample_continuations(
