@@ -335,11 +335,14 @@ def sample_sharded():
     register_fsdp_forward_method(net := rl.shard(Generating(model), device), "generate")
     layer, were_sharded = model.model.layers[1], []
     layer.register_forward_hook(lambda *_: were_sharded.append(is_sharded(layer.self_attn.q_proj.weight)))
+    replays = replay_traces(pytest.MonkeyPatch())
     for fits in (True, False):
         weights.spare_bytes = lambda _, fits=fits: 10**9 if fits or rank else 1000  # one rank is enough to refuse
         were_sharded.clear()
+        replays.clear()
         assert net.generate(PROMPTS[mine], SEEDS[mine]) == expected[mine]
         assert set(were_sharded) == {not fits} and all(map(is_sharded, layer.parameters()))
+        assert (sum(replays) > 1) == fits  # a graph must hold no collective
         assert net.generate(PROMPTS[:rank], SEEDS[:rank]) == expected[:rank]  # a rank may have no prompt
         for one in (net, Generating(stock)):
             one(torch.tensor([PROMPTS[0]])).backward()

@@ -1,1 +1,1 @@
-"""The sampler, its caches of keys, and generation through transformers."""
+"""The sampler, its paged cache and graphs, and generation through transformers."""
