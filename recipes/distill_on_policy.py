@@ -163,7 +163,8 @@ def main(args: Args) -> None:
         if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
             log.samples(done, distillation.as_texts(starts[:4], replies[:4], tokenizer))
-        log.end_step(done, norm, skipped=broken, scaler=scaler)  # it stops a run that learns nothing
+        if problem := log.record_step(done, norm, skipped=broken, scaler=scaler):
+            raise rl.UsageError(problem)  # too many skips in a row, or still no gradient
         scaler.update()
         if plan.evaluates_at(done):
             log.evaluation(done, *evaluate())

@@ -188,7 +188,8 @@ def main(args: Args) -> None:
         if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
             log.samples(done, rewards.as_samples(groups[0], advantages[0], data, rows[0]))
-        log.end_step(done, norm * varied.any(), skipped=broken, scaler=scaler)  # it stops a run that learns nothing
+        if problem := log.record_step(done, norm * varied.any(), skipped=broken, scaler=scaler):
+            raise rl.UsageError(problem)  # too many skips in a row, or no reward has taught anything
         scaler.update()
         if plan.evaluates_at(done):
             log.evaluation(done, *evaluate(done))

@@ -4,7 +4,7 @@ torchrun recipes/grpo_agent.py
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -93,7 +93,7 @@ class Loss(nn.Module):
             losses = losses + self.args.beta * figures["kl"]
         return losses.sum() + router_loss, figures
 
-    def generate(self, data: Rows, rows: list[int], seeds: list[list[int]], **options: Any) -> list[Any]:
+    def generate(self, data: Rows, rows: Sequence[int], seeds: list[list[int]], **options: Any) -> list[Any]:
         options |= {"reward_threads": self.args.reward_threads, "cache_gb": self.args.cache_gb}
         options["max_replies"] = options["count"] * self.args.per_device_eval_batch_size
         return episodes.play(self.model, data, rows, seeds, tools=TOOLS, respond=respond, reward=reward, **options)
@@ -133,7 +133,7 @@ def main(args: Args) -> None:
     cutting: Any = {"rank": rank, "world": world, "device": device, **run.ceilings(args)}
     limits, tools = args.limits(tokenizer, config), episodes.ToolWatch(resumes=plan.start > 0)
 
-    def sample(data: Rows, rows: list[int], step: int, unsaved: int, **options: Any) -> list[list[dict[str, Any]]]:
+    def sample(data: Rows, rows: Sequence[int], step: int, unsaved: int, **options: Any) -> list[list[Any]]:
         """Return each row's scored episodes, on every rank. If the environment fails, save step `unsaved` first."""
         seeds = [[args.seed, step, row] for row in rows[rank::world]]  # so that the layout cannot change a draw
         objective.eval()
@@ -149,8 +149,7 @@ def main(args: Args) -> None:
             raise
 
     def evaluate(unsaved: int = 0) -> tuple[Any, Any]:
-        groups = sample(valid, [*range(len(valid))], 0, unsaved, count=1, temperature=0)
-        return prompts.score([group[0] for group in groups])
+        return prompts.score([one for [one] in sample(valid, range(len(valid)), 0, unsaved, count=1, temperature=0)])
 
     stop_requested = rl.watch_signals()
     if plan.eval_first:
@@ -197,7 +196,8 @@ def main(args: Args) -> None:
         if broken or plan.logs_at(done):
             log.training(done, learning_rate=lr, grad_norm=norm, skipped=broken)
             log.samples(done, rewards.as_samples(groups[0], advantages[0], data, rows[0]))
-        log.end_step(done, norm * varied.any(), skipped=broken, scaler=scaler)  # it stops a run that learns nothing
+        if problem := log.record_step(done, norm * varied.any(), skipped=broken, scaler=scaler):
+            raise rl.UsageError(problem)  # too many skips in a row, or no reward has taught anything
         scaler.update()
         if plan.evaluates_at(done):
             log.evaluation(done, *evaluate(done))
