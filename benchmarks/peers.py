@@ -62,7 +62,8 @@ def trl_sft(folder, name, variant, epochs, with_lora=False):
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
-    batch_size, accumulation = {"padded": (8, 1), "single": (1, 8), "packed": (2, 1), "packed-16": (2, 8)}[variant]
+    cuts = {"padded": (8, 1), "single": (1, 8), "packed": (2, 1), "packed-16": (2, 8), "padded-16": (2, 8)}
+    batch_size, accumulation = cuts[variant]
     args = SFTConfig(
         folder / "trl",
         per_device_train_batch_size=batch_size,

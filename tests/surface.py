@@ -31,7 +31,11 @@ RETURNED = (
     "rawloop.video.batches.Draw",
     "rawloop.loss.Head",
 )
-IN_THE_DOCS = ("rawloop.data.records.Source",)  # no recipe imports these
+# No recipe imports these.
+IN_THE_DOCS = (
+    "rawloop.data.records.Source",
+    *(f"rawloop.data.prepare.{n}" for n in ("text_rows", "token_rows", "hold_out")),
+)
 RELEASED, NEW = "last release", "new since"
 
 

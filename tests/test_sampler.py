@@ -21,7 +21,7 @@ from rawloop.distributed import is_sharded
 from rawloop.models.lora import add_adapters, lora_config
 from rawloop.sampling import sampler as sampling
 from rawloop.sampling import weights
-from rawloop.sampling.padded_cache import has_good_cache
+from rawloop.sampling.uncached import has_good_cache
 from rawloop.text import Sampler, sample_groups, use_row_attention
 
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 4}

@@ -19,8 +19,8 @@ from rawloop.sampling import weights
 from rawloop.sampling.draw import Draw
 from rawloop.sampling.graphs import can_record
 from rawloop.sampling.kv_cache import Reply
-from rawloop.sampling.padded_cache import extends_states, takes_pages, uncached_logits
 from rawloop.sampling.paged_decoder import TOKENS_PER_READ, PagedDecoder
+from rawloop.sampling.uncached import extends_states, takes_pages, uncached_logits
 from rawloop.trees import shared_start
 
 BELOW_ONE = 1 - 2**-24  # in fp32, a draw above this would become 1, which lies beyond every token's share

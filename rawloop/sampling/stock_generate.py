@@ -12,7 +12,7 @@ from rawloop.models.decoder import generating, padded_prompts
 from rawloop.models.loading import positions_of
 from rawloop.models.rope import rope_reach
 from rawloop.packing import to_device
-from rawloop.sampling.padded_cache import has_good_cache
+from rawloop.sampling.uncached import has_good_cache
 
 COUNT_PADDING = ("min_length", "no_repeat_ngram_size")  # settings of `generate` that may count it as prompt
 

@@ -21,8 +21,8 @@ from rawloop.errors import UsageError
 from rawloop.models.decoder import cache_of
 from rawloop.models.loading import load_named
 from rawloop.models.rope import rope_reach
-from rawloop.sampling.padded_cache import has_good_cache
 from rawloop.sampling.stock_generate import continue_prompts
+from rawloop.sampling.uncached import has_good_cache
 
 HEAD_NAME = "director_head"  # the name under which a DIRECTOR head is saved
 
