@@ -78,6 +78,9 @@ def shard(
     values = {name: weight.detach() for name, weight in net.named_parameters() if weight not in whole}
     for weight in whole:
         weight.data = weight.data.to(device, kept_type(weight))
+    for buffer in net.buffers():  # a loader may give all of a file's tensors the type of one of these
+        if buffer.is_floating_point() and compute_dtype and not dtype:
+            buffer.data = buffer.data.float()
     _replace_weights(net, whole, lambda weight: torch.empty_like(weight, dtype=kept_type(weight), device="meta"))
     for module in [*repeated_blocks(net), net]:
         fully_shard(module, **options)
