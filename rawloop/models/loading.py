@@ -32,7 +32,7 @@ def load_or_blame(load: Callable[[str], Any], name: str, flag: str) -> Any:
     try:
         return load(str(path) if path.exists() else name)
     except Exception as error:  # the hub, safetensors, tokenizers and diffusers each raise their own kinds
-        reason = " ".join(str(error).splitlines()[:2])
+        reason = " ".join(str(error).strip().splitlines()[:2]).partition(" Model type should be one of")[0]
         raise UsageError(f"--{flag}: cannot load {name}: {reason}") from None
 
 
@@ -50,9 +50,11 @@ def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
         raise UsageError(f"--{flag}: {name} is not a folder with a config.json.{hint}")
     is_for_shards = options.get("dtype") == TO_SHARD
     if auto_class.__name__.startswith("AutoModel"):
+        revision = options.get("revision")
+        config = options.get("config") or load_named(transformers.AutoConfig, name, flag, revision=revision)
+        if auto_class is transformers.AutoModelForCausalLM and _has_only_a_picture_class(config):
+            auto_class = transformers.AutoModelForImageTextToText
         if options.get("dtype") in ("auto", TO_SHARD):  # the files' own type, which a config may misstate
-            revision = options.get("revision")
-            config = options.get("config") or load_named(transformers.AutoConfig, name, flag, revision=revision)
             options |= {"config": copy.deepcopy(config), "dtype": "auto"}
             options["config"].dtype = None
         options |= WITHOUT_HUB_KERNELS
@@ -61,6 +63,12 @@ def load_named(auto_class: Any, name: str, flag: str, **options: Any) -> Any:
     load = _load_tokenizer if auto_class is transformers.AutoTokenizer else auto_class.from_pretrained
     with stack_later() if is_for_shards else nullcontext():
         return load_or_blame(partial(load, **options), name, flag)
+
+
+def _has_only_a_picture_class(config: Any) -> bool:
+    """Mistral 3 has no class for text alone, but the one that reads pictures also runs without any."""
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    return sees and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def _load_through_adapter(auto_class: Any, adapter: dict[str, Any], flag: str, **options: Any) -> Any:
