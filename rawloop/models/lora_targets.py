@@ -40,13 +40,19 @@ def refuse_unknown(model: nn.Module, wanted: Sequence[str], flag: str, others: S
 def choose_targets(model: Any, wanted: Sequence[str], *, whole: Sequence[str], r: int, alpha: float) -> dict[str, Any]:
     """Return the arguments of `LoraConfig` that give adapters to what is `wanted`, or by default to all that can.
 
-    That leaves out the head, routers, and whatever is frozen or trained `whole`.
+    That leaves out the head, routers, Mamba's `out_proj`, and whatever is frozen or trained `whole`.
     """
     wanted = [name for name in wanted if name != "all-linear"]
     stacks = _expert_stacks(model)
     refuse_unknown(model, wanted, "lora_target_modules", [name for names in stacks.values() for name in names])
     linear = {name: layer for name, layer in model.named_modules() if is_linear(layer)}
     frozen = [name for name, layer in linear.items() if not layer.weight.requires_grad]
+    if not wanted:  # Mamba's fused kernel reads this weight itself, and would pass over an adapter
+        frozen += [f"{name}.out_proj" for name, part in model.named_modules() if {"A_log", "D"} <= {*part._parameters}]
+    # Gemma 4's towers call a wrapper `q_proj`, and keep the layer itself in `q_proj.linear`.
+    wrappers = [name.removesuffix(".linear") for name in linear if is_named(name, [f"{one}.linear" for one in wanted])]
+    wanted += sorted({f"{one}.linear" for one in wanted for name in wrappers if is_named(name, [one])})
+    frozen += wrappers
     if not stacks:
         return {"target_modules": wanted or "all-linear", "exclude_modules": frozen or None}
 
