@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from chat_cases import TRL
-from edits import after, before, edited, prelude, with_diffs
+from edits import after, arguments, before, edited, prelude, with_diffs
 from launch import AGENT, ROOT, logged, read_jsonl, refused, train, weights
 from parrot import save_parrot, template_named
 from plain_sampling import draw_plainly
@@ -196,8 +196,8 @@ def test_the_most_tuned_models_see_a_tool_and_stop_at_their_call(name, pieces, s
 def test_gemma_4s_second_turn_does_not_see_its_first_thought(tmp_path):
     pieces = ["<|channel>", "thought\nA first try gives 12.", "<channel|>", "It is 15."]
     model = save_parrot(tmp_path / "model", pieces, template_named("gemma4"), special=["<turn|>", "<|tool_response>"])
-    show = 'print(repr(tokenizer.decode(groups[0][0]["tokens"][-1][0])))'
-    script = edited(AGENT, tmp_path, before("score", show, within="evaluate"))
+    show = '[print(repr(tokenizer.decode(episode["tokens"][-1][0]))) or episode for episode in {}]'
+    script = edited(AGENT, tmp_path, arguments("score", {0: show}, within="evaluate"))
     output = train(script, evaluation_of(model, tmp_path, {"question": "Half a dozen?", "answer": "6"}))
     (episode,) = read_jsonl(tmp_path / "run/predictions.jsonl")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
