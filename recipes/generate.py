@@ -15,6 +15,7 @@ from typing import Any, Literal
 import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from rawloop import UsageError, ddp_setup, say
 from rawloop.data.prepare import read_texts
@@ -184,6 +185,8 @@ def main(args: Args) -> None:
         auto_class, task = "AutoModelForTokenClassification", tagging
     elif config.is_encoder_decoder:
         auto_class, task = "AutoModelForSeq2SeqLM", translation
+    elif architecture in MODEL_MAPPING_NAMES.values():
+        raise UsageError(f"--model_name_or_path: a {architecture} has no head, so it gives only vectors.")
     else:
         auto_class, task = "AutoModelForCausalLM", continuation
     if task is not continuation:

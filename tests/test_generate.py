@@ -203,6 +203,11 @@ def test_a_rule_of_the_generation_config_that_the_sampler_lacks_is_still_followe
     assert generate(model_name_or_path=folder, prompt="do", max_new_tokens=3)[0]["text"] == " ba ba ba"
 
 
+def test_a_model_without_a_head_is_refused(tmp_path):
+    folder = save_tiny(tmp_path, "bert", transformers.AutoModel)
+    assert "BertModel has no head" in refused(GENERATE, {"model_name_or_path": folder, "prompt": "do"})
+
+
 def test_a_loaded_model_fetches_no_kernels(gpt2_folder):
     assert not load_named(transformers.AutoModelForCausalLM, str(gpt2_folder), "expert_path").train().use_kernels
 

@@ -1,6 +1,7 @@
 """The log's figures, and how it stops a run that learns nothing."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,22 @@ from text_cases import ONLY_IN_FULL_RECIPES, SAMPLING
 from tiny import tiny_config, tiny_llama
 from torch.utils.flop_counter import FlopCounterMode
 
+from rawloop.run.log import _score
 from rawloop.run.speed import decoder_flops
+
+
+@pytest.mark.parametrize(
+    ("name", "stated", "sign"),
+    [
+        ("eval_loss", None, -1),
+        ("eval_rmse", None, -1),
+        ("eval_kl", None, -1),
+        ("eval_f1", None, 1),
+        ("eval_mse", True, 1),
+    ],
+)
+def test_the_best_checkpoint_has_the_lowest_error_and_the_highest_score(name, stated, sign):
+    assert _score(SimpleNamespace(metric_for_best_model=name, greater_is_better=stated), {name: 2.0}) == 2 * sign
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from rawloop.data.files import read_lines
 from rawloop.errors import UsageError, import_extra, say
+from rawloop.run.log import higher_is_better
 from rawloop.run.released import run_file_in
 
 Curves = dict[str, dict[int, float]]  # for each figure, its value by step
 NOT_COMPARED = ("output_dir", "resume_from_checkpoint", "stop_after_step")  # they say how a run was started
-BETTER_LOW = ("loss", "perplexity", "kl", "mse", "mae")
 
 
 class Run(NamedTuple):
@@ -84,7 +84,7 @@ def _table(runs: list[Run], differences: dict[str, list[str]]) -> str:
         curves = [run.curves.get(name, {}) for run in runs]
         columns.append([name, *(f"{curve[max(curve)]:.4g}" if curve else "-" for curve in curves)])
         if name.startswith("eval_"):
-            is_high = not name.endswith(BETTER_LOW) if stated.get(name) is None else bool(stated[name])
+            is_high = higher_is_better(name, stated.get(name))
             columns.append(["highest" if is_high else "lowest", *(_best(curve, is_high) for curve in curves)])
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))

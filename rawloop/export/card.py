@@ -20,7 +20,7 @@ NUMBERS = (
     *("total_steps", "warmup", "global_batch_size", "max_length", "seed", "disable_dropout", "learning_rate"),
     *("min_lr_ratio", "decay_ratio", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
     *("beta", "simpo_gamma", "num_generations", "max_new_tokens", "temperature", "max_turns"),
-    *("label_smoothing_factor", "director_gamma_train"),
+    *("label_smoothing_factor", "director_gamma_train", "scale"),
 )
 LORA_NUMBERS = ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "load_in_4bit")
 SCRATCH_NUMBERS = ("scratch_width", "scratch_layers", "scratch_dropout", "scratch_vocab_size")
@@ -35,7 +35,7 @@ CHOICES = {
 METRICS = (
     *("loss", "perplexity", "accuracy", "f1", "macro_f1", "span_f1", "entity_f1", "margin", "reward", "length", "cut"),
     *("turns", "tool_calls", "tool_errors", "kl", "student_loss", "agreement", "lm_loss", "class_loss", "norm_loss"),
-    *("exact_match", "bleu", "chrf", "rouge1", "rouge2", "rougeL"),
+    *("exact_match", "bleu", "chrf", "rouge1", "rouge2", "rougeL", "recall_at_1", "recall_at_10", "mrr"),
 )
 TASKS = {
     "ForCausalLM": "text-generation",

@@ -187,7 +187,7 @@ class RunFlags(Flags):
     save_steps: int = flag(500, "Steps between checkpoints.", low=1)
     save_total_limit: int | None = flag(None, "Keep only this many checkpoints, and the best.", low=1)
     metric_for_best_model: str | None = flag(None, "model/ gets the weights that are best by this metric.", fixed=True)
-    greater_is_better: bool | None = flag(None, "By default false for a loss, else true.", fixed=True)
+    greater_is_better: bool | None = flag(None, "By default false for a loss, KL, MSE or MAE; else true.", fixed=True)
     resume_from_checkpoint: str = flag("latest", "latest, a checkpoint's path, or false to demand an empty folder.")
     do_train: bool = flag(True, "false: only evaluate.")
     do_eval: bool = flag(True, "false: never evaluate.")

@@ -288,10 +288,12 @@ def _score(args: RunFlags, metrics: Mapping[str, float]) -> float | None:
     """Return the number by which checkpoints are ranked, higher being better, or None if they are not ranked."""
     if args.metric_for_best_model is None or args.metric_for_best_model not in metrics:
         return None
-    greater = args.greater_is_better
-    if greater is None:
-        greater = not args.metric_for_best_model.endswith(("loss", "perplexity"))
-    return metrics[args.metric_for_best_model] * (1 if greater else -1)
+    name = args.metric_for_best_model
+    return metrics[name] * (1 if higher_is_better(name, args.greater_is_better) else -1)
+
+
+def higher_is_better(metric: str, stated: bool | None) -> bool:
+    return not metric.endswith(("loss", "perplexity", "kl", "mse", "mae")) if stated is None else stated
 
 
 def _as_text(sample: Mapping[str, Any]) -> str:
