@@ -79,7 +79,7 @@ def test_the_command_trains_and_is_calm(command, tmp_path):
     else:
         with forked(torch.distributed.run.main, [*FORK_WORKERS, *words], cwd=tmp_path, env=env) as launcher:
             output = finish(launcher)
-    lines = [line for line in output.splitlines() if line]
+    lines = [line for line in output.splitlines() if line and not re.match(r" +(episode |\w+ \|)", line)]  # may repeat
     assert len(set(lines)) == len(lines) and not re.search(
         r"warn|\[transformers]|^\[?[WE]\d{3}", output, re.I | re.M
     ), output

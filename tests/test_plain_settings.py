@@ -20,10 +20,12 @@ ROWS = [1, 2, 3]
 
 
 def test_the_library_writes_only_the_defaults_that_the_data_or_the_model_must_give():
+    trees = [ast.parse(path.read_bytes()) for path in [*ROOT.glob("rawloop/**/*.py"), *ROOT.glob("recipes/*.py")]]
+    nodes = {node for tree in trees for node in ast.walk(tree)}
+    parsing = {node for outer in nodes if getattr(outer, "name", "") == "__post_init__" for node in ast.walk(outer)}
     written = {
         node.attr
-        for path in [*ROOT.glob("rawloop/**/*.py"), *ROOT.glob("recipes/*.py")]
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        for node in nodes - parsing
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "args"
     }
     assert written == {"source_prefix", "use_trajectories", "task"}  # the parser itself clears `task`

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -204,9 +205,7 @@ def load(rows, start, folder, **settings):
         model_name_or_path=str(start), data_path=str(write_jsonl(folder / "a.jsonl", rows)), eval_fraction=0, **settings
     )
     data, _, tokenizer, _ = preferences.load_data(args)
-    parts = [
-        preferences._split(tokens, lengths) for tokens, lengths in zip(data["input_ids"], data["parts"], strict=True)
-    ]
+    parts = [np.split(ids, np.cumsum(sizes)[:2]) for ids, sizes in zip(data["input_ids"], data["parts"], strict=True)]
     return [[tokenizer.decode(part.tolist()) for part in row] for row in parts], data.summary()
 
 
