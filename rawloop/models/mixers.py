@@ -24,6 +24,7 @@ from rawloop.trees import paths_of
 RECURRENT_KINDS = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}  # as `layer_types` names them
 # Paths of similar lengths share a call, in which they are padded. One more call costs as much as this many tokens.
 CPU_CALL_TOKENS, ACCELERATOR_CALL_TOKENS = 128, 2048
+CPU_MOST_TOKENS = 2048  # in a larger call, a CPU spends more on moving the recurrence's tensors than the call saves
 # A mixer's projections skip repeated tokens if at most this share is left. Above it, the copies cost more than that.
 WORTH_SKIPPING = 0.75
 
@@ -95,8 +96,8 @@ def _groups_of(layout: RowLayout) -> tuple[list[_Group], Tensor]:
     """Return the groups of paths, and one place of each token among all their outputs. All layers share them."""
     device = layout.query_rows.device
     paths = sorted(paths_of(layout.lengths.view(2, -1).T.tolist()), key=len, reverse=True)
-    call_cost = CPU_CALL_TOKENS if device.type == "cpu" else ACCELERATOR_CALL_TOKENS
-    ends = cheapest_cuts(np.array([*map(len, paths)]), len(paths), None, call_cost)
+    most, call_cost = (CPU_MOST_TOKENS, CPU_CALL_TOKENS) if device.type == "cpu" else (None, ACCELERATOR_CALL_TOKENS)
+    ends = cheapest_cuts(np.array([*map(len, paths)]), len(paths), most, call_cost)
 
     def moved(array: np.ndarray) -> Tensor:
         return to_device(torch.from_numpy(array), device)
