@@ -57,6 +57,16 @@ def test_two_ranks_with_lora_and_checkpointing(fsdp, tmp_path):
     assert "Could not" not in output and output.count("DecoderLayer with gradients") == 1
 
 
+@pytest.mark.slow
+def test_grpos_reference_with_lora_is_the_starting_model_in_compiled_layers_too(tmp_path):
+    script, flags = case("grpo", "bf16", "no", True, tmp_path)
+    output = assert_same_update(edited(script, tmp_path, TRACED), flags | {"beta": 0.5}, tmp_path)
+    assert "Could not" not in output and "DecoderLayer without gradients" in output
+    compiled, eager = (logged(tmp_path / run, "kl") for run in ("run", "eager"))
+    torch.testing.assert_close(compiled, eager, rtol=1e-2, atol=1e-7)
+    assert compiled[-1][1] > 1e-7 > compiled[0][1]
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", COMPILED)
 def test_every_recipes_kernels_give_the_eager_update(name, tmp_path):
