@@ -149,7 +149,8 @@ def main(args: Args) -> None:
             raise
 
     def evaluate(unsaved: int = 0) -> tuple[Any, Any]:
-        return prompts.score([one for [one] in sample(valid, range(len(valid)), 0, unsaved, count=1, temperature=0)])
+        groups = sample(valid, range(len(valid)), 0, unsaved, count=1, temperature=0)
+        return prompts.score([group[0] for group in groups])
 
     stop_requested = rl.watch_signals()
     if plan.eval_first:

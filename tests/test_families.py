@@ -249,7 +249,7 @@ def test_a_module_that_does_not_run_on_tokens_alone_is_left_as_it_is():
     batch = rl.pack({"input_ids": [[3, 4]], "labels": [[3, 4]]}, [0])
     for module in (whisper, torch.nn.Linear(2, 2)):
         for helper in (hidden_states, hidden_and_router_loss, label_logits, lambda model, _: output_head(model)):
-            with pytest.raises(rl.UsageError, match=f"reads tokens. {type(module).__name__} is none"):
+            with pytest.raises(rl.UsageError, match=f"reads tokens, not a {type(module).__name__}"):
                 helper(module, batch)
 
 

@@ -226,10 +226,9 @@ def test_an_export_remembers_its_source_prefix(t5_folder, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", [{"en": "un", "de": "tidy"}])
     flags = {"model_name_or_path": t5_folder, "data_path": data, "src_lang": "en", "tgt_lang": "de", "max_steps": 1}
     train(TRANSLATE, flags | {"source_prefix": "is ", "output_dir": tmp_path / "run"})
+    show = "def framed(texts, _, frame, **more): raise UsageError([*map(frame, texts)])"
     spy = edited(
-        GENERATE,
-        tmp_path,
-        prelude("def padded(texts, _, __, prefix, *more): raise UsageError([prefix + t for t in texts])"),
+        GENERATE, tmp_path, prelude(f"{show}\nimport rawloop.text.inputs; rawloop.text.inputs.framed = framed")
     )
     assert "['is un', 'is un']" in refused(
         spy, {"model_name_or_path": tmp_path / "run/model", "prompt": ["un", "is un"]}

@@ -27,8 +27,9 @@ def hidden_states(model: Any, batch: Packed) -> Tensor:
     For a model with no head, as `AutoModel` loads it, that is its last hidden state. Call it inside the forward of the
     module that DDP or FSDP wraps. No logits are computed.
     """
-    if is_bare(token_model(model)):
-        return _at_targets(_run_padded(stock_model(model), batch).last_hidden_state, batch)
+    model = token_model(model)
+    if is_bare(model):
+        return _at_targets(_run_padded(model, batch).last_hidden_state, batch)
     return _run_up_to_head(model, batch, with_router_loss=False)[0]
 
 
@@ -39,15 +40,15 @@ def hidden_and_router_loss(model: Any, batch: Packed) -> tuple[Tensor, Tensor | 
     times the batch's targets, so that it can be added to a summed loss. It measures how evenly this batch's tokens
     were routed, so unlike every other loss it depends on how a step is cut.
     """
-    with_router_loss = model.training and wants_router_loss(token_model(model).config)
-    return _run_up_to_head(model, batch, with_router_loss=with_router_loss)
+    stock = token_model(model)
+    return _run_up_to_head(stock, batch, with_router_loss=model.training and wants_router_loss(stock.config))
 
 
 def token_model(model: Any) -> Any:
     """Return the stock model, or refuse one that these helpers cannot run."""
     model = stock_model(model)
     if getattr(model, "main_input_name", None) != "input_ids":
-        raise UsageError(f"This helper needs a transformers model that reads tokens. {type(model).__name__} is none.")
+        raise UsageError(f"This helper needs a transformers model that reads tokens, not a {type(model).__name__}.")
     return model
 
 
@@ -87,7 +88,7 @@ def _own_rope(model: Any, batch: Packed) -> AbstractContextManager[Any]:
 
 
 def _run_up_to_head(model: Any, batch: Packed, *, with_router_loss: bool) -> tuple[Tensor, Tensor | float]:
-    model, seen = stock_model(model), list[Tensor]()
+    seen: list[Tensor] = []
     if tree := tree_for(model, batch):
         batch = replace(tree.tokens, target_positions=tree.places[batch.target_positions])
     # Each family weighs its router losses in its own way, and adds them only to a loss of its own. So it is given two

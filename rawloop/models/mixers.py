@@ -6,7 +6,7 @@ short convolution or Mamba. On a flat sequence, that state would pass from one r
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -74,8 +74,9 @@ def _mixer_forward(
 
 class _Group(NamedTuple):
     paths: Tensor  # `[paths, longest]` indices into the flat sequence
-    distinct: Tensor | None  # one place of each token in the flattened `paths`, if skipping the others pays
-    copies: Tensor | None  # for each place in `paths`, an index into `distinct`
+    # Only if skipping repeated tokens pays: one place of each token in the flattened `paths`, and for each place in
+    # `paths` an index into those.
+    repeats: tuple[Tensor, Tensor] | None
 
 
 def _mix_paths(mixer: nn.Module, forward: Callable[..., Tensor], hidden: Tensor, layout: RowLayout) -> Tensor:
@@ -84,7 +85,7 @@ def _mix_paths(mixer: nn.Module, forward: Callable[..., Tensor], hidden: Tensor,
         _GROUPS[layout] = _groups_of(layout)
     (groups, places), outputs = _GROUPS[layout], []
     for group in groups:
-        with _projecting_once(mixer, group):
+        with _projecting_once(mixer, *group.repeats) if group.repeats else nullcontext():
             outputs.append(forward(_taken(hidden, group.paths)).flatten(0, 1))
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, places)[None]
 
@@ -109,9 +110,9 @@ def _groups_of(layout: RowLayout) -> tuple[list[_Group], Tensor]:
         in_turn.append(padded.ravel())
         _, distinct, copies = np.unique(padded.ravel(), return_index=True, return_inverse=True)
         if len(distinct) <= WORTH_SKIPPING * padded.size:
-            groups.append(_Group(moved(padded), moved(distinct[None]), moved(copies.reshape(padded.shape))))
+            groups.append(_Group(moved(padded), (moved(distinct[None]), moved(copies.reshape(padded.shape)))))
         else:
-            groups.append(_Group(moved(padded), None, None))
+            groups.append(_Group(moved(padded), None))
     return groups, moved(np.unique(np.concatenate(in_turn), return_index=True)[1])
 
 
@@ -121,13 +122,13 @@ def _taken(values: Tensor, index: Tensor) -> Tensor:
 
 
 @contextmanager
-def _projecting_once(mixer: nn.Module, group: _Group) -> Iterator[None]:
+def _projecting_once(mixer: nn.Module, distinct: Tensor, copies: Tensor) -> Iterator[None]:
     """A shared token has the same values on every path, so only the recurrence needs its copies."""
 
     def project(forward: Callable[..., Tensor], values: Tensor) -> Tensor:
-        if group.distinct is None or group.copies is None or values.shape[:-1] != group.paths.shape:
+        if values.shape[:-1] != copies.shape:
             return forward(values)
-        return _taken(forward(_taken(values, group.distinct)), group.copies)
+        return _taken(forward(_taken(values, distinct)), copies)
 
     with ExitStack() as undo:
         for part in mixer.children():

@@ -50,7 +50,7 @@ def try_row_attention(model: Any) -> str | None:
     # Switched off for the whole process, because a recomputed layer must get the same kernel in the backward pass.
     torch.backends.cuda.enable_cudnn_sdp(False)
     if not _reads_tokens(model):
-        return "is no transformers model that runs on tokens alone"
+        return "is not a transformers model that runs on tokens alone"
     if is_flat(model):
         return None
     with ExitStack() as undo:

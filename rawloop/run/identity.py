@@ -238,7 +238,8 @@ def _name_hash(args: Settings, reading: Mapping[str, Any], batch: int) -> str:
 
 def _first_reading(saved: Path) -> dict[str, Any]:
     """Return the settings about its rows that a run's default folder was named for."""
-    return settings_in(saved).get(FIRST_READING) or _reading_in(settings_in(saved))
+    settings = settings_in(saved)
+    return settings.get(FIRST_READING) or _reading_in(settings)
 
 
 def _reading_in(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -127,7 +127,8 @@ class Log:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """Count the time inside as `reward_seconds`, and not as the present phase's. Between phases it is left out."""
-        self.begin((phase := self.phase) and "reward")
+        phase = self.phase
+        self.begin("reward" if phase else None)
         try:
             yield
         finally:
